@@ -35,7 +35,7 @@ format: $(VENV)/installed
 	$(BIN)/ruff format
 
 docs: $(VENV)/installed
-	$(BIN)/python -m stages.config.reference > docs/params.md
+	$(BIN)/python -m stages.tools.schema.reference > docs/params.md
 
 base:
 	@bash .ci/base

@@ -6,7 +6,7 @@
 stages:
   configure:
     cmd: edgekiln run configure
-    deps: [docker, stages/core, stages/config]
+    deps: [docker, stages]
     params:
       - params.yaml:
     outs: [build/config, build/results/_index.json]
@@ -16,10 +16,7 @@ stages:
     do:
       cmd: edgekiln run plan
       deps:
-        - stages/core
-        - stages/graph
-        - stages/images
-        - stages/plan
+        - stages
         - build/config/plan/${key}.json
         - data
       outs: ["build/models/${key}/plan"]
@@ -29,9 +26,7 @@ stages:
     do:
       cmd: edgekiln run prepare
       deps:
-        - stages/core
-        - stages/graph
-        - stages/prepare
+        - stages
         - build/config/prepare/${key}.json
         - build/models/${key}/plan/source.json
       outs: ["build/models/${key}/graph"]
@@ -41,10 +36,7 @@ stages:
     do:
       cmd: edgekiln run calibrate
       deps:
-        - stages/core
-        - stages/graph
-        - stages/images
-        - stages/calibrate
+        - stages
         - build/config/calibrate/${key}.json
         - build/models/${key}/graph
         - build/models/${key}/plan/calibration.json
@@ -55,9 +47,7 @@ stages:
     do:
       cmd: edgekiln run cut
       deps:
-        - stages/core
-        - stages/graph
-        - stages/cut
+        - stages
         - build/config/cut/${key}.json
         - build/models/${item.model}/graph
       outs: ["artifacts/${key}", "build/results/${key}"]
@@ -69,11 +59,7 @@ stages:
     do:
       cmd: edgekiln run quantize
       deps:
-        - stages/core
-        - stages/graph
-        - stages/images
-        - stages/tasks
-        - stages/quantize
+        - stages
         - build/config/quantize/${key}.json
         - build/models/${item.model}/graph
         - build/models/${item.model}/statistics
@@ -86,10 +72,7 @@ stages:
     do:
       cmd: edgekiln run coreml
       deps:
-        - stages/core
-        - stages/graph
-        - stages/images
-        - stages/coreml
+        - stages
         - build/config/coreml/${key}.json
         - build/models/${item.model}/graph
         - build/models/${item.model}/plan/calibration.json
@@ -101,9 +84,7 @@ stages:
     do:
       cmd: edgekiln run hailo-parse
       deps:
-        - stages/core
-        - stages/graph
-        - stages/hailo
+        - stages
         - build/config/hailo-parse/${key}.json
         - build/models/${item.model}/graph
       outs: ["build/hailo/${key}/parse"]
@@ -113,10 +94,7 @@ stages:
     do:
       cmd: edgekiln run hailo-optimize
       deps:
-        - stages/core
-        - stages/graph
-        - stages/images
-        - stages/hailo
+        - stages
         - build/config/hailo-optimize/${key}.json
         - build/hailo/${key}/parse
         - build/models/${item.model}/graph
@@ -129,8 +107,7 @@ stages:
     do:
       cmd: edgekiln run hailo-compile
       deps:
-        - stages/core
-        - stages/hailo
+        - stages
         - build/config/hailo-compile/${key}.json
         - build/hailo/${key}/parse
         - build/hailo/${key}/optimize
@@ -143,11 +120,7 @@ stages:
     do:
       cmd: edgekiln run evaluate
       deps:
-        - stages/core
-        - stages/graph
-        - stages/images
-        - stages/tasks
-        - stages/evaluate
+        - stages
         - build/config/evaluate/${key}.json
         - artifacts/${key}
         - build/models/${item.model}/graph
@@ -164,11 +137,7 @@ stages:
     do:
       cmd: edgekiln run evaluate-coreml
       deps:
-        - stages/core
-        - stages/graph
-        - stages/images
-        - stages/tasks
-        - stages/coreml
+        - stages
         - build/config/evaluate-coreml/${key}.json
         - artifacts/${key}
         - build/models/${item.model}/graph
@@ -183,11 +152,7 @@ stages:
     do:
       cmd: edgekiln run evaluate-hailo
       deps:
-        - stages/core
-        - stages/graph
-        - stages/images
-        - stages/tasks
-        - stages/hailo
+        - stages
         - build/config/evaluate-hailo/${key}.json
         - artifacts/${key}
         - build/hailo/${key}/parse
@@ -204,9 +169,7 @@ stages:
     do:
       cmd: edgekiln run benchmark
       deps:
-        - stages/core
-        - stages/graph
-        - stages/benchmark
+        - stages
         - build/config/benchmark/${key}.json
         - artifacts/${key}
         - build/models/${item.model}/graph
@@ -215,5 +178,5 @@ stages:
 
   report:
     cmd: edgekiln run report
-    deps: [stages/core, stages/report, build/config/report.json, build/results, metrics]
+    deps: [stages, build/config/report.json, build/results, metrics]
     outs: [report]

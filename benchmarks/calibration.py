@@ -9,12 +9,12 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.common import measure, print_table
-from stages.core.job import Job
-from stages.core.parallel import ordered_map
-from stages.graph import io
-from stages.graph.gatherer import Gatherer
-from stages.graph.runtime import Arrays, Session
-from stages.images.samples import Samples
+from stages.lib.core.job import Job
+from stages.lib.core.parallel import ordered_map
+from stages.lib.graph import io
+from stages.lib.graph.gatherer import Gatherer
+from stages.lib.graph.runtime import Arrays, Session
+from stages.lib.samples.samples import Samples
 
 MODEL = "yolov5n_raw_416"
 GRAPH = Path("build/models/net/graph/model.onnx")

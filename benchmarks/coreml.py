@@ -16,7 +16,7 @@ from tests.support.zoo import MODELS, add_zoo_model
 
 ROUTES = ("coreml", "coreml-torch")
 VARIANTS = {"fp32": {"precision": "fp32"}, "fp16": {}, "int8": {"compress": "int8"}}
-PEER = "import sys, stages.coreml.tools, onnx2coreml; onnx2coreml.convert(sys.argv[1]).save(sys.argv[2])"
+PEER = "import sys, stages.targets.coreml.tools, onnx2coreml; onnx2coreml.convert(sys.argv[1]).save(sys.argv[2])"
 
 
 def run(toolchain: str, *arguments: str | Path, cwd: Path) -> Usage:

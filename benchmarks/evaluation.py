@@ -7,13 +7,13 @@ import time
 from pathlib import Path
 
 from benchmarks.common import measure, print_table
-from stages.core.console import say
-from stages.core.files import read_json, write_json
-from stages.core.job import Job
-from stages.core.parallel import ordered_map
-from stages.evaluate.__main__ import main as evaluate
-from stages.graph.runtime import Session
-from stages.images.samples import Samples
+from stages.lib.core.console import say
+from stages.lib.core.files import read_json, write_json
+from stages.lib.core.job import Job
+from stages.lib.core.parallel import ordered_map
+from stages.lib.graph.runtime import Session
+from stages.lib.samples.samples import Samples
+from stages.targets.quantize.evaluate import main as evaluate
 
 MODELS = (
     "yolov5n_320",

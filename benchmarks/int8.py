@@ -15,9 +15,9 @@ import numpy as np
 from benchmarks.common import REPOSITORY, measure, print_table
 from benchmarks.int8_plot import draw
 from benchmarks.int8_scores import GOALS, median_seconds, score
-from stages.core.files import read_json, write_json
-from stages.core.job import Job
-from stages.images.samples import Samples
+from stages.lib.core.files import read_json, write_json
+from stages.lib.core.job import Job
+from stages.lib.samples.samples import Samples
 from tests.support.project import Project
 from tests.support.zoo import add_zoo_model, model_path
 
@@ -63,7 +63,13 @@ class Contest:
                 usage = measure("-m", "benchmarks.int8_peers", *arguments, python=python)
         else:
             self.project.run_stages(*(f"{stage}@{contender}" for stage in ("plan", "prepare", "calibrate")))
-            usage = measure("-m", "stages.quantize", f"build/config/quantize/{contender}.json", "built", cwd=Path.cwd())
+            usage = measure(
+                "-m",
+                "stages.targets.quantize.build",
+                f"build/config/quantize/{contender}.json",
+                "built",
+                cwd=Path.cwd(),
+            )
         size = self.artifact(contender).stat().st_size / model_path(self.name).stat().st_size
         self._record(contender, {"cpu_seconds": usage.cpu_seconds, "peak_mb": usage.peak_mb, "size": size})
 

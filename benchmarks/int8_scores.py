@@ -8,17 +8,17 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from stages.benchmark.cpu import int8_kernels_saturate
-from stages.benchmark.timing import interleaved_medians
-from stages.core.job import Job
-from stages.core.parallel import ordered_map
-from stages.graph import io
-from stages.graph.runtime import Session
-from stages.graph.saturation import can_saturate
-from stages.images.samples import Samples
-from stages.quantize.editing import Editor, attributes, constant, source
-from stages.quantize.layers import layers
-from stages.tasks.comparison import Comparison, Measurement
+from stages.lib.core.job import Job
+from stages.lib.core.parallel import ordered_map
+from stages.lib.graph import io
+from stages.lib.graph.editing import Editor, attributes, constant, source
+from stages.lib.graph.layers import layers
+from stages.lib.graph.runtime import Session
+from stages.lib.graph.saturation import can_saturate
+from stages.lib.samples.samples import Samples
+from stages.lib.scoring.comparison import Comparison, Measurement
+from stages.lib.timing.cpu import int8_kernels_saturate
+from stages.lib.timing.timing import interleaved_medians
 from tests.quantize.building import ExactSession
 
 REPEATS = 3

@@ -1,9 +1,9 @@
 from stages.calibrate.input_check import check_input
-from stages.core.console import progress
-from stages.core.job import Job, run
-from stages.graph import io
-from stages.graph.gatherer import Gatherer
-from stages.images.samples import Samples
+from stages.lib.core.console import progress
+from stages.lib.core.job import Job, run
+from stages.lib.graph import io
+from stages.lib.graph.gatherer import Gatherer
+from stages.lib.samples.samples import Samples
 
 
 def main(job: Job) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from stages.core.console import say, warn
-from stages.graph.boundary import network_input
-from stages.graph.statistics import Statistics
-from stages.graph.walk import name_of
+from stages.lib.core.console import say, warn
+from stages.lib.graph.boundary import network_input
+from stages.lib.graph.statistics import Statistics
+from stages.lib.graph.walk import name_of
 
 # Every usual normalisation leaves a range at least 1 wide.
 SUSPECT_WIDTH = 0.1

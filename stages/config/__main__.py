@@ -3,9 +3,9 @@ from pathlib import Path
 from stages.config.document import Document
 from stages.config.params import validate
 from stages.config.pipeline import all_jobs
-from stages.core.console import warn
-from stages.core.files import write_json
-from stages.core.job import Job, run
+from stages.lib.core.console import warn
+from stages.lib.core.files import write_json
+from stages.lib.core.job import Job, run
 
 
 def main(job: Job) -> None:

@@ -2,10 +2,10 @@
 
 from pydantic import model_validator
 
-from stages.config.fields import KeyProblem, Section
-from stages.config.model import Model
-from stages.core.errors import suggest
-from stages.core.gates import FLOAT_AGAINST_ITSELF
+from stages.lib.core.errors import suggest
+from stages.lib.core.model import Model
+from stages.lib.core.settings import KeyProblem, Section
+from stages.report.gates import FLOAT_AGAINST_ITSELF
 
 LABELLED = {"classification": ["top1", "top5"], "detection": ["map", "map50"]}
 UNLABELLED = {"classification": ["agreement"], "detection": ["agreement"], "image": ["psnr_db", "ssim"]}

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from stages.config.model import Model
-from stages.core.errors import UserError
-from stages.core.job import PROTOCOL
+from stages.lib.core.errors import UserError
+from stages.lib.core.job import PROTOCOL
+from stages.lib.core.model import Model
 
 JobSpec = dict[str, Any]
 

@@ -7,8 +7,8 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from stages.config.fields import Key, KeyProblem, shown
-from stages.core.errors import suggest
+from stages.lib.core.errors import suggest
+from stages.lib.core.settings import Key, KeyProblem, shown
 
 _EXPECTED = {
     "bool_type": "true or false",

@@ -6,16 +6,16 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from stages.config.coreml import CoremlTarget
 from stages.config.document import Document
-from stages.config.fields import Key, KeyProblem, Name, Section
 from stages.config.gates import Gate, check_gates
-from stages.config.hailo import HailoTarget
 from stages.config.messages import explain
-from stages.config.model import Model
-from stages.config.quantize import QuantizeTarget
-from stages.config.target import CutTarget, Target
-from stages.core.errors import UserError, listing, suggest
+from stages.lib.core.errors import UserError, listing, suggest
+from stages.lib.core.model import Model
+from stages.lib.core.settings import Key, KeyProblem, Name, Section
+from stages.lib.core.target import CutTarget, Target
+from stages.targets.coreml.settings import CoremlTarget
+from stages.targets.hailo.settings import HailoTarget
+from stages.targets.quantize.settings import QuantizeTarget
 
 Finding = tuple[Key, str]
 

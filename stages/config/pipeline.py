@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from stages.config.jobs import JobMaker, JobSpec, Step
 from stages.config.params import Params
-from stages.core.hailo_levels import FEWEST_IMAGES
+from stages.targets.hailo.levels import FEWEST_IMAGES
 
 
 def all_jobs(params: Params, toolchain_hashes: Mapping[str, str]) -> Iterator[JobSpec]:

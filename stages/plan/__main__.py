@@ -1,16 +1,16 @@
 from pathlib import Path
 from typing import Any
 
-from stages.core.console import warn
-from stages.core.errors import UserError
-from stages.core.files import describe, write_json
-from stages.core.hailo_levels import require_images
-from stages.core.job import Job, run
-from stages.graph.io import external_files
-from stages.plan.ignored import Ignored
-from stages.plan.labels import attach_labels
-from stages.plan.listing import find_samples
-from stages.plan.picking import Picked, pick, ranked
+from stages.lib.core.console import warn
+from stages.lib.core.errors import UserError
+from stages.lib.core.files import describe, write_json
+from stages.lib.core.job import Job, run
+from stages.lib.graph.io import external_files
+from stages.lib.samples.ignored import Ignored
+from stages.lib.samples.listing import find_samples
+from stages.lib.samples.picking import Picked, pick, ranked
+from stages.lib.scoring.labels import attach_labels
+from stages.targets.hailo.levels import require_images
 
 
 def main(job: Job) -> None:

@@ -1,7 +1,7 @@
-from stages.core.console import say
-from stages.core.files import checked_path, read_json, write_json
-from stages.core.job import Job, run
-from stages.graph import io
+from stages.lib.core.console import say
+from stages.lib.core.files import checked_path, read_json, write_json
+from stages.lib.core.job import Job, run
+from stages.lib.graph import io
 from stages.prepare.canonical import prepare
 
 

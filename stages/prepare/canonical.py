@@ -11,14 +11,14 @@ from onnx_ir.passes.common import (
     TopologicalSortPass,
 )
 
-from stages.core.console import warn
-from stages.core.errors import UserError
-from stages.graph.boundary import SELECTING
-from stages.graph.prepared import Prepared
-from stages.graph.probes import probe_feeds
-from stages.graph.proof import prove_same
-from stages.graph.runtime import Arrays, Session
-from stages.graph.walk import name_of
+from stages.lib.core.console import warn
+from stages.lib.core.errors import UserError
+from stages.lib.graph.boundary import SELECTING
+from stages.lib.graph.prepared import Prepared
+from stages.lib.graph.probes import probe_feeds
+from stages.lib.graph.proof import prove_same
+from stages.lib.graph.runtime import Arrays, Session
+from stages.lib.graph.walk import name_of
 from stages.prepare.folding import fold_constants
 from stages.prepare.interface import describe, resolve_inputs
 from stages.prepare.naming import inline_functions, name_nodes, surviving

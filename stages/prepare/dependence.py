@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from stages.graph.walk import reads
+from stages.lib.graph.walk import reads
 
 _NEVER_CONSTANT = ("Random", "Bernoulli", "Multinomial", "Sequence", "SplitToSequence", "Optional")
 _SHAPED_BY_ALL_INPUTS = {

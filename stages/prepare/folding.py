@@ -3,8 +3,8 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass, NameFixPass, RemoveUnusedNodesPass
 
-from stages.graph.runtime import Arrays, Session
-from stages.graph.walk import name_of, reads
+from stages.lib.graph.runtime import Arrays, Session
+from stages.lib.graph.walk import name_of, reads
 from stages.prepare.dependence import Dependence
 
 

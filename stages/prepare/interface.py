@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from stages.core.errors import UserError, listing, suggest
-from stages.graph.walk import name_of, shape_of
+from stages.lib.core.errors import UserError, listing, suggest
+from stages.lib.graph.walk import name_of, shape_of
 
 Shape = list[int | None]
 _COLOURS = (1, 3)

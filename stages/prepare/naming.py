@@ -5,7 +5,7 @@ from collections import defaultdict
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from stages.graph.walk import ancestors, name_of, reads
+from stages.lib.graph.walk import ancestors, name_of, reads
 
 Aliases = dict[str, list[str]]
 

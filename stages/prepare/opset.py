@@ -3,8 +3,8 @@
 import onnx
 import onnx_ir as ir
 
-from stages.core.errors import UserError
-from stages.graph.walk import name_of
+from stages.lib.core.errors import UserError
+from stages.lib.graph.walk import name_of
 
 LOWEST_OPSET = 13
 

@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
-from stages.graph.runtime import Arrays, Session
-from stages.graph.walk import name_of
+from stages.lib.graph.runtime import Arrays, Session
+from stages.lib.graph.walk import name_of
 from stages.prepare.dependence import Dependence
 
 

@@ -1,5 +1,5 @@
-from stages.core.console import say, warn
-from stages.core.job import Job, run
+from stages.lib.core.console import say, warn
+from stages.lib.core.job import Job, run
 from stages.report.page import page
 from stages.report.results import load_models
 

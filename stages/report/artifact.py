@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from stages.core.errors import listing
+from stages.lib.core.errors import listing
 from stages.report import gallery
 from stages.report.charts import bars
 from stages.report.figures import counted, signed, written

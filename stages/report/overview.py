@@ -4,9 +4,9 @@ import math
 import statistics
 from typing import Any
 
-from stages.core.gates import Verdict, baseline
 from stages.report.charts import Point, scatter
 from stages.report.figures import MEANINGS, NAMES, signed, written
+from stages.report.gates import Verdict, baseline
 from stages.report.markup import Content, Html, join, panel, table, tag
 from stages.report.results import Model, Target
 

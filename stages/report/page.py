@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from stages.core.errors import listing
+from stages.lib.core.errors import listing
 from stages.report import gallery, overview
 from stages.report.artifact import artifact
 from stages.report.figures import counted

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stages.core.files import read_json
-from stages.core.gates import Notice, Verdict, notices, read_metrics, verdicts
+from stages.lib.core.files import read_json
+from stages.report.gates import Notice, Verdict, notices, read_metrics, verdicts
 
 COLORS = 8
 KINDS = {"cut": "float cut", "coreml": "Core ML", "hailo": "Hailo"}

@@ -1,1 +1,1 @@
-"""What a model's outputs mean, and how far an artifact's are from the float model's."""
+"""One folder for each meaning of a model's outputs. A folder's name is its `task.type` in params.yaml."""

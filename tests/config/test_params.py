@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stages.config.document import MAX_BYTES, Document
-from stages.config.model import Preprocess
 from stages.config.params import validate
-from stages.config.schema import json_schema
-from stages.config.task import Task
-from stages.core.errors import UserError
-from stages.inspect.trials import PREPROCESS_DEFAULTS, TASK_DEFAULTS
+from stages.lib.core.errors import UserError
+from stages.lib.core.model import Preprocess
+from stages.tasks.detection.settings import Task
+from stages.tools.inspect.trials import PREPROCESS_DEFAULTS, TASK_DEFAULTS
+from stages.tools.schema.__main__ import json_schema
 from tests.support.project import REPOSITORY
 
 GOOD = """\

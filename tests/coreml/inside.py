@@ -7,13 +7,13 @@ import numpy as np
 import onnx
 from google.protobuf.json_format import MessageToDict
 
-from stages.coreml.compress import palette
-from stages.coreml.convert import build_package
-from stages.coreml.handoff import PACKAGE, Handoff
-from stages.coreml.mil.interpreter import Interpreter
-from stages.coreml.package import read_program, read_spec, write_spec
-from stages.coreml.parity import Parity
-from stages.coreml.tools import ct, mb
+from stages.targets.coreml.compress import palette
+from stages.targets.coreml.convert import build_package
+from stages.targets.coreml.handoff import PACKAGE, Handoff
+from stages.targets.coreml.mil.interpreter import Interpreter
+from stages.targets.coreml.package import read_program, read_spec, write_spec
+from stages.targets.coreml.parity import Parity
+from stages.targets.coreml.tools import ct, mb
 
 
 def convert(folder, settings):
@@ -56,7 +56,7 @@ def convert_with_a_fault(folder, settings, hop):
         fault = mock.patch("torch.nn.Sigmoid.forward", lambda self, x: x.tanh())
     elif hop == "mil":
         lowering = {"Sigmoid": lambda name, x: mb.tanh(x=x, name=name)}
-        fault = mock.patch.dict("stages.coreml.routes.direct.LOWERINGS", lowering)
+        fault = mock.patch.dict("stages.targets.coreml.routes.direct.LOWERINGS", lowering)
     else:
         save = ct.models.MLModel.save
         fault = mock.patch.object(
@@ -73,7 +73,7 @@ def convert_without_the_weight_library(folder, settings):
 
 def predict_as_on_macos(job):
     """Core ML's part is played by the interpreter, behind `predict` as coremltools documents it."""
-    from stages.coreml import predict
+    from stages.targets.coreml import predict
 
     def core_ml(model, inputs):
         feeds = {}
@@ -97,7 +97,7 @@ def palette_error(weights, bits):
 
 def changes_since_onnx2torch():
     """For each op that keeps an older converter: what its later versions add or alter, beyond element types."""
-    from stages.coreml.routes.torch_registry import LAST_KNOWN, REVIEWED_OPSET
+    from stages.targets.coreml.routes.torch_registry import LAST_KNOWN, REVIEWED_OPSET
 
     def signature(op_type, version):
         schema = onnx.defs.get_schema(op_type, version)
@@ -109,7 +109,7 @@ def changes_since_onnx2torch():
 
 
 def missing_converters(op_types):
-    from stages.coreml.routes.torch_registry import REVIEWED_OPSET, registry
+    from stages.targets.coreml.routes.torch_registry import REVIEWED_OPSET, registry
 
     assert onnx.defs.onnx_opset_version() <= REVIEWED_OPSET
     known = {(key.operation_type, key.version) for key in registry._CONVERTER_REGISTRY}

@@ -6,9 +6,9 @@ import onnx_ir as ir
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from stages.coreml.handoff import Handoff
-from stages.coreml.naming import name_features
-from stages.coreml.stage_in import hand_over, rewrite
+from stages.targets.coreml.handoff import Handoff
+from stages.targets.coreml.naming import name_features
+from stages.targets.coreml.stage_in import hand_over, rewrite
 from tests.coreml.toolchains import call
 
 SETTINGS = {

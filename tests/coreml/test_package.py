@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from stages.core.errors import UserError
-from stages.graph.runtime import Session
+from stages.lib.core.errors import UserError
+from stages.lib.graph.runtime import Session
 from tests.coreml.building import CLASSES, build, hops_of, package_of, tiny_project
 from tests.coreml.toolchains import TOOLCHAINS, call
 from tests.support.models import classifier, parse

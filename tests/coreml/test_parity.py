@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from stages.core.errors import UserError
-from stages.coreml.patches import PATCHES
-from stages.coreml.picks import Picks
+from stages.lib.core.errors import UserError
+from stages.targets.coreml.patches import PATCHES
+from stages.targets.coreml.picks import Picks
 from tests.coreml.sketch import SETTINGS, Sketch
 from tests.coreml.toolchains import call
 

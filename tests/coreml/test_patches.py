@@ -2,7 +2,7 @@
 
 import pytest
 
-from stages.graph.runtime import Session
+from stages.lib.graph.runtime import Session
 from tests.coreml.families import FAMILIES, resize
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from stages.core.errors import UserError
+from stages.lib.core.errors import UserError
 from tests.coreml.sketch import Sketch
 from tests.coreml.toolchains import TOOLCHAINS, call
 
@@ -93,4 +93,6 @@ def test_large_and_small_tensors_round_alike():
     with np.errstate(over="ignore", invalid="ignore"):
         expected = values.astype("f2").astype("f4")
     for size in (100, len(values)):
-        np.testing.assert_array_equal(call("stages.coreml.mil.interpreter:to_fp16", values[:size]), expected[:size])
+        np.testing.assert_array_equal(
+            call("stages.targets.coreml.mil.interpreter:to_fp16", values[:size]), expected[:size]
+        )

@@ -3,8 +3,8 @@
 import pytest
 from packaging.version import Version
 
-from stages.core.errors import UserError
-from stages.coreml.support import OPS
+from stages.lib.core.errors import UserError
+from stages.targets.coreml.support import OPS
 from tests.coreml.families import FAMILIES
 from tests.coreml.sketch import SETTINGS
 from tests.coreml.toolchains import TOOLCHAINS, call

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from ruamel.yaml import YAML
 
-from stages.core.errors import UserError
-from stages.core.job import Job
-from stages.coreml import stage_in
+from stages.lib.core.errors import UserError
+from stages.lib.core.job import Job
+from stages.targets.coreml import stage_in
 from tests.coreml.building import tiny_project
 from tests.support.models import parse
 

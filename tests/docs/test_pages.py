@@ -4,7 +4,7 @@ import pytest
 
 from stages.config.document import Document
 from stages.config.params import validate
-from stages.config.reference import reference
+from stages.tools.schema.reference import reference
 from tests.support.project import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]

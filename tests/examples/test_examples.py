@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from stages.graph.runtime import Session
+from stages.lib.graph.runtime import Session
 from tests.support.models import parse
 from tests.support.project import REPOSITORY
 from tests.support.scripted import add_stages

@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from stages.graph.cut import cut_model
+from stages.lib.graph.cut import cut_model
 from tests.support.models import classifier, parse, prepared
 from tests.support.zoo import MODELS, model_path
 

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stages.core.errors import UserError
-from stages.graph.chain import Chain
-from stages.graph.cut import cut_model
-from stages.graph.probes import probe_feeds
-from stages.graph.runtime import Session
+from stages.lib.core.errors import UserError
+from stages.lib.graph.chain import Chain
+from stages.lib.graph.cut import cut_model
+from stages.lib.graph.probes import probe_feeds
+from stages.lib.graph.runtime import Session
 from tests.support.models import classifier, parse, prepared
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from stages.graph.difference import MAX_DB, Difference
+from stages.lib.graph.difference import MAX_DB, Difference
 
 
 def test_figures_match_their_definitions_over_several_samples():

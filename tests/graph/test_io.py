@@ -6,9 +6,9 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from stages.core.errors import UserError
-from stages.graph import io
-from stages.graph.runtime import Session
+from stages.lib.core.errors import UserError
+from stages.lib.graph import io
+from stages.lib.graph.runtime import Session
 from tests.support.models import classifier
 
 EXTERNAL = {"save_as_external_data": True, "location": "weights.bin", "size_threshold": 0}

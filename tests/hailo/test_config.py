@@ -3,9 +3,9 @@
 import onnx_ir as ir
 import pytest
 
-from stages.core.errors import UserError
-from stages.core.hailo_levels import levels_short_of_images
-from stages.graph.hailo_preflight import preflight
+from stages.lib.core.errors import UserError
+from stages.targets.hailo.levels import levels_short_of_images
+from stages.targets.hailo.preflight import preflight
 from tests.hailo.harness import set_up
 from tests.support import models
 
@@ -45,7 +45,7 @@ def test_the_chip_chooses_the_toolchain_and_only_two_steps_get_the_gpu(project, 
     steps = [step for job in jobs(project, arch=arch, gpu=True).values() for step in job["steps"]]
     assert {step["toolchain"]["name"] for step in steps if "sdk" in step["toolchain"]} == {toolchain}
     with_gpu = [step["module"] for step in steps if step["toolchain"].get("gpu")]
-    assert with_gpu == ["stages.hailo.optimize", "stages.hailo.emulate"]
+    assert with_gpu == ["stages.targets.hailo.optimize", "stages.targets.hailo.emulate"]
 
 
 @pytest.mark.parametrize(

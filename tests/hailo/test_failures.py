@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from ruamel.yaml import YAML
 
-from stages.core.errors import UserError
-from stages.core.job import Job
-from stages.hailo.sdk import session
+from stages.lib.core.errors import UserError
+from stages.lib.core.job import Job
+from stages.targets.hailo.sdk import session
 from tests.hailo import graphs
 from tests.hailo.harness import STAGES, build, seen_by_sdk
 from tests.support import models

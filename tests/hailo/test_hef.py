@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stages.core.errors import UserError
-from stages.hailo.hef import Header, check_chip, read_header
+from stages.lib.core.errors import UserError
+from stages.targets.hailo.hef import Header, check_chip, read_header
 
 VERSIONS = (0, 1, 2, 3)
 

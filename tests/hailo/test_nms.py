@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from stages.core.errors import UserError
-from stages.hailo.nms import detections
+from stages.lib.core.errors import UserError
+from stages.targets.hailo.nms import detections
 from tests.hailo import graphs
 from tests.hailo.harness import artifact_files, build, seen_by_sdk
 

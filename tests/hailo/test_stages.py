@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 import pytest
 
-from stages.core.errors import UserError
-from stages.hailo import emulate
-from stages.hailo.compile import hailort_version
+from stages.lib.core.errors import UserError
+from stages.targets.hailo import emulate
+from stages.targets.hailo.compile import hailort_version
 from tests.hailo import graphs
 from tests.hailo.harness import IMAGENET, STAGES, artifact_files, build, provenance, seen_by_sdk, set_up
 from tests.support import models

@@ -55,19 +55,19 @@ def release(built, tmp_path, monkeypatch):
 
 @pytest.mark.pipeline
 def test_edits_are_kept_and_the_reruns_foretold(built, release):
-    edit(built.root / "stages/cut/__main__.py", "def main(", "# Mine.\ndef main(")
-    edit(release / "stages/cut/__main__.py", "    run(main)", "    run(main)  # New.")
+    edit(built.root / "stages/targets/cut/build.py", "def main(", "# Mine.\ndef main(")
+    edit(release / "stages/targets/cut/build.py", "    run(main)", "    run(main)  # New.")
     (release / "stages/calibrate/added.py").write_text("")
-    shutil.rmtree(release / "stages/verify")
+    shutil.rmtree(release / "stages/tools/verify")
     before = hashes(built.root)
     foretold = command(built.root, "upgrade", "--dry-run")
     assert hashes(built.root) == before
 
     said = command(built.root, "upgrade")
     assert foretold.startswith(said)
-    merged = (built.root / "stages/cut/__main__.py").read_text()
+    merged = (built.root / "stages/targets/cut/build.py").read_text()
     assert "# Mine." in merged and "# New." in merged
-    assert not (built.root / "stages/verify").exists()
+    assert not (built.root / "stages/tools/verify").exists()
     assert set(said.splitlines()[-1].split()) == set(built.repro()) == {"calibrate@net", "cut@body"}
     assert "up to date" in command(built.root, "upgrade")
 
@@ -75,13 +75,13 @@ def test_edits_are_kept_and_the_reruns_foretold(built, release):
 @pytest.mark.pipeline
 def test_a_conflict_is_shown_and_changes_nothing_until_asked(built, release):
     for root, comment in ((built.root, "Mine"), (release, "New")):
-        edit(root / "stages/cut/__main__.py", "    run(main)", f"    run(main)  # {comment}.")
+        edit(root / "stages/targets/cut/build.py", "    run(main)", f"    run(main)  # {comment}.")
     (release / "stages/calibrate/added.py").write_text("")
     before = hashes(built.root)
     said = command(built.root, "upgrade", status=1)
-    assert "Conflict in stages/cut/__main__.py:\n<<<<<<< yours\n    run(main)  # Mine.\n" in said
+    assert "Conflict in stages/targets/cut/build.py:\n<<<<<<< yours\n    run(main)  # Mine.\n" in said
     assert hashes(built.root) == before
 
     assert "settle the markers" in command(built.root, "upgrade", "--conflicts", "mark", status=1)
-    assert ">>>>>>> new" in (built.root / "stages/cut/__main__.py").read_text()
+    assert ">>>>>>> new" in (built.root / "stages/targets/cut/build.py").read_text()
     assert (built.root / "stages/calibrate/added.py").exists()

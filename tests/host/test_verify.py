@@ -9,7 +9,7 @@ from edgekiln.toolchain import local
 from edgekiln.toolchain.engine import Engine
 from edgekiln.toolchain.image import ensure_image
 from edgekiln.toolchain.spec import Toolchain
-from stages.verify.compare import model_differences
+from stages.tools.verify.compare import model_differences
 from tests.host.stranger import stranger
 from tests.host.team import command, hashes, plant, promised, unbuilt_copy_of
 from tests.support.models import parse
@@ -102,4 +102,6 @@ def test_the_same_artifact_on_an_emulated_cpu(built, tmp_path, monkeypatch, cpu)
     )
     (emulated / "bin/python").chmod(0o755)
     assert command(built.root, "verify", "int8").endswith("int8: identical\n")
-    assert {"stages.prepare", "stages.calibrate", "stages.quantize"} <= set((tmp_path / "emulated").read_text().split())
+    assert {"stages.prepare", "stages.calibrate", "stages.targets.quantize.build"} <= set(
+        (tmp_path / "emulated").read_text().split()
+    )

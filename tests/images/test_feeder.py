@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from stages.config.model import Preprocess
-from stages.core.errors import UserError
-from stages.images.decode import BadSample
-from stages.images.feeder import Feeder
-from stages.images.functions import load_function
-from stages.images.resize import fit
+from stages.lib.core.errors import UserError
+from stages.lib.core.model import Preprocess
+from stages.lib.samples.decode import BadSample
+from stages.lib.samples.feeder import Feeder
+from stages.lib.samples.functions import load_function
+from stages.lib.samples.resize import fit
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (20, 40, 3), np.uint8)
 WEIGHT = {"name": "w", "dtype": "float64", "shape": [1]}

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from stages.core.files import read_json
-from stages.core.job import Job
-from stages.inspect.__main__ import main
-from stages.inspect.trials import FIRST_ROUND
+from stages.lib.core.files import read_json
+from stages.lib.core.job import Job
+from stages.tools.inspect.__main__ import main
+from stages.tools.inspect.trials import FIRST_ROUND
 from tests.support.models import classifier, parse
 from tests.support.zoo import MODELS, model_path
 
@@ -95,6 +95,6 @@ def test_labels_find_the_preprocessing_that_a_model_was_trained_with(project, in
     assert (trials[-1]["score"], trials[-1]["samples"]) == (0, FIRST_ROUND)
     assert all(trial["score"] < 50 for trial in trials if trial["name"].startswith("RGB"))
 
-    monkeypatch.setattr("stages.inspect.trials.LIGHT_MODEL", weights.size / 2)
+    monkeypatch.setattr("stages.tools.inspect.trials.LIGHT_MODEL", weights.size / 2)
     heavy = inspect(model, images="data/images", labels="folders")["trials"]
     assert (heavy[0]["preprocess"], heavy[-1]["samples"]) == (trials[0]["preprocess"], FIRST_ROUND / 2)

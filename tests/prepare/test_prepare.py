@@ -3,10 +3,10 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from stages.core.errors import UserError
-from stages.graph.probes import probe_feeds
-from stages.graph.proof import prove_same
-from stages.graph.runtime import Session
+from stages.lib.core.errors import UserError
+from stages.lib.graph.probes import probe_feeds
+from stages.lib.graph.proof import prove_same
+from stages.lib.graph.runtime import Session
 from stages.prepare.support import NEWEST_OPSET
 from tests.support.models import classifier, parse, prepared
 

@@ -6,12 +6,12 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from stages.graph.difference import Difference
-from stages.graph.gatherer import Gatherer
-from stages.graph.runtime import Session
-from stages.quantize.calibration import Calibration
-from stages.quantize.modes import build
-from stages.quantize.recipe import Recipe
+from stages.lib.graph.difference import Difference
+from stages.lib.graph.gatherer import Gatherer
+from stages.lib.graph.runtime import Session
+from stages.lib.int8.calibration import Calibration
+from stages.lib.int8.recipe import Recipe
+from stages.targets.quantize.modes import build
 from tests.support.models import prepared
 
 

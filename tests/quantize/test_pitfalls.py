@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
-from stages.core.errors import UserError
-from stages.graph import io
-from stages.graph.runtime import Session
+from stages.lib.core.errors import UserError
+from stages.lib.graph import io
+from stages.lib.graph.runtime import Session
 from tests.quantize.building import artifact, build_targets, kernels, precisions, sqnr_db
 from tests.quantize.networks import Net
 from tests.support.models import classifier, parse

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from stages.graph.statistics import TensorStatistics, bins_of
-from stages.quantize.ranges import choose_range
-from stages.quantize.response import range_of
+from stages.lib.graph.statistics import TensorStatistics, bins_of
+from stages.lib.int8.ranges import choose_range
+from stages.lib.int8.response import range_of
 from tests.quantize.networks import Net
 from tests.support.models import prepared
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from stages.core.errors import UserError
-from stages.graph.runtime import Session
+from stages.lib.core.errors import UserError
+from stages.lib.graph.runtime import Session
 from tests.quantize.building import artifact, build_targets, precisions, sqnr_db
 from tests.quantize.networks import Net
 

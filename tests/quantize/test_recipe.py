@@ -5,8 +5,8 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from stages.graph.runtime import Session
-from stages.graph.saturation import can_saturate
+from stages.lib.graph.runtime import Session
+from stages.lib.graph.saturation import can_saturate
 from tests.quantize.building import ExactSession, Noise, kernels, quantized, sqnr_db
 from tests.quantize.networks import FAMILIES, Net, tangle
 

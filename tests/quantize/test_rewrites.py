@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from stages.graph.runtime import Session
-from stages.quantize import layers
-from stages.quantize.auto.channels import measure_channels
-from stages.quantize.calibration import Calibration
-from stages.quantize.editing import Editor, source
-from stages.quantize.rewrites import activations, equalize, fold, layout, operators
+from stages.lib.graph import layers
+from stages.lib.graph.editing import Editor, source
+from stages.lib.graph.runtime import Session
+from stages.lib.int8.auto.channels import measure_channels
+from stages.lib.int8.calibration import Calibration
+from stages.lib.int8.rewrites import activations, equalize, fold, layout, operators
 from tests.quantize.building import Noise
 from tests.quantize.networks import Net
 from tests.support.models import prepared

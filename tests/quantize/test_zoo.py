@@ -3,8 +3,8 @@
 import pytest
 
 from benchmarks.int8_scores import GOALS
-from stages.graph import io
-from stages.graph.saturation import can_saturate
+from stages.lib.graph import io
+from stages.lib.graph.saturation import can_saturate
 from tests.quantize.building import artifact
 from tests.support.zoo import FLOAT_SCORES, add_zoo_model, model_path
 

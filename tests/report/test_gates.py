@@ -4,8 +4,8 @@ import json
 import pytest
 
 from edgekiln.cli import main
-from stages.core.errors import UserError
-from stages.core.gates import verdicts
+from stages.lib.core.errors import UserError
+from stages.report.gates import verdicts
 from tests.support.scripted import add_stages, write
 
 METRICS = {"size_bytes": 2500000, "top1": 23.48, "float_top1": 24.48, "agreement": 90.0, "sqnr_db": 20.0}

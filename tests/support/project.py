@@ -16,7 +16,7 @@ import onnx
 from PIL import Image
 from ruamel.yaml import YAML
 
-from stages.core.job import Job
+from stages.lib.core.job import Job
 
 REPOSITORY = Path(__file__).parents[2]
 SECTIONS = ("models", "cut", "quantize", "coreml", "hailo", "gates")

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from faster_coco_eval import COCO, COCOeval_faster
 
-from stages.tasks import average_precision as module
-from stages.tasks.average_precision import BoxStore, average_precision
-from stages.tasks.boxes import Detections, corner_and_size, iou, suppress
+from stages.tasks.detection import average_precision as module
+from stages.tasks.detection.average_precision import BoxStore, average_precision
+from stages.tasks.detection.boxes import Detections, corner_and_size, iou, suppress
 
 
 def random_boxes(random, count, classes=3):

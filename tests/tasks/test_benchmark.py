@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 import pytest
 
-from stages.benchmark import __main__ as stage
-from stages.benchmark import timing
-from stages.graph.chain import Chain
+from stages.lib.graph.chain import Chain
+from stages.lib.timing import __main__ as stage
+from stages.lib.timing import timing
 from tests.support.models import classifier, parse
 from tests.support.needs import need
 from tests.support.project import REPOSITORY
@@ -107,10 +107,10 @@ RECIPES = {
 EMULATED = """
 import json, sys
 from pathlib import Path
-from stages.benchmark import timing
-from stages.benchmark.__main__ import main
-from stages.core.job import Job
-from stages.graph.runtime import Session
+from stages.lib.timing import timing
+from stages.targets.quantize.benchmark import main
+from stages.lib.core.job import Job
+from stages.lib.graph.runtime import Session
 import numpy as np
 timing.ENOUGH = ((1, 0),)
 white = {"x": np.ones((1, 64, 4, 4), "f4")}

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from stages.core.errors import UserError
+from stages.lib.core.errors import UserError
 from tests.support.scripted import details, evaluate, write
 
 TASK = {"type": "classification"}

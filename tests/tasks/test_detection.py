@@ -4,10 +4,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from stages.core.errors import UserError
-from stages.core.job import Job
-from stages.images.samples import Samples
-from stages.tasks.scoring import score_detections
+from stages.lib.core.errors import UserError
+from stages.lib.core.job import Job
+from stages.lib.samples.samples import Samples
+from stages.lib.scoring.scoring import score_detections
 from tests.support.scripted import HEIGHT, SIDE, WIDTH, details, evaluate, write
 
 CATEGORIES = {3: "cat", 7: "dog", 90: "owl"}

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from stages.core.errors import UserError
-from stages.tasks.image import ssim
+from stages.lib.core.errors import UserError
+from stages.tasks.image.scorer import ssim
 from tests.support.scripted import details, evaluate
 
 PICTURES = np.random.default_rng(0).uniform(0.2, 0.8, (2, 3, 16, 20))

@@ -12,9 +12,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stages.core.errors import UserError
-from stages.plan.ignored import Ignored
-from stages.plan.labels import attach_labels, coco, table, yolo
+from stages.lib.core.errors import UserError
+from stages.lib.samples.ignored import Ignored
+from stages.lib.scoring.labels import attach_labels
+from stages.tasks.classification import table
+from stages.tasks.detection import coco, yolo
 from tests.support.project import REPOSITORY
 
 NAMES = ("a.jpg", "café b.PNG")
@@ -242,8 +244,8 @@ def test_labels_for_another_task_are_refused():
 CAPPED = """
 import resource, sys
 from pathlib import Path
-from stages.core.errors import UserError
-from stages.plan.labels import attach_labels
+from stages.lib.core.errors import UserError
+from stages.lib.scoring.labels import attach_labels
 resource.setrlimit(resource.RLIMIT_DATA, (100 << 20, 100 << 20))
 samples = [{"path": "data/val/a.jpg", "width": 200, "height": 100}]
 try:

@@ -2,11 +2,11 @@
 
 import pytest
 
-from stages.core.job import Job
-from stages.core.parallel import ordered_map
-from stages.graph.runtime import Session
-from stages.images.samples import Samples
-from stages.tasks.comparison import Comparison
+from stages.lib.core.job import Job
+from stages.lib.core.parallel import ordered_map
+from stages.lib.graph.runtime import Session
+from stages.lib.samples.samples import Samples
+from stages.lib.scoring.comparison import Comparison
 from tests.support.scripted import add_stages
 from tests.support.zoo import FLOAT_SCORES, add_zoo_model
 

@@ -52,7 +52,7 @@ def _review(project: Path) -> Review:
     with temporary_scratch(configure_job(project)) as scratch:
         resolve_params(project, scratch)
         done = subprocess.run(
-            [sys.executable, "-m", "stages.core.gates", str(scratch / "out" / CONFIG / "report.json")],
+            [sys.executable, "-m", "stages.report.gates", str(scratch / "out" / CONFIG / "report.json")],
             cwd=project,
             env={**os.environ, **FIXED_VARIABLES, "PYTHONSAFEPATH": ""},
             stdout=subprocess.PIPE,

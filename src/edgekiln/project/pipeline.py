@@ -70,7 +70,7 @@ def records(pipeline: Files, root: Path) -> Files:
         for path, content in pipeline.items():
             # A bare ZipInfo has a fixed date, so the same pipeline gives the same archive.
             originals.writestr(zipfile.ZipInfo(path), content, zipfile.ZIP_DEFLATED)
-    schema = capture([sys.executable, "-B", "-m", "stages.config.schema"], cwd=root)
+    schema = capture([sys.executable, "-B", "-m", "stages.tools.schema"], cwd=root)
     if schema.returncode:
         raise UserError(f"stages/config could not print its schema:\n{schema.stderr.rstrip()}")
     return {ORIGINALS: archive.getvalue(), SCHEMA: schema.stdout.encode()}

@@ -1,4 +1,4 @@
-"""Runs a module of the pipeline that is no stage, such as stages.inspect, on files from anywhere."""
+"""Runs a module of the pipeline that is no stage, such as stages.tools.inspect, on files from anywhere."""
 
 import json
 import tempfile
@@ -17,9 +17,9 @@ TOOLCHAIN = "onnx"
 
 
 def run_tool(pipeline: Path, name: str, settings: dict[str, Any], files: Mapping[str, Path]) -> Any:
-    """Gives the NAME.json that stages.NAME writes. It sees a project that holds only `files`, by their keys."""
-    if not (pipeline / "stages" / name).is_dir():
-        raise UserError(f"stages/{name} is missing. Run `edgekiln upgrade` to restore it.")
+    """Gives the NAME.json that stages.tools.NAME writes. It sees a project that holds only `files`, by their keys."""
+    if not (pipeline / "stages/tools" / name).is_dir():
+        raise UserError(f"stages/tools/{name} is missing. Run `edgekiln upgrade` to restore it.")
     job = {"protocol": PROTOCOL, "stage": name, "settings": settings}
     with tempfile.TemporaryDirectory(prefix="edgekiln-") as folder, temporary_scratch(job) as scratch:
         project = Path(folder)
@@ -29,5 +29,5 @@ def run_tool(pipeline: Path, name: str, settings: dict[str, Any], files: Mapping
             if not (project / place).exists():
                 (project / place).parent.mkdir(parents=True, exist_ok=True)
                 (project / place).symlink_to(source.resolve())
-        run_step(name, f"stages.{name}", Toolchain.named(project, TOOLCHAIN), scratch)
+        run_step(name, f"stages.tools.{name}", Toolchain.named(project, TOOLCHAIN), scratch)
         return json.loads((scratch / "out" / f"{name}.json").read_bytes())

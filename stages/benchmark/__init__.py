@@ -1,1 +1,0 @@
-"""The `benchmark` stage: latency beside the float model, on one thread of this CPU."""

@@ -1,0 +1,56 @@
+"""Strict JSON, hashes, and the planned files that are checked as they are read."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from stages.lib.core.errors import UserError
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing. Run `dvc repro` to build it, or `dvc pull` to fetch it.") from None
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Keys keep their order. NaN and infinity are refused, since one of them breaks most viewers."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes((json.dumps(value, indent=2, allow_nan=False) + "\n").encode())
+
+
+def sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def describe(path: Path) -> dict[str, Any]:
+    """How a plan records a file."""
+    return {"path": path.as_posix(), "sha256": sha256(path)}
+
+
+def checked_path(entry: Mapping[str, Any]) -> Path:
+    """The path of a planned file, once its content is known to be what `plan` saw."""
+    path = Path(entry["path"])
+    if not path.is_file() or sha256(path) != entry["sha256"]:
+        raise _changed(path)
+    return path
+
+
+def checked_bytes(entry: Mapping[str, Any]) -> bytes:
+    path = Path(entry["path"])
+    content = path.read_bytes() if path.is_file() else None
+    if content is None or hashlib.sha256(content).hexdigest() != entry["sha256"]:
+        raise _changed(path)
+    return content
+
+
+def _changed(path: Path) -> UserError:
+    what = "has changed" if path.is_file() else "has gone"
+    return UserError(f"{path} {what} since `plan` ran. Run `dvc repro` to plan again, or `dvc checkout` to restore it.")

@@ -1,0 +1,57 @@
+"""provenance.json: what an artifact was made from and with, and how to feed it."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+from stages.lib.core.files import read_json, sha256, write_json
+from stages.lib.core.job import Job
+
+FORMAT = 1
+
+
+def write_provenance(job: Job, folder: Path, *, calibrated: bool, **more: Any) -> None:
+    """Call it last: it hashes every file in `folder`. `calibrated` says whether the samples shaped the artifact."""
+    interface = read_json(job.graph_folder / "interface.json")
+    files = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / "provenance.json")
+    record = {
+        "format": FORMAT,
+        "name": job.name,
+        "stage": job.stage,
+        "model": job.model,
+        "source": read_json(job.graph_folder / "source.json"),
+        "samples": _samples(job) if calibrated else None,
+        "settings": job.settings,
+        "preprocess": {**job.preprocess, **_resolved_input(interface)},
+        "inputs": interface["inputs"],
+        "toolchains": {step["toolchain"]["name"]: _pins(step["toolchain"]) for step in job.steps},
+        **more,
+        "files": {path.relative_to(folder).as_posix(): sha256(path) for path in files},
+    }
+    write_json(folder / "provenance.json", record)
+
+
+def _samples(job: Job) -> dict[str, Any]:
+    plan = read_json(job.plan_folder / "calibration.json")
+    lines = "".join(f"{sample['sha256']}  {sample['path']}\n" for sample in plan["samples"])
+    return {
+        "count": len(plan["samples"]),
+        "skipped": len(plan["skipped"]),
+        "sha256": hashlib.sha256(lines.encode(errors="surrogateescape")).hexdigest(),
+    }
+
+
+def _resolved_input(interface: dict[str, Any]) -> dict[str, Any]:
+    image = interface["image"]
+    if image is None:
+        return {}
+    return {"input": image["name"], "layout": image["layout"], "size": image["size"], "dtype": image["dtype"]}
+
+
+def _pins(toolchain: dict[str, Any]) -> dict[str, Any]:
+    lock = Path("docker", toolchain["name"], "requirements.txt").read_text(encoding="utf-8")
+    packages = dict(re.findall(r"^([\w.-]+)==([^\s;\\]+)", lock, flags=re.MULTILINE))
+    if (conda := Path("docker", toolchain["name"], "conda.lock")).is_file():
+        packages.update(re.findall(r"^([\w.-]+) (\S+ \S+)", conda.read_text(encoding="utf-8"), flags=re.MULTILINE))
+    return {"sha256": toolchain["sha256"], "packages": packages}

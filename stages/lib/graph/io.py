@@ -1,0 +1,98 @@
+"""ONNX files to onnx-ir and back."""
+
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from stages.lib.core.errors import UserError
+from stages.lib.graph.formats import looks_like
+
+# Protobuf stops at 2 GiB; the margin is for the graph itself.
+MAX_EMBEDDED_BYTES = 1_900_000_000
+
+
+def load(path: Path) -> ir.Model:
+    """The model with all its weights. External data is read here, since onnx refuses the links of a DVC cache."""
+    proto = read_proto(path)
+    for tensor in _external_tensors(proto):
+        _embed(tensor, path)
+    try:
+        return ir.from_proto(proto)
+    except (ir.serde.SerdeError, ValueError) as error:
+        raise UserError(f"{path} is not a valid ONNX graph: {error.__cause__ or error}") from None
+
+
+def save(model: ir.Model, path: Path) -> None:
+    """One file, or two where protobuf's limit forces it."""
+    ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if is_large(model) else None)
+    for file in (path, path.with_name(f"{path.name}.data")):
+        if file.exists():
+            file.chmod(0o644)
+
+
+def is_large(model: ir.Model) -> bool:
+    weights = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
+    return sum(tensor.nbytes for tensor in weights if tensor is not None) > MAX_EMBEDDED_BYTES
+
+
+def external_files(path: Path) -> list[Path]:
+    return sorted({_sidecar(tensor, path) for tensor in _external_tensors(read_proto(path))})
+
+
+def size_bytes(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *external_files(path)))
+
+
+def read_proto(path: Path) -> onnx.ModelProto:
+    """The file alone, without its external data."""
+    if not path.is_file():
+        raise UserError(f"{path} {'is a folder, not an ONNX file' if path.is_dir() else 'does not exist'}.")
+    try:
+        proto = onnx.ModelProto.FromString(path.read_bytes()) if path.stat().st_size < 1 << 31 else None
+    except DecodeError:
+        proto = None
+    if proto is None or not (proto.ir_version and proto.graph.output and proto.opset_import):
+        raise UserError(f"{path} is not an ONNX model: {looks_like(path)}")
+    return proto
+
+
+def _external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    tensors = [*proto.graph.initializer]
+    nodes = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
+    while nodes:
+        for attribute in nodes.pop().attribute:
+            tensors += [attribute.t, *attribute.tensors]
+            for graph in (attribute.g, *attribute.graphs):
+                tensors += graph.initializer
+                nodes += graph.node
+    return (tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL)
+
+
+def _sidecar(tensor: onnx.TensorProto, model_path: Path) -> Path:
+    location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+    relative = PurePosixPath(location.replace("\\", "/"))
+    if relative.is_absolute() or ".." in relative.parts or not relative.parts or "\0" in location:
+        raise UserError(
+            f"{model_path} keeps {tensor.name!r} in {location!r}, which is outside the model's folder. "
+            "Save the model again with its data beside it."
+        )
+    file = model_path.parent / relative
+    if not file.is_file():
+        raise UserError(f"{model_path} keeps its weights in {file}, which is missing. Copy it beside the model.")
+    return file
+
+
+def _embed(tensor: onnx.TensorProto, model_path: Path) -> None:
+    file = _sidecar(tensor, model_path)
+    span = {entry.key: int(entry.value) for entry in tensor.external_data if entry.value.isdecimal()}
+    offset, length = span.get("offset", 0), ir.serde.TensorProtoTensor(tensor).nbytes
+    if offset + length > file.stat().st_size:
+        raise UserError(f"{file} is cut short: it ends before {tensor.name!r} of {model_path} does. Copy it again.")
+    with file.open("rb") as stream:
+        stream.seek(offset)
+        tensor.raw_data = stream.read(length)
+    tensor.ClearField("data_location")
+    tensor.ClearField("external_data")

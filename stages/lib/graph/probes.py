@@ -1,0 +1,33 @@
+"""Seeded inputs, for proving that two graphs compute the same. Never for calibration."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from stages.lib.graph.runtime import Arrays
+
+
+def constant_feeds(interface: Mapping[str, Any]) -> Arrays:
+    """The inputs that params.yaml gives a value."""
+    return {
+        spec["name"]: np.array(spec["value"], dtype=spec["dtype"]).reshape(spec["shape"])
+        for spec in interface["inputs"]
+        if "value" in spec
+    }
+
+
+def probe_feeds(interface: Mapping[str, Any], seed: int = 0) -> Arrays:
+    random = np.random.default_rng(seed)
+    feeds = constant_feeds(interface)
+    for spec in interface["inputs"]:
+        if spec["name"] in feeds:
+            continue
+        dtype = np.dtype(spec["dtype"])
+        if dtype.kind == "f":
+            values = random.random(spec["shape"], dtype=np.float32)
+        else:
+            # Wider integers may be indices, of which only the smallest are sure to be valid.
+            values = random.integers(0, 256 if dtype == np.uint8 else 2, spec["shape"])
+        feeds[spec["name"]] = np.asarray(values).astype(dtype)
+    return feeds

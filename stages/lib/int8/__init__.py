@@ -1,0 +1,1 @@
+"""The INT8 recipe, which every target that quantizes shares."""

@@ -1,0 +1,147 @@
+"""Puts QuantizeLinear and DequantizeLinear around the integer nodes of a copy of the float graph."""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from stages.lib.graph import layers
+from stages.lib.graph.editing import (
+    Editor,
+    attribute,
+    constant,
+    escapes,
+    is_activation,
+    kind,
+    operand,
+    producer,
+    scalar,
+    source,
+)
+from stages.lib.graph.walk import name_of
+from stages.lib.int8.auto.grids import TOP, Grid
+from stages.lib.int8.auto.placement import CLIPPING, gives_integers
+from stages.lib.int8.auto.rounding import Rounded
+from stages.lib.int8.recipe import Recipe
+
+
+def write_qdq(
+    model: ir.Model,
+    integer: Collection[ir.Node],
+    grids: Mapping[ir.Value, Grid],
+    weights: Mapping[ir.Node, Rounded],
+    recipe: Recipe,
+) -> Editor:
+    """A float node that has an entry in `weights` is only stored in 8 bits."""
+    writer = _Writer(model.clone(), {name_of(value): grid for value, grid in grids.items()}, recipe)
+    copies = list(writer.editor.graph)
+    for original, node, following in zip(model.graph, copies, [*copies[1:], None], strict=True):
+        if original in integer:
+            writer.round_inputs(node)
+            if original in weights:
+                writer.round_weights(node, weights[original])
+            if gives_integers(original, integer):
+                writer.round_results(node, following)
+        elif original in weights:
+            writer.store_compactly(node, weights[original])
+    return writer.editor
+
+
+def bounds(node: ir.Node) -> tuple[float, float]:
+    """Of a Relu or a Clip."""
+    low, high = (0.0, None) if kind(node) == "Relu" else (scalar(operand(node, 1)), scalar(operand(node, 2)))
+    return -np.inf if low is None else low, np.inf if high is None else high
+
+
+class _Writer:
+    def __init__(self, model: ir.Model, grids: dict[str, Grid], recipe: Recipe) -> None:
+        self.editor, self.grids, self.recipe = Editor(model), grids, recipe
+        self.rounded: dict[ir.Value, ir.Value] = {}
+        self.constants: dict[tuple[str, tuple[int, ...], bytes], ir.Value] = {}
+
+    def round_inputs(self, node: ir.Node) -> None:
+        for index, value in enumerate(node.inputs):
+            if value is not None and is_activation(value):
+                if value not in self.rounded:
+                    self.rounded[value] = self._pair(node, value, self.grids[name_of(value)])
+                node.replace_input_with(index, self.rounded[value])
+            elif kind(node) in ("Add", "Mul") and (array := constant(value)) is not None:
+                node.replace_input_with(index, self._scalar(node, array))
+
+    def round_results(self, node: ir.Node, following: ir.Node | None) -> None:
+        grid = self.grids[name_of(node.outputs[0])]
+        saturated = kind(node) in CLIPPING and grid.levels(np.array(bounds(node))).tolist() == [0, TOP]
+        if saturated and not escapes(source(node)):
+            self.editor.replace(node.outputs[0], source(node))
+            return
+        if kind(node) == "HardSigmoid" and grid.zero == 0 and grid.levels(1.0) == TOP:
+            self._as_saturating_add(node)
+        for value in node.outputs:
+            readers, result = list(value.uses()), self._pair(following, value, self.grids[name_of(value)])
+            name, value.name = value.name, self.editor.fresh("f")
+            result.name, self.rounded[result] = name, result
+            for reader, index in readers:
+                reader.replace_input_with(index, result)
+            for index in [index for index, output in enumerate(self.editor.graph.outputs) if output is value]:
+                self.editor.graph.outputs[index] = result
+
+    def round_weights(self, node: ir.Node, weights: Rounded) -> None:
+        axis, unsigned = layers.output_axis(node), self.recipe.weights == "uint8"
+        scales = weights.scales if self.recipe.per_channel else weights.scales[0]
+        middle = unsigned * (64 if self.recipe.reduce_range else 128)
+        levels = (weights.levels.astype(np.int16) + middle).astype(self.recipe.weights)
+        zeros = np.full(scales.shape, middle, self.recipe.weights)
+        # Never shared: ONNX Runtime's `session.x64quantprecision` refuses a model whose layers share either.
+        stored = [self.editor.store(array, "k") for array in (levels.T if axis else levels, scales, zeros)]
+        node.replace_input_with(1, self.editor.add(node, "DequantizeLinear", stored, name="w", axis=axis))
+        if kind(node) != "MatMul":
+            steps = scales * np.float32(self.grids[name_of(source(node))].scale)
+            bias = np.clip(np.rint(weights.bias / steps), -(2**30), 2**30).astype(np.int32)
+            node.resize_inputs(3)
+            node.replace_input_with(2, self.editor.add(node, "DequantizeLinear", [bias, steps], name="b", axis=0))
+
+    def store_compactly(self, node: ir.Node, weights: Rounded) -> None:
+        """The runtime folds the Cast and the Mul as it loads the model."""
+        levels, scales = weights.levels, layers.by_row(weights.scales, weights.levels)
+        if layers.output_axis(node):
+            levels, scales = levels.T, scales.T
+        widened = self.editor.add(node, "Cast", [levels], name="w", to=ir.DataType.FLOAT.value)
+        node.replace_input_with(1, self.editor.add(node, "Mul", [widened, scales], name="w"))
+        if kind(node) != "MatMul":
+            self.editor.set_input(node, 2, weights.bias)
+
+    def _as_saturating_add(self, node: ir.Node) -> None:
+        """The slope goes into the input's scale, and the ends of the result's grid do the clipping."""
+        grid = self.grids[name_of(source(node))]
+        sloped = self._parameters(Grid(grid.scale * attribute(node, "alpha", 0.2), grid.zero))
+        levels = source(producer(source(node)))
+        node.resize_inputs(2)
+        node.replace_input_with(0, self.editor.add(node, "DequantizeLinear", [levels, *sloped], name="d"))
+        node.replace_input_with(1, self._scalar(node, np.array(attribute(node, "beta", 0.5))))
+        node.op_type = "Add"
+        node.attributes.clear()
+
+    def _pair(self, before: ir.Node | None, value: ir.Value, grid: Grid) -> ir.Value:
+        parameters = self._parameters(grid)
+        levels = self.editor.add(before, "QuantizeLinear", [value, *parameters], name="q", dtype=parameters[1].dtype)
+        result = self.editor.add(before, "DequantizeLinear", [levels, *parameters], name="d")
+        result.shape, self.grids[name_of(result)] = value.shape, grid
+        return result
+
+    def _scalar(self, before: ir.Node, array: np.ndarray) -> ir.Value:
+        """Exactly: it is one step from the zero point."""
+        grid = Grid(abs(array.item()), int(array.item() < 0))
+        level = self._signed(np.full(array.shape, 1 - grid.zero))
+        return self.editor.add(before, "DequantizeLinear", [level, *self._parameters(grid)], name="d")
+
+    def _parameters(self, grid: Grid) -> tuple[ir.Value, ir.Value]:
+        return self._shared(np.float32(grid.scale)), self._shared(self._signed(np.array(grid.zero)))
+
+    def _signed(self, levels: np.ndarray) -> np.ndarray:
+        return np.array(levels - 128 * (self.recipe.activations == "int8"), self.recipe.activations)
+
+    def _shared(self, array: np.ndarray | np.generic) -> ir.Value:
+        key = array.dtype.name, array.shape, array.tobytes()
+        if key not in self.constants:
+            self.constants[key] = self.editor.store(array, "k")
+        return self.constants[key]

@@ -1,0 +1,33 @@
+"""What `plan` passes over: litter, and whatever .dvcignore hides."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from stages.lib.core.errors import UserError
+
+_LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+class Ignored:
+    """DVC would neither share such a file nor see it change, so nothing may be built from one."""
+
+    def __init__(self, paths: Iterable[str] = ()) -> None:
+        self._paths = {Path(path).parts for path in paths}
+
+    def __contains__(self, path: Path) -> bool:
+        return bool(self._paths) and any(path.parts[: depth + 1] in self._paths for depth in range(len(path.parts)))
+
+    def refuse(self, path: Path) -> None:
+        """For a file that the user has named, which cannot just be left out."""
+        if path in self:
+            raise UserError(
+                f"{path} is hidden by .dvcignore, so DVC would neither share it nor see it change. "
+                "Remove the pattern that matches it, or name another file."
+            )
+
+
+NOTHING = Ignored()

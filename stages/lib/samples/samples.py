@@ -1,0 +1,80 @@
+"""The samples that `plan` picked, ready to feed."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from stages.lib.core.errors import UserError
+from stages.lib.core.files import checked_bytes, read_json
+from stages.lib.core.job import Job
+from stages.lib.core.parallel import ordered_map
+from stages.lib.graph.probes import probe_feeds
+from stages.lib.graph.runtime import Arrays
+from stages.lib.samples.arrays import is_array_file
+from stages.lib.samples.decode import BadSample
+from stages.lib.samples.feeder import Fed, Feeder
+from stages.lib.samples.functions import load_function
+from stages.lib.samples.resize import Geometry
+
+
+@dataclass(frozen=True)
+class Sample:
+    index: int
+    entry: Mapping[str, Any]
+    """As the plan lists it, with its labels."""
+    feeds: Arrays
+    """Every input of the prepared graph. A fixed batch is filled with repeats, so only row 0 counts."""
+    pixels: np.ndarray | None
+    """Height x width x channels in 0-255, before `mean` and `std`. None unless edgekiln did the preprocessing."""
+    geometry: Geometry
+
+    @property
+    def name(self) -> str:
+        return str(self.entry["path"])
+
+
+class Samples:
+    def __init__(
+        self,
+        plan: dict[str, Any],
+        interface: dict[str, Any],
+        preprocess: Mapping[str, Any],
+        limit: int | None = None,
+    ) -> None:
+        self.plan, self.interface, self.preprocess = plan, interface, preprocess
+        self.entries: list[dict[str, Any]] = plan["samples"][:limit]
+        spec = preprocess.get("function")
+        self._feeder = Feeder(interface, preprocess, load_function(spec, plan["functions"]) if spec else None)
+
+    @classmethod
+    def of(cls, job: Job, which: Literal["calibration", "holdout"], limit: int | None = None) -> "Samples":
+        plan = read_json(job.plan_folder / f"{which}.json")
+        return cls(plan, read_json(job.graph_folder / "interface.json"), job.preprocess, limit)
+
+    @property
+    def synthetic(self) -> bool:
+        """The model has no images, so these are seeded noise: fit for a parity check, never for shaping an artifact."""
+        return bool(self.plan["synthetic"])
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __iter__(self) -> Iterator[Sample]:
+        """In order, decoding ahead in threads."""
+        return ordered_map(self.load, range(len(self)))
+
+    def load(self, index: int) -> Sample:
+        fed = self._feed(index)
+        return Sample(index, self.entries[index], fed.feeds, fed.pixels, fed.geometry)
+
+    def _feed(self, index: int) -> Fed:
+        if self.synthetic:
+            return self._feeder.from_feeds(probe_feeds(self.interface, index))
+        entry = self.entries[index]
+        read = self._feeder.from_arrays if is_array_file(entry["path"]) else self._feeder.from_image
+        try:
+            return read(checked_bytes(entry))
+        except BadSample as reason:
+            raise UserError(f"{entry['path']} cannot be fed to the model: {reason}.") from None

@@ -1,0 +1,133 @@
+"""An artifact against the float model, one sample at a time. Memory does not grow with the samples."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+
+from stages.lib.core.errors import UserError, listing
+from stages.lib.graph.difference import Difference
+from stages.lib.samples.functions import load_function
+from stages.lib.samples.samples import Sample, Samples
+from stages.lib.scoring.collapse import CollapseWatch
+from stages.lib.scoring.outputs import Arrays, chosen_names, first_row
+from stages.lib.scoring.scorer import Scorer, Setup
+from stages.tasks.classification.scorer import ClassificationScorer
+from stages.tasks.detection.boxes import Detections
+from stages.tasks.detection.scorer import DetectionScorer
+from stages.tasks.image.scorer import ImageScorer
+from stages.tasks.tensors.scorer import TensorScorer
+
+SCORERS: dict[str, type[Scorer[Any]]] = {
+    "tensors": TensorScorer,
+    "classification": ClassificationScorer,
+    "detection": DetectionScorer,
+    "image": ImageScorer,
+}
+
+
+@dataclass(frozen=True)
+class Measurement:
+    sample: Sample
+    reference: Arrays
+    candidate: Arrays
+    differences: dict[str, Difference]
+    by_task: Any
+
+    @property
+    def sqnr_db(self) -> float | None:
+        return min((each.sqnr_db for each in self.differences.values()), default=None)
+
+
+class Comparison:
+    """`add` is `measure`, which is safe in any thread, and then `record`, which must see the samples in order."""
+
+    def __init__(
+        self,
+        task: dict[str, Any],
+        samples: Samples,
+        labelled: bool = False,
+        *,
+        picks_rows: bool = False,
+    ) -> None:
+        self._batch = samples.interface["batch"]
+        self._names = [output["name"] for output in samples.interface["outputs"]]
+        function = load_function(task["function"], samples.plan["functions"]) if task.get("function") else None
+        labels = samples.plan.get("labels") if labelled else None
+        color = samples.preprocess.get("color", "rgb")
+        setup = Setup(task, samples.interface, chosen_names(task, self._names), labels, function, color, picks_rows)
+        kind = task.get("type", "tensors")
+        self.scorer = SCORERS[kind](setup)
+        self.watch = CollapseWatch(by_channel=kind == "tensors" and not picks_rows)
+        self.count = 0
+        self._differences: dict[str, Difference] = {}
+
+    def add(self, sample: Sample, reference: Arrays, candidate: Arrays) -> None:
+        self.record(self.measure(sample, reference, candidate))
+
+    def measure(self, sample: Sample, reference: Arrays, candidate: Arrays | Detections) -> Measurement:
+        """The candidate is the source's outputs or, from an artifact that decodes for itself, boxes on its input."""
+        reference = first_row(reference, self._batch)
+        if isinstance(candidate, Detections):
+            assert isinstance(self.scorer, DetectionScorer)
+            return Measurement(sample, {}, {}, {}, self.scorer.measure_decoded(sample, reference, candidate))
+        if absent := [name for name in self._names if name not in candidate]:
+            raise UserError(f"The artifact lacks the model's outputs {listing(absent)}; it has {listing(candidate)}.")
+        candidate = first_row({name: candidate[name] for name in self._names}, self._batch)
+        by_task = self.scorer.measure(sample, reference, candidate)
+        expected, given = self.scorer.aligned(reference, candidate)
+        differences = {name: _difference(name, value, given[name]) for name, value in expected.items()}
+        return Measurement(sample, reference, candidate, differences, by_task)
+
+    def record(self, measured: Measurement) -> None:
+        self.count += 1
+        self.scorer.record(measured.by_task)
+        self.watch.add(measured.reference, measured.candidate)
+        for name, difference in measured.differences.items():
+            self._differences.setdefault(name, Difference()).merge(difference)
+
+    def outputs(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "output": name,
+                "sqnr_db": round(each.sqnr_db, 2),
+                "cosine": round(each.cosine, 6),
+                "max_abs_diff": float(f"{each.max_abs_diff:.4g}"),
+            }
+            for name, each in self._differences.items()
+        ]
+
+    def metrics(self) -> dict[str, float]:
+        rows = self.outputs()
+        worst = {"sqnr_db": min, "cosine": min, "max_abs_diff": max} if rows else {}
+        return self.scorer.metrics() | {key: pick(row[key] for row in rows) for key, pick in worst.items()}
+
+    def collapse(self) -> str | None:
+        return self.watch.verdict() or self.scorer.collapse()
+
+
+def _difference(name: str, reference: np.ndarray, candidate: np.ndarray) -> Difference:
+    if reference.shape != candidate.shape:
+        if reference.ndim != candidate.ndim or (np.array(reference.shape) != candidate.shape).sum() > 1:
+            raise UserError(
+                f"The artifact's output {name} has shape {list(candidate.shape)}, "
+                f"and the float model's has {list(reference.shape)}."
+            )
+        # The number of rows depends on the data, as after an NMS. A row that one side lacks counts as zeros.
+        shape = np.maximum(reference.shape, candidate.shape)
+        reference, candidate = (np.pad(x, [(0, gap) for gap in shape - x.shape]) for x in (reference, candidate))
+    return _close_difference(reference, candidate) or Difference().add(reference, candidate)
+
+
+def _close_difference(reference: np.ndarray, candidate: np.ndarray) -> Difference | None:
+    """Five times quicker, for want of float64 copies. Only for tensors so alike that their product follows soundly."""
+    if not (reference.dtype == candidate.dtype == np.float32 and 0 < reference.size < 1 << 29):
+        return None
+    expected, given = reference.reshape(1, -1), candidate.reshape(1, -1)
+    signal, noise = cv2.norm(expected, cv2.NORM_L2SQR), cv2.norm(expected, given, cv2.NORM_L2SQR)
+    if not noise <= signal / 4 < math.inf:
+        return None
+    energy, largest = cv2.norm(given, cv2.NORM_L2SQR), cv2.norm(expected, given, cv2.NORM_INF)
+    return Difference(signal, noise, (signal + energy - noise) / 2, energy, largest)

@@ -1,0 +1,79 @@
+"""Which label belongs to which image, when the label file names it by another path, or in another letter case."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from stages.lib.core.errors import UserError, listing
+from stages.lib.scoring.label_files import Sample
+
+Parts = tuple[str, ...]
+
+
+def parts(name: str) -> Parts:
+    # Makes equal both ways to store an accent, and every kind of space.
+    text = unicodedata.normalize("NFKC", name).replace("\\", "/")
+    return tuple(part for part in text.strip().split("/") if part not in ("", ".", ".."))
+
+
+def base_names(samples: list[Sample]) -> set[str]:
+    """What a label may call these images, case folded, leaving folders aside."""
+    return {name for sample in samples for name in _spellings(parts(sample["path"])[-1].casefold())}
+
+
+def match_names(names: Sequence[str], source: Path, root: Path, samples: list[Sample]) -> dict[int, list[int]]:
+    """For each sample that has any, the indices of the names that fit it best."""
+    by_base: dict[str, list[tuple[int, Parts]]] = defaultdict(list)
+    wanted = base_names(samples)
+    for index, name in enumerate(names):
+        if (split := parts(name)) and split[-1].casefold() in wanted:
+            by_base[split[-1].casefold()].append((index, split))
+
+    fits: dict[int, tuple[int, list[tuple[int, Parts]]]] = {}
+    for number, sample in enumerate(samples):
+        path = parts(sample["path"])
+        depth = len(path) - len(parts(root.as_posix())) if root.is_dir() else 1
+        ranked = defaultdict(list)
+        for spelling, base in enumerate(_spellings(path[-1].casefold())):
+            for index, split in by_base.get(base, ()):
+                shared = _shared_depth(split, path)
+                if shared >= min(len(split), depth):
+                    exact = path[-shared:-1] == split[-shared:-1] and path[-1].startswith(split[-1])
+                    ranked[shared, -spelling, exact].append((index, split))
+        if ranked:
+            fits[number] = max(ranked)[0], ranked[max(ranked)]
+
+    # Where the file tells val/1.jpg from train/1.jpg, the second is no label for an image in val/.
+    if any(shared > 1 for shared, _ in fits.values()):
+        fits = {number: (shared, rows) for number, (shared, rows) in fits.items() if shared > 1 or len(rows[0][1]) == 1}
+    if not fits:
+        raise UserError(
+            f"No image of the holdout matches a name in {source}. It names {listing(map(repr, names), 3) or 'none'}; "
+            f"the holdout has {listing((sample['path'] for sample in samples), 3)}."
+        )
+    _refuse_shared_names(fits, names, source, samples)
+    return {number: [index for index, _ in rows] for number, (_, rows) in fits.items()}
+
+
+def _spellings(base: str) -> list[str]:
+    return list(dict.fromkeys([base, PurePosixPath(base).stem]))
+
+
+def _shared_depth(name: Parts, path: Parts) -> int:
+    depth = 1
+    while depth < min(len(name), len(path)) and name[-depth - 1].casefold() == path[-depth - 1].casefold():
+        depth += 1
+    return depth
+
+
+def _refuse_shared_names(
+    fits: dict[int, tuple[int, list[tuple[int, Parts]]]], names: Sequence[str], source: Path, samples: list[Sample]
+) -> None:
+    owners: dict[int, str] = {}
+    for number, (_, rows) in fits.items():
+        path = samples[number]["path"]
+        if (other := owners.setdefault(rows[0][0], path)) != path:
+            raise UserError(
+                f"{source}: {names[rows[0][0]]!r} could be {other} or {path}. Give its folder and suffix too."
+            )

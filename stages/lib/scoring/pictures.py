@@ -1,0 +1,60 @@
+"""Small pictures for the report, as data URIs."""
+
+import base64
+from typing import Any
+
+import cv2
+import numpy as np
+
+from stages.lib.samples.samples import Sample
+
+LONGEST_SIDE = 320
+JPEG_QUALITY = 80
+
+
+def channels_last(value: np.ndarray) -> np.ndarray | None:
+    """(H, W, C), whichever end the channels were at; None if this cannot be a picture."""
+    while value.ndim > 3 and value.shape[0] == 1:
+        value = value[0]
+    if value.ndim == 2:
+        return value[..., None]
+    if value.ndim != 3 or value.size == 0:
+        return None
+    return value if value.shape[2] <= 4 and value.shape[2] < value.shape[0] else value.transpose(1, 2, 0)
+
+
+def as_picture(pixels: np.ndarray, color: str) -> np.ndarray:
+    """(H, W, C) in 0-255 to the 8-bit BGR or gray that OpenCV encodes."""
+    pixels = np.nan_to_num(pixels).clip(0, 255).round().astype(np.uint8)
+    if pixels.shape[2] not in (3, 4):
+        return np.ascontiguousarray(pixels[..., 0])
+    return np.ascontiguousarray(pixels[..., :3] if color == "bgr" else pixels[..., 2::-1])
+
+
+def data_uri(picture: np.ndarray) -> str:
+    height, width = picture.shape[:2]
+    scale = LONGEST_SIDE / max(height, width)
+    if scale < 1:
+        size = max(1, round(width * scale)), max(1, round(height * scale))
+        picture = cv2.resize(picture, size, interpolation=cv2.INTER_AREA)
+    encoded = cv2.imencode(".jpg", picture, [cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY])[1]
+    return "data:image/jpeg;base64," + base64.b64encode(encoded.tobytes()).decode()
+
+
+def input_picture(sample: Sample, interface: dict[str, Any], color: str) -> dict[str, Any] | None:
+    """What the model was given. Where only the tensor is known, it is stretched to fill 0-255."""
+    if interface["image"] is None:
+        return None
+    tensor = sample.feeds[interface["image"]["name"]]
+    low, high = float(tensor.min()), float(tensor.max())
+    pixels = sample.pixels
+    if pixels is None:
+        planes = channels_last(tensor[:1] if tensor.ndim == 4 else tensor)
+        if planes is None:
+            return None
+        pixels = (planes.astype(np.float32) - low) * (255 / ((high - low) or 1))
+    return {
+        "picture": data_uri(as_picture(pixels, color)),
+        "size": list(pixels.shape[:2]),
+        "range": [round(float(np.nan_to_num(bound)), 3) for bound in (low, high)],
+    }

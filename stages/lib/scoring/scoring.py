@@ -1,0 +1,142 @@
+"""Scores an artifact on the holdout, and writes its metrics, its plots, and the details that the report shows."""
+
+import shutil
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from stages.lib.core.console import progress, say, warn
+from stages.lib.core.errors import UserError
+from stages.lib.core.files import write_json
+from stages.lib.core.job import Job
+from stages.lib.core.parallel import ordered_map
+from stages.lib.graph.io import load
+from stages.lib.graph.runtime import Session
+from stages.lib.samples.samples import Sample, Samples
+from stages.lib.scoring.comparison import Comparison, Measurement
+from stages.lib.scoring.outputs import Arrays
+from stages.lib.scoring.pictures import input_picture
+from stages.tasks.detection.boxes import Detections
+from stages.tasks.detection.formats import decoded
+
+WORST_SHOWN = 4
+INPUTS_SHOWN = 6
+ROW_PICKERS = {"TopK", "NonMaxSuppression"}
+
+
+def score(
+    job: Job,
+    samples: Samples,
+    run_artifact: Callable[[Sample], Arrays | Detections],
+    *,
+    size_bytes: int,
+    extra: dict[str, Any] | None = None,
+) -> None:
+    """`run_artifact` gives the source's outputs, and is called from several threads. `extra` joins the metrics."""
+    source = job.graph_folder / "model.onnx"
+    picks_rows = has_row_picker(load(source))
+    comparison = Comparison(job.task, samples, labelled=True, picks_rows=picks_rows)
+    reference = Session(source)
+
+    def measure(index: int) -> Measurement:
+        sample = samples.load(index)
+        return comparison.measure(sample, reference.run(sample.feeds), run_artifact(sample))
+
+    def harm(measured: Measurement) -> tuple[float, float]:
+        return round(comparison.scorer.loss(measured.by_task), 3), -round(measured.sqnr_db or 0, 1)
+
+    worst: list[tuple[tuple[float, float], Measurement]] = []
+    inputs = []
+    for measured in progress(ordered_map(measure, range(len(samples))), len(samples), f"scoring {job.name}"):
+        comparison.record(measured)
+        worst = sorted([*worst, (harm(measured), measured)], key=lambda pair: pair[0], reverse=True)[:WORST_SHOWN]
+        if comparison.count <= INPUTS_SHOWN and (shown := _shown(measured.sample, samples)):
+            inputs.append(shown)
+
+    doubts = _doubts(job, samples, comparison, picks_rows)
+    metrics = {"size_bytes": size_bytes, **comparison.metrics(), **(extra or {})}
+    say(f"{job.name}: " + ", ".join(f"{key} {value}" for key, value in metrics.items()))
+    if collapse := comparison.collapse():
+        metrics["collapsed"] = collapse
+        warn(f"{job.name} has collapsed: {collapse}. Do not ship it: keep more in float, or cut off its decoder.")
+    exhibits = [
+        {
+            "name": measured.sample.name,
+            "sqnr_db": None if measured.sqnr_db is None else round(measured.sqnr_db, 1),
+            **(_shown(measured.sample, samples) or {}),
+            **comparison.scorer.exhibit(measured.sample, measured.by_task),
+        }
+        for _, measured in worst
+    ]
+    details = {
+        "samples": len(samples),
+        "synthetic": samples.synthetic,
+        "labelled": (samples.plan.get("labels") or {}).get("labelled", 0),
+        "warnings": doubts,
+        "outputs": comparison.outputs(),
+        "classes": comparison.scorer.classes(),
+        "inputs": inputs,
+        "worst": exhibits,
+    }
+    _write(job, metrics, details)
+
+
+def score_detections(
+    job: Job,
+    samples: Samples,
+    detect: Callable[[Sample], tuple[np.ndarray, np.ndarray, np.ndarray]],
+    *,
+    size_bytes: int,
+    extra: dict[str, Any] | None = None,
+) -> None:
+    """For an artifact with its own NMS: `detect` gives boxes in the input's pixels, scores and classes."""
+    if job.task["type"] != "detection":
+        raise UserError("This artifact's output is detections, so its model needs `task.type: detection`.")
+    score(job, samples, lambda sample: decoded(*detect(sample)), size_bytes=size_bytes, extra=extra)
+
+
+def has_row_picker(model: ir.Model) -> bool:
+    return any(node.op_type in ROW_PICKERS for node in model.graph)
+
+
+def _shown(sample: Sample, samples: Samples) -> dict[str, Any] | None:
+    picture = input_picture(sample, samples.interface, samples.preprocess.get("color", "rgb"))
+    return picture and {"name": sample.name, **picture}
+
+
+def _doubts(job: Job, samples: Samples, comparison: Comparison, picks_rows: bool) -> list[str]:
+    """Warns of them, or stops where the labelled score would be meaningless."""
+    doubts = comparison.scorer.doubts()
+    if samples.synthetic:
+        doubts = [f"Scored on synthetic inputs. Set `models.{job.model}.holdout` to learn how it does on real ones."]
+    elif comparison.watch.float_is_constant:
+        doubts.append("The float model's output is the same for every image. Check `preprocess.mean` and `std`.")
+    if picks_rows and job.task["type"] == "tensors" and not job.task.get("function"):
+        doubts.append(
+            "The model picks rows by score (TopK or NMS), so comparing outputs element by element overstates the "
+            "error. For a detector, set `task.type: detection`, which matches the rows first."
+        )
+    if failure := comparison.scorer.float_failure():
+        causes = " ".join(doubts) or "Check `preprocess`, `task`, and that the labels number the classes as it does."
+        raise UserError(
+            f"{samples.plan['labels']['path']} does not fit the float model, which scores {failure}. {causes}"
+        )
+    for doubt in doubts:
+        warn(f"{job.name}: {doubt}")
+    return doubts
+
+
+def _write(job: Job, metrics: dict[str, Any], details: dict[str, Any]) -> None:
+    write_json(job.out_file(f"metrics/{job.name}.json"), metrics)
+    # DVC cannot draw an empty list, so a plot with nothing to show gets one row with no bar.
+    write_json(
+        job.out_file(f"plots/{job.name}/outputs.json"), details["outputs"] or [{"output": "none", "sqnr_db": None}]
+    )
+    write_json(job.out_file(f"plots/{job.name}/classes.json"), details["classes"] or [{"class": "none", "ap": None}])
+    results = job.out_folder(job.results_folder)
+    write_json(results / "details.json", details)
+    for name in ("provenance.json", "layers.json"):
+        if (job.artifact_folder / name).is_file():
+            shutil.copyfile(job.artifact_folder / name, results / name)

@@ -1,0 +1,1 @@
+"""Timing an artifact beside its float source."""

@@ -1,0 +1,143 @@
+"""`coreml`, second step: converts, checks each hop, compresses, and saves the package."""
+
+import importlib
+import shutil
+import traceback
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from stages.lib.core.console import say, warn
+from stages.lib.core.errors import UserError, listing, suggest
+from stages.lib.core.files import read_json, write_json
+from stages.lib.core.job import Job, run
+from stages.lib.core.provenance import write_provenance
+from stages.targets.coreml.backend import to_model
+from stages.targets.coreml.compress import compress
+from stages.targets.coreml.handoff import PACKAGE, Handoff
+from stages.targets.coreml.metadata import describe
+from stages.targets.coreml.mil.interpreter import Interpreter
+from stages.targets.coreml.package import check_platform, read_spec, write_spec
+from stages.targets.coreml.parity import Parity
+from stages.targets.coreml.precision import choose_fp32
+from stages.targets.coreml.tools import Operation, ScopeSource
+
+ROUTES = {"coreml": "stages.targets.coreml.routes.direct", "coreml-torch": "stages.targets.coreml.routes.traced"}
+ASKED = "listed in `keep_fp32`"
+
+
+def main(job: Job) -> None:
+    handoff, folder = Handoff(job.work), job.out_folder(job.artifact_folder)
+    parity, features = Parity(handoff), handoff.read_features()
+    kept = build_package(handoff, job.settings, parity, folder / PACKAGE, job.logs)
+    parity.show()
+    write_json(job.out_file(f"build/coreml/{job.name}/parity.json"), parity.record)
+
+    image = read_json(job.graph_folder / "interface.json")["image"]
+    preprocess = image and {**job.preprocess, "input": image["name"], "layout": image["layout"], "size": image["size"]}
+    spec = read_spec(folder / PACKAGE)
+    describe(spec.description, features, job.settings, read_json(job.graph_folder / "source.json"), preprocess)
+    write_spec(folder / PACKAGE, spec)
+    surveyed = _surveys(job.settings) and not parity.record["synthetic"]
+    write_provenance(job, folder, calibrated=surveyed, features=features.to_json(), kept_fp32=kept)
+
+
+def build_package(
+    handoff: Handoff, settings: Mapping[str, Any], parity: Parity, package: Path, logs: Path
+) -> list[dict[str, str]]:
+    """Returns the ops that stay in fp32."""
+    check_platform()
+    features, target, half = handoff.read_features(), settings["deployment_target"], settings["precision"] == "fp16"
+    other = f"Try `toolchain: {next(name for name in ROUTES if name != settings['toolchain'])}`, or a `cut`."
+    route = importlib.import_module(ROUTES[settings["toolchain"]])
+    with _converter_errors(logs, other):
+        program = route.convert(onnx.load(handoff.graph), features, target, parity)
+    interpreter = Interpreter(program)
+    parity.require_same("mil", interpreter.run, other)
+    chosen = _kept_in_fp32(interpreter, handoff, settings, parity.record["synthetic"]) if half else {}
+    kept = [
+        {"op": op.name, "node": _node_of(op), "type": op.op_type, "reason": reason} for op, reason in chosen.items()
+    ]
+    del interpreter, chosen
+
+    with _converter_errors(logs, other):
+        to_model(program, features, target, {row["op"] for row in kept} if half else None).save(str(package))
+    del program
+    if half:
+        parity.require_close("package", Interpreter.of_package(package).run, _fp16_advice(settings, parity))
+    else:
+        parity.require_same("package", Interpreter.of_package(package).run, other)
+    if settings["compress"] != "none":
+        with _converter_errors(logs, "Try another `compress`."):
+            compressed = compress(package, settings["compress"])
+        shutil.rmtree(package)
+        compressed.save(str(package))
+        advice = "Check its metrics, and try a milder `compress`."
+        parity.require_close("compressed", Interpreter.of_package(package).run, advice, lossy=True)
+    return kept
+
+
+def _surveys(settings: Mapping[str, Any]) -> bool:
+    return settings["precision"] == "fp16" and settings["keep_fp32"] == "auto"
+
+
+def _kept_in_fp32(
+    interpreter: Interpreter, handoff: Handoff, settings: Mapping[str, Any], synthetic: bool
+) -> dict[Operation, str]:
+    samples = [partial(handoff.read, "inputs", index) for index in handoff.indices("inputs")]
+    if not _surveys(settings):
+        present = sorted({op.op_type for op in interpreter.ops})
+        for name in settings["keep_fp32"]:
+            if name not in present:
+                raise UserError(
+                    f"`keep_fp32`: no op is a {name!r}.{suggest(name, present)} They are {listing(present, 60)}."
+                )
+        chosen = {op: ASKED for op in interpreter.ops if op.op_type in settings["keep_fp32"]}
+    else:
+        if synthetic:
+            warn("`keep_fp32: auto` has no samples to find overflows with. Give the model `images`.")
+        chosen = choose_fp32(interpreter, [] if synthetic else samples)
+        if not chosen and not synthetic:
+            say(f"keep_fp32: on {len(samples)} samples, none of the {len(interpreter.ops)} ops needs fp32")
+    for reason in dict.fromkeys(chosen.values()):
+        ops = [op for op in chosen if chosen[op] == reason]
+        kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(op.op_type for op in ops).items())
+        share = f"{len(ops)} of {len(interpreter.ops)} ops"
+        say(f"keep_fp32: {share} stay in fp32 ({reason}): {kinds}; first {_node_of(ops[0])}")
+    return chosen
+
+
+def _node_of(op: Operation) -> str:
+    """A trace numbers its ops, but each lies in a module that is named after the ONNX node."""
+    modules = op.scopes.get(ScopeSource.TORCHSCRIPT_MODULE_NAME)
+    return str(modules[0] if modules else op.name)
+
+
+def _fp16_advice(settings: Mapping[str, Any], parity: Parity) -> str:
+    if not _surveys(settings):
+        first = "Use `keep_fp32: auto`"
+    else:
+        first = "Give the model `images`" if parity.record["synthetic"] else "List op types in `keep_fp32`"
+    return f"In fp32 it is right, so fp16 is the cause. {first}, or set `precision: fp32`."
+
+
+@contextmanager
+def _converter_errors(logs: Path, advice: str) -> Iterator[None]:
+    """The converters raise all kinds of error for a graph that they cannot take."""
+    try:
+        yield
+    except (UserError, MemoryError, OSError):
+        raise
+    except Exception as error:
+        (logs / "converter.txt").write_text(traceback.format_exc())
+        message = " ".join(str(error).split())[:400]
+        raise UserError(f"the converter failed: {message} ({type(error).__name__}). {advice}") from error
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,115 @@
+"""Reads the features off the body, and checks the settings that name them."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import onnx_ir as ir
+
+from stages.lib.core.console import warn
+from stages.lib.core.errors import UserError, listing, suggest
+from stages.lib.core.job import Job
+from stages.lib.core.text import read_lines
+from stages.lib.graph.walk import name_of
+from stages.targets.coreml.features import (
+    CLASS_LABEL,
+    CLASS_PROBABILITIES,
+    RESERVED,
+    Feature,
+    Features,
+    identifier,
+    unused,
+)
+from stages.targets.coreml.patches.builder import dtype, is_static, shape
+
+
+def choose_features(job: Job, body: ir.Graph, interface: Mapping[str, Any]) -> Features:
+    features = name_features(body, job.settings["rename"])
+    if job.settings["input"] == "image":
+        features = _with_image(features, interface["image"], job.preprocess["color"])
+    if (classes := _classes(job)) is not None:
+        features = replace(features, classes=classes, scores=_scores(job, features, interface, len(classes)))
+        if features.scores and (twice := [name for name, count in Counter(classes).items() if count > 1]):
+            warn(f"{job.name}: {CLASS_PROBABILITIES} has one entry a name, and `classes` repeats {listing(twice)}.")
+    known = [feature.name for feature in (*features.inputs, *features.outputs)]
+    known += [CLASS_LABEL, CLASS_PROBABILITIES] if features.scores else []
+    for name in job.settings["metadata"]["descriptions"]:
+        if name not in known:
+            raise UserError(
+                f"`metadata.descriptions`: the package has no {name!r}.{suggest(name, known)} "
+                f"After `rename`, its inputs and outputs are {listing(known, 20)}."
+            )
+    return features
+
+
+def name_features(body: ir.Graph, rename: Mapping[str, str]) -> Features:
+    """`rename` may give a tensor by its ONNX name, or by the name that it would otherwise get."""
+    tensors = [name_of(value) for value in (*body.inputs, *body.outputs)]
+    known = {identifier(tensor): tensor for tensor in tensors} | {tensor: tensor for tensor in tensors}
+    chosen: dict[str, str] = {}
+    for old, new in rename.items():
+        if old not in known:
+            raise UserError(
+                f"`rename`: {old!r} is not an input or output.{suggest(old, tensors)} They are {listing(tensors, 20)}."
+            )
+        if new in RESERVED:
+            raise UserError(f"`rename`: Core ML keeps the name {new!r} for itself. Choose another.")
+        if new in chosen.values() or (new in tensors and new != known[old] and new not in rename):
+            raise UserError(f"`rename`: two tensors would be named {new!r}. Choose another name.")
+        chosen[known[old]] = new
+    taken = set(chosen.values())
+
+    def feature(value: ir.Value) -> Feature:
+        tensor = name_of(value)
+        name = chosen.pop(tensor, None) or unused(identifier(tensor), taken)
+        # `support` reports an open shape, with the node that causes it.
+        dims = shape(value) if is_static(value) else []
+        kind = dtype(value)
+        whole = kind.kind in "iu" and (kind.itemsize > 1 or value.is_graph_output())
+        return Feature(name, dims or [1], "int32" if whole else "float32", tensor, dims, kind.name)
+
+    return Features([feature(value) for value in body.inputs], [feature(value) for value in body.outputs])
+
+
+def _with_image(features: Features, image: Mapping[str, Any] | None, color: str) -> Features:
+    found = next((each for each in features.inputs if image and each.tensor == image["name"]), None)
+    if image is None or found is None:
+        raise UserError("`input: image`: no input of this model is an image. Use `input: tensor`.")
+    dims = [1, image["channels"], *image["size"]]
+    if math.prod(found.shape) != math.prod(dims):
+        raise UserError(
+            f"`input: image`: Core ML takes one image at a time, and {found.tensor!r} has the shape {found.shape}. "
+            "Export the model with a batch of 1, or use `input: tensor`."
+        )
+    picture = replace(found, shape=dims, dtype="float32", color=color)
+    return replace(features, inputs=[picture if each is found else each for each in features.inputs])
+
+
+def _classes(job: Job) -> list[str] | None:
+    if (path := job.file("classes")) is None:
+        return job.settings["classes"]
+    if not (names := read_lines(path)):
+        raise UserError(f"`classes`: {path} is empty. Write one class name a line.")
+    return names
+
+
+def _scores(job: Job, features: Features, interface: Mapping[str, Any], count: int) -> str | None:
+    """The output that makes the package a classifier, if it can be one."""
+    wanted = job.task.get("outputs") or [output["name"] for output in interface["outputs"]]
+    found = [output for output in features.outputs if output.tensor in wanted]
+    if job.task["type"] != "classification":
+        return None
+    if job.task.get("function") or len(found) != 1 or interface["batch"] != 1:
+        warn(
+            f"{job.name}: the package does not end in one row of class scores, so it is not a Core ML classifier. "
+            "`classes` goes into its metadata only."
+        )
+        return None
+    if (length := math.prod(found[0].shape)) != count:
+        raise UserError(
+            f"`classes` has {count} names, and the output {found[0].tensor!r} has {length} scores. "
+            "Give one name for each, in order, with no title line."
+        )
+    return found[0].name

@@ -1,0 +1,78 @@
+"""`coreml`, first step: cuts and rewrites the graph, and hands it over with samples and the source's answers."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from stages.lib.core.job import Job, run
+from stages.lib.graph import io
+from stages.lib.graph.cut import cut_model
+from stages.lib.graph.prepared import Prepared
+from stages.lib.samples.samples import Samples
+from stages.targets.coreml.adapt import WIDE_FLOATS, adapt, finish, retype
+from stages.targets.coreml.features import Arrays, Features
+from stages.targets.coreml.handoff import Handoff
+from stages.targets.coreml.inputs import package_inputs
+from stages.targets.coreml.naming import choose_features
+from stages.targets.coreml.reference import check_rewriting, write_reference
+from stages.targets.coreml.support import check_support
+
+PARITY_SAMPLES = 2
+# `keep_fp32: auto` runs every op twice on each.
+SURVEY_SAMPLES = 8
+
+
+def main(job: Job) -> None:
+    prepared = Prepared.load(job.graph_folder)
+    parts = cut_model(prepared, job.settings["cut"])
+    parts.save_ends(job.out_folder(job.artifact_folder))
+    features = choose_features(job, parts.body.graph, prepared.interface)
+    layout = (prepared.interface["image"] or {}).get("layout")
+    adapted = rewrite(parts.body, prepared.model.graph, features, {**job.preprocess, "layout": layout}, job.settings)
+
+    surveyed = job.settings["precision"] == "fp16" and job.settings["keep_fp32"] == "auto"
+    samples = Samples.of(job, "calibration", SURVEY_SAMPLES if surveyed else PARITY_SAMPLES)
+    chain = parts.chain(optimize=False)
+    fed = (package_inputs(sample, samples, chain, features) for sample in samples)
+    hand_over(Handoff(job.work), parts.body, adapted, features, fed, samples.synthetic)
+
+
+def rewrite(
+    body: ir.Model, source: ir.Graph, features: Features, preprocess: Mapping[str, Any], settings: Mapping[str, Any]
+) -> ir.Model:
+    """A half-precision body is widened in place, since its own rounding is no part of what is checked."""
+    retype(body.graph, WIDE_FLOATS)
+    adapted = adapt(body, features, preprocess)
+    check_support(adapted.graph, source, settings["toolchain"])
+    finish(adapted, features)
+    return adapted
+
+
+def hand_over(
+    handoff: Handoff,
+    body: ir.Model,
+    adapted: ir.Model,
+    features: Features,
+    samples: Iterable[tuple[Arrays, Arrays]],
+    synthetic: bool,
+) -> None:
+    """Each sample is the body's inputs, and the package's."""
+    checked = []
+    for index, (tensors, inputs) in enumerate(samples):
+        handoff.write("inputs", index, inputs)
+        if index < PARITY_SAMPLES:
+            checked.append({name: _widened(array) for name, array in tensors.items()})
+    write_reference(handoff, body, features, checked)
+    check_rewriting(handoff, adapted, synthetic)
+    handoff.write_features(features)
+    io.save(adapted, handoff.graph)
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float32) if array.dtype.kind == "f" else array
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,117 @@
+"""What each route can convert, once the patches have run, and what to do about the rest."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from stages.lib.core.errors import UserError, listing
+from stages.lib.graph.boundary import network_nodes
+from stages.lib.graph.walk import activations, ancestors, descendants, name_of
+from stages.targets.coreml.patches import PATCHES
+from stages.targets.coreml.patches.builder import attribute, dtype, has_constants, is_static, operands, shape, source_of
+from stages.targets.coreml.patches.ranks import ELEMENTWISE, MAX_RANK, REDUCTIONS, has_too_many_axes
+
+# Every input but the first must be a constant.
+WITH_CONSTANTS = REDUCTIONS | {
+    "ConvTranspose", "CumSum", "InstanceNormalization", "LayerNormalization", "PRelu", "Pad", "Reshape", "Resize",
+    "Slice", "Split", "Tile", "TopK",
+}  # fmt: skip
+BOTH = ELEMENTWISE | WITH_CONSTANTS | {
+    "ArgMax", "ArgMin", "AveragePool", "Concat", "Conv", "DepthToSpace", "Gather", "GatherElements", "Gemm",
+    "GridSample", "Identity", "MatMul", "MaxPool", "Softmax", "Transpose",
+}  # fmt: skip
+OPS = {
+    "coreml": BOTH | {"Atanh", "Cosh", "GatherND", "ScatterElements", "ScatterND", "Sinh"},
+    "coreml-torch": BOTH,
+}
+
+
+def check_support(adapted: ir.Graph, source: ir.Graph, toolchain: str) -> None:
+    """Lists every node that cannot be converted. `source` is the whole model, in which a cut is named."""
+    problems = {node: reason for node in adapted if (reason := obstacle(node, toolchain))}
+    if not problems:
+        return
+    originals = {node.name: node for node in source}
+    groups: dict[str, dict[str, None]] = defaultdict(dict)
+    for node, reason in problems.items():
+        groups[f"{originals.get(source_of(node), node).op_type} ({reason})"][source_of(node)] = None
+    lines = [f"  {what}: {listing(names, 5)}" for what, names in groups.items()]
+    other = next(name for name in OPS if name != toolchain)
+    remedies = (
+        [] if any(obstacle(node, other) for node in adapted) else [f"`toolchain: {other}` converts all of these."]
+    )
+    blocked = {originals[source_of(node)] for node in problems if source_of(node) in originals}
+    remedies.append(_cut_advice(source, blocked))
+    raise UserError("\n".join([f"`toolchain: {toolchain}` cannot convert these nodes:", *lines, *remedies]))
+
+
+def obstacle(node: ir.Node, toolchain: str) -> str | None:
+    op_type, values = node.op_type, operands(node)
+    if node.domain:
+        return f"an op of the domain {node.domain}"
+    if op_type in ("If", "Loop", "Scan"):
+        return "control flow"
+    if not all(is_static(value) for value in values):
+        # Only the node where shapes first open is at fault, unless this one would be anyway.
+        return None if op_type in OPS[toolchain] or _is_patched(op_type) else "no such op"
+    if not all(is_static(value) for value in node.outputs):
+        return "its output's shape depends on the data"
+    if op_type not in OPS[toolchain]:
+        return "not in this form" if _is_patched(op_type) else "no such op"
+    if has_too_many_axes(node):
+        return f"Core ML's tensors have at most {MAX_RANK} axes"
+    if any(0 in shape(value) for value in node.outputs):
+        return "Core ML has no empty tensors"
+    needs_constants = op_type in WITH_CONSTANTS or (op_type, toolchain) == ("Conv", "coreml-torch")
+    if needs_constants and not has_constants(node):
+        return "only its first input may be computed"
+    if op_type == "Conv" and not has_constants(node, 2):
+        return "its bias must be a constant"
+    return _unsupported_form(node)
+
+
+def _is_patched(op_type: str) -> bool:
+    return op_type in PATCHES or op_type in ("Shape", "Range", "ConstantOfShape")
+
+
+def _unsupported_form(node: ir.Node) -> str | None:
+    x = operands(node)[0]
+    match node.op_type:
+        case "Resize" if not node.meta.get("native"):
+            return "tf_crop_and_resize"
+        case "GridSample" if "cubic" in attribute(node, "mode", "") or len(shape(x)) != 4:
+            return "Core ML samples images only, linearly or by the nearest pixel"
+        case "AveragePool" if max(attribute(node, "dilations", [1])) > 1:
+            return "Core ML's pools have no dilation"
+        case "MaxPool" | "LayerNormalization" if len(node.outputs) > 1:
+            return "only its first output can be had"
+        case "MaxPool" | "Conv" if dtype(x).kind != "f":
+            return "on integers"
+    return None
+
+
+def _cut_advice(graph: ir.Graph, blocked: Collection[ir.Node]) -> str:
+    if not blocked:
+        return "Cut where the tensors have fewer axes."
+    ships = "ships beside the package as {}.onnx, for the app to run or to reimplement."
+    network = network_nodes(graph)
+    after = {*blocked, *descendants(graph, (value for node in blocked for value in node.outputs))}
+    if network.isdisjoint(after):
+        return f"`cut: {{outputs: auto}}` leaves them all out. What follows the cut {ships.format('tail')}"
+    before = ancestors(value for node in blocked for value in node.outputs)
+    # The side that leaves more in the package.
+    side, outside, end = ("outputs", after, "tail") if len(after) <= len(before) else ("inputs", before, "head")
+    if len(outside) == len(graph):
+        return "No cut leaves them out. Export the model without them."
+    if side == "outputs":
+        edge = [*(value for node in graph if node in after for value in activations(node)), *graph.outputs]
+        edge = [value for value in edge if value.producer() is not None and value.producer() not in after]
+    else:
+        edge = [value for node in graph if node not in before for value in activations(node)]
+        edge = [value for value in edge if value.producer() is None or value.producer() in before]
+    names = ", ".join(f'"{name}"' for name in dict.fromkeys(name_of(value) for value in edge))
+    return (
+        f"`cut: {{{side}: [{names}]}}` leaves them out, with {len(outside)} of the {len(graph)} nodes. "
+        f"That part {ships.format(end)}"
+    )

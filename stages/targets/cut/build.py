@@ -1,0 +1,30 @@
+import shutil
+
+from stages.lib.core.files import write_json
+from stages.lib.core.job import Job, run
+from stages.lib.core.provenance import write_provenance
+from stages.lib.graph import io
+from stages.lib.graph.cut import cut_model
+from stages.lib.graph.prepared import Prepared
+
+
+def main(job: Job) -> None:
+    parts = cut_model(Prepared.load(job.graph_folder), job.settings["cut"] or {"inputs": None, "outputs": None})
+    out = job.out_folder(job.artifact_folder)
+    io.save(parts.body, out / "model.onnx")
+    parts.save_ends(out)
+    write_provenance(job, out, calibrated=False, cut=parts.describe())
+    shutil.copyfile(out / "provenance.json", job.out_folder(job.results_folder) / "provenance.json")
+
+    differences = parts.differences.values()
+    metrics = {
+        "size_bytes": io.size_bytes(out / "model.onnx"),
+        "sqnr_db": round(min(difference.sqnr_db for difference in differences), 2),
+        "cosine": round(min(difference.cosine for difference in differences), 5),
+        "max_abs_diff": float(f"{max(difference.max_abs_diff for difference in differences):.4g}"),
+    }
+    write_json(job.out_file(f"metrics/{job.name}.json"), metrics)
+
+
+if __name__ == "__main__":
+    run(main)

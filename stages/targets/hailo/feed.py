@@ -1,0 +1,71 @@
+"""What the chip is fed. One Normalization, or its absence, decides both the model script and the samples' range."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stages.lib.core.console import progress, say
+from stages.lib.core.errors import UserError
+from stages.lib.core.job import Job
+from stages.lib.core.parallel import ordered_map
+from stages.lib.graph.chain import Chain
+from stages.lib.samples.samples import Sample, Samples
+from stages.targets.hailo.folders import parse_folder
+from stages.targets.hailo.network import Network, Port
+from stages.targets.hailo.stacks import Stack
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """The chip takes raw pixels at this input layer, and computes (pixel - mean) / std."""
+
+    layer: str
+    mean: list[float]
+    std: list[float]
+
+
+def choose_normalization(job: Job, network: Network, samples: Samples) -> Normalization | None:
+    if not job.settings["normalize_on_chip"]:
+        return None
+    image, pixels = samples.interface["image"], samples.load(0).pixels
+    port = next((port for port in network.inputs if image and port.tensor == image["name"]), None)
+    if pixels is None:
+        reason = "the samples arrive already preprocessed"
+    elif port is None:
+        reason = "the body starts inside the graph, so the host normalizes and then runs head.onnx"
+    elif np.dtype(port.dtype).kind != "f":
+        reason = "the graph takes raw pixels and does its own"
+    elif port.chip_shape != list(pixels.shape):
+        reason = f"the compiler lays the input out as {port.chip_shape}, not as an image"
+    else:
+        mean, std = (np.broadcast_to(job.preprocess[key], pixels.shape[2]).tolist() for key in ("mean", "std"))
+        return Normalization(port.layer, mean, std)
+    say(f"The HEF adds no normalization: {reason}.")
+    return None
+
+
+def write_inputs(job: Job, network: Network, samples: Samples, normalization: Normalization | None) -> None:
+    chain = Chain.load(parse_folder(job))
+
+    def chip_inputs(index: int) -> list[np.ndarray]:
+        sample = samples.load(index)
+        values = chain.before(sample.feeds)
+        return [_chip_input(sample, port, values[port.tensor], normalization) for port in network.inputs]
+
+    for arrays in progress(ordered_map(chip_inputs, range(len(samples))), len(samples), "preprocessing"):
+        for port, array in zip(network.inputs, arrays, strict=True):
+            Stack(job, "input", port.index).append(array[None], len(samples))
+
+
+def _chip_input(sample: Sample, port: Port, tensor: np.ndarray, normalization: Normalization | None) -> np.ndarray:
+    if not np.isfinite(tensor).all():
+        raise UserError(
+            f"{sample.name} gives NaN or infinity in {port.tensor!r}. Remove it, or mend the preprocessing."
+        )
+    if normalization is None or normalization.layer != port.layer:
+        return port.to_chip(tensor).astype(np.uint8 if tensor.dtype == np.uint8 else np.float32)
+    pixels = sample.pixels
+    if pixels is None:
+        # An .npy among the images holds the model's input, so the normalization is undone.
+        pixels = port.to_chip(tensor) * np.array(normalization.std) + np.array(normalization.mean)
+    return pixels if pixels.dtype == np.uint8 else np.clip(np.rint(pixels), 0, 255).astype(np.uint8)

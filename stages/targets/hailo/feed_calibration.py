@@ -1,0 +1,56 @@
+"""hailo-optimize, in the onnx toolchain: writes the model script, and the calibration set that goes with it."""
+
+from dataclasses import asdict
+
+from stages.lib.core.console import warn
+from stages.lib.core.errors import UserError
+from stages.lib.core.files import write_json
+from stages.lib.core.job import Job, run
+from stages.lib.graph.chain import Chain
+from stages.lib.samples.samples import Samples
+from stages.targets.hailo.anchors import read_anchors
+from stages.targets.hailo.feed import choose_normalization, write_inputs
+from stages.targets.hailo.folders import NMS_CONFIG, RECIPE, SCRIPT, optimize_folder, parse_folder
+from stages.targets.hailo.levels import too_few_images
+from stages.targets.hailo.network import Network
+from stages.targets.hailo.nms import Nms, plan_nms
+from stages.targets.hailo.script import NMS_COMMAND, find_command, generated_commands, read_own_script
+
+
+def main(job: Job) -> None:
+    samples, network = Samples.of(job, "calibration"), Network.load(parse_folder(job))
+    if warning := too_few_images(len(samples), job.settings["optimization_level"], job.model):
+        warn(warning)
+    own_file = job.file("script")
+    own = read_own_script(own_file, has_nms=bool(job.settings["nms"])) if own_file else ""
+    normalization = choose_normalization(job, network, samples)
+    nms = _plan_nms(job, network, samples) if job.settings["nms"] else None
+    commands = generated_commands(job.settings, network, len(samples), normalization, nms, own)
+    script = "\n".join([*commands, own]).strip() + "\n"
+
+    out = job.out_folder(optimize_folder(job))
+    (out / SCRIPT).write_text(script, encoding="utf-8")
+    if nms:
+        write_json(out / NMS_CONFIG, nms.config)
+    recipe = {
+        "calibration_images": len(samples),
+        "normalization": asdict(normalization) if normalization else None,
+        "nms": find_command(NMS_COMMAND, script) is not None,
+    }
+    write_json(out / RECIPE, recipe)
+    write_inputs(job, network, samples, normalization)
+
+
+def _plan_nms(job: Job, network: Network, samples: Samples) -> Nms:
+    if (image := samples.interface["image"]) is None:
+        raise UserError("`nms` needs a model that takes one image.")
+    return plan_nms(
+        job.settings["nms"],
+        network,
+        image["size"],
+        lambda ports: read_anchors(Chain.load(parse_folder(job)), samples.load(0).feeds, ports),
+    )
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,131 @@
+"""The SDK's NMS configuration, worked out from the parsed network, since layer names differ from model to model."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stages.lib.core.errors import UserError, listing
+from stages.targets.hailo.network import Network, Port
+
+BOX_SIDES = 4
+USUAL_REGRESSION_LENGTH = 16
+OUTPUTS_OF_A_SCALE = {
+    "yolov5": (1, "one output a scale, with anchors x (5 + classes) channels"),
+    "yolov8": (2, "two outputs a scale: boxes, then classes"),
+    "yolox": (3, "three outputs a scale: boxes, objectness and classes"),
+}
+
+
+@dataclass(frozen=True)
+class Nms:
+    meta_arch: str
+    config: dict[str, Any]
+    logit_layers: list[str]
+    """The decoders expect these after a sigmoid, which the cut has left out."""
+
+
+def plan_nms(
+    settings: Mapping[str, Any],
+    network: Network,
+    size: list[int],
+    find_anchors: Callable[[list[Port]], list[list[float]]],
+) -> Nms:
+    """`size` is the image's height and width. `find_anchors` is asked only if the settings give none."""
+    meta_arch = settings["meta_arch"]
+    scales = _scales(meta_arch, network, size)
+    config: dict[str, Any] = {
+        "nms_scores_th": settings["score_threshold"],
+        "nms_iou_th": settings["iou_threshold"],
+        "image_dims": size,
+        "max_proposals_per_class": settings["max_per_class"],
+    }
+    if meta_arch == "yolov5":
+        scored = [ports[0] for ports in scales.values()]
+        anchors = sorted(settings["anchors"] or find_anchors(scored), key=np.mean)
+        if len(anchors) != len(scales):
+            raise UserError(f"`nms`: the body has {len(scales)} scales, and there are anchors for {len(anchors)}.")
+        decoders = [
+            {"w": _plain(sizes[::2]), "h": _plain(sizes[1::2]), "encoded_layer": port.bare_layer}
+            for port, sizes in zip(scored, anchors, strict=True)
+        ]
+        classes = {_channels(port) / (len(sizes) // 2) - 5 for port, sizes in zip(scored, anchors, strict=True)}
+        config["background_removal"] = False
+    elif meta_arch == "yolov8":
+        usual = BOX_SIDES * USUAL_REGRESSION_LENGTH
+        pairs = [sorted(ports, key=lambda port: _channels(port) != usual) for ports in scales.values()]
+        decoders = [{"reg_layer": box.bare_layer, "cls_layer": score.bare_layer} for box, score in pairs]
+        scored = [score for _, score in pairs]
+        classes = {_channels(port) for port in scored}
+        if any(_channels(box) % BOX_SIDES for box, _ in pairs):
+            raise _misfit(meta_arch, network)
+        config |= {"regression_length": _channels(pairs[0][0]) // BOX_SIDES, "background_removal": False}
+    else:
+        triples = [_yolox_roles(ports, network) for ports in scales.values()]
+        keys = ("reg_layer", "objectness_layer", "cls_layer")
+        decoders = [{key: port.bare_layer for key, port in zip(keys, triple, strict=True)} for triple in triples]
+        scored = [port for triple in triples for port in triple[1:]]
+        classes = {_channels(triple[2]) for triple in triples}
+        config["number_of_detection_heads"] = len(scales)
+
+    count = classes.pop()
+    if classes or count < 1 or count % 1:
+        raise _misfit(meta_arch, network)
+    config["classes"] = int(count)
+    config["bbox_decoders"] = [
+        {"name": f"bbox_decoder_{stride}", "stride": stride, **decoder}
+        for stride, decoder in zip(scales, decoders, strict=True)
+    ]
+    return Nms(meta_arch, config, [port.bare_layer for port in scored if port.op != "Sigmoid"])
+
+
+def detections(sample: np.ndarray, size: list[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Boxes (xyxy, in the input's pixels), scores and classes, from the emulator's [classes, 5, boxes].
+
+    The five are top, left, bottom and right, as fractions of the input, and the score, which is 0 in an empty slot.
+    """
+    classes, slots = np.nonzero(sample[:, 4] > 0)
+    top, left, bottom, right, scores = sample[classes, :, slots].T
+    height, width = size
+    return np.stack([left * width, top * height, right * width, bottom * height], axis=1), scores, classes
+
+
+def _scales(meta_arch: str, network: Network, size: list[int]) -> dict[int, list[Port]]:
+    """The outputs by stride, finest first."""
+    scales = defaultdict(list)
+    for port in network.outputs:
+        if len(port.chip_shape) != 3:
+            raise _misfit(meta_arch, network)
+        stride = size[0] // port.chip_shape[0]
+        if [side * stride for side in port.chip_shape[:2]] != size:
+            raise _misfit(meta_arch, network)
+        scales[stride].append(port)
+    if any(len(ports) != OUTPUTS_OF_A_SCALE[meta_arch][0] for ports in scales.values()):
+        raise _misfit(meta_arch, network)
+    return dict(sorted(scales.items()))
+
+
+def _yolox_roles(ports: list[Port], network: Network) -> tuple[Port, Port, Port]:
+    box = min(ports, key=lambda port: (_channels(port) != BOX_SIDES, port.op == "Sigmoid"))
+    objectness, classes = sorted((port for port in ports if port is not box), key=_channels)
+    if (_channels(box), _channels(objectness)) != (BOX_SIDES, 1):
+        raise _misfit("yolox", network)
+    return box, objectness, classes
+
+
+def _channels(port: Port) -> int:
+    return port.chip_shape[-1]
+
+
+def _plain(sizes: list[float]) -> list[float]:
+    return [int(size) if float(size).is_integer() else size for size in sizes]
+
+
+def _misfit(meta_arch: str, network: Network) -> UserError:
+    found = listing((f"{port.tensor} {port.shape}" for port in network.outputs), most=12)
+    return UserError(
+        f"`nms.meta_arch: {meta_arch}` needs {OUTPUTS_OF_A_SCALE[meta_arch][1]}. The body gives {found}. "
+        "Check `meta_arch`, and end `cut.outputs` at the detection head's last convolutions."
+    )

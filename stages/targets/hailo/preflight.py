@@ -1,0 +1,109 @@
+"""What Hailo's compiler is known to refuse, found without it.
+
+Hailo publishes no full list of ops. These come from its users' parser logs, so an op in none of them is only a warning.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from stages.lib.core.errors import listing
+
+REJECTED = {"GatherElements", "If", "Loop", "Mod", "NonMaxSuppression", "NonZero", "Scan", "Tile", "TopK"}
+QUANTIZED = {"ConvInteger", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "QuantizeLinear"}
+IN_SOME_PATTERNS = {
+    *("ArgMax", "Flatten", "Gather", "LSTM", "MatMul", "ReduceMax", "ReduceMean", "Reshape", "Slice", "Softmax"),
+    *("DepthToSpace", "SpaceToDepth", "Split", "Squeeze", "Transpose"),
+}
+COMPILED = {
+    *("Add", "AveragePool", "BatchNormalization", "Clip", "Concat", "Constant", "Conv", "ConvTranspose", "Div"),
+    *("Dropout", "Elu", "Erf", "Gemm", "GlobalAveragePool", "HardSigmoid", "HardSwish", "Identity"),
+    *("InstanceNormalization", "LayerNormalization", "LeakyRelu", "MaxPool", "Mul", "PRelu", "Pad", "Relu", "Resize"),
+    *("Sigmoid", "Sub", "Tanh"),
+}
+# The newest opset that each toolchain's compiler is documented to read.
+NEWEST_OPSET = {"hailo8": 17, "hailo10": 21}
+
+
+def preflight(model: ir.Model, body_nodes: Iterable[ir.Node], toolchain: str = "hailo8") -> tuple[list[str], list[str]]:
+    """Errors and warnings about the nodes that would go on the chip."""
+    nodes = list(body_nodes)
+    names_by_op: dict[str, list[str | None]] = defaultdict(list)
+    for node in nodes:
+        names_by_op[f"{node.domain}.{node.op_type}" if node.domain else node.op_type].append(node.name)
+
+    errors, patterns, unknown = [], [], []
+    for op, names in sorted(names_by_op.items()):
+        where = f"{op} ({listing(names, most=3)})"
+        if op in QUANTIZED or "QLinear" in op:
+            errors.append(f"{where}: the model is already quantized, and the compiler needs the float one.")
+        elif op in REJECTED:
+            errors.append(f"{where}: the compiler rejects this op.")
+        elif op in IN_SOME_PATTERNS:
+            patterns.append(where)
+        elif op not in COMPILED:
+            unknown.append(where)
+    errors += _shape_errors(nodes)
+    if REJECTED & names_by_op.keys():
+        errors.append(_cut_advice(nodes))
+
+    warnings = []
+    if patterns:
+        warnings.append(f"the compiler takes these ops only in some patterns: {'; '.join(patterns)}.")
+    if unknown:
+        warnings.append(f"these ops are not known to compile: {'; '.join(unknown)}.")
+    opset, newest = model.opset_imports.get("", 0), NEWEST_OPSET[toolchain]
+    if opset > newest:
+        warnings.append(f"the opset is {opset}, and the {toolchain} compiler is documented up to {newest}.")
+    return errors, warnings
+
+
+def _cut_advice(nodes: list[ir.Node]) -> str:
+    """Names the last tensors that no rejected op has touched."""
+    left_out: set[ir.Node] = set()
+    for node in nodes:
+        if node.op_type in REJECTED or left_out.intersection(node.predecessors()):
+            left_out.add(node)
+    kept = set(nodes) - left_out
+    ends = [
+        value.name
+        for node in nodes
+        if node in kept and node.op_type != "Constant"
+        for value in node.outputs
+        if value.is_graph_output() or not kept.issuperset(value.consumers())
+    ]
+    if not ends:
+        return "Leave the rejected ops to the host: start `cut.inputs` after them."
+    return (
+        f"Leave the rejected ops to the host. This keeps {len(kept)} of {len(nodes)} nodes on the chip: "
+        f"cut: {{outputs: {json.dumps(ends)}}}"
+    )
+
+
+def _shape_errors(nodes: list[ir.Node]) -> list[str]:
+    inside = set(nodes)
+    read = dict.fromkeys(value for node in nodes for value in node.inputs if value is not None)
+    inputs = [value for value in read if value.producer() not in inside and not _is_constant(value)]
+    tensors = [*inputs, *(value for node in nodes for value in node.outputs)]
+
+    errors = []
+    if open_shapes := [value for value in tensors if value.shape is not None and not value.shape.is_static()]:
+        found = listing((f"{value.name} {value.shape}" for value in open_shapes), most=3)
+        errors.append(
+            f"the compiler needs fixed shapes, and these are open: {found}. Set `preprocess.size`, or cut before them."
+        )
+    for value in inputs:
+        batch = value.shape[0] if value.shape is not None and len(value.shape) > 1 else 1
+        if isinstance(batch, int) and batch != 1:
+            errors.append(
+                f"{value.name} has the shape {value.shape}, and the compiler needs a first axis of 1. "
+                "Export the model with a batch of 1, or an open one."
+            )
+    return errors
+
+
+def _is_constant(value: ir.Value) -> bool:
+    producer = value.producer()
+    return value.const_value is not None or (producer is not None and producer.op_type == "Constant")

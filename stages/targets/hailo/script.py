@@ -1,0 +1,90 @@
+"""The model script (.alls). It spells out all that the SDK would otherwise choose by the machine that it runs on."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stages.lib.core.console import warn
+from stages.lib.core.errors import UserError
+from stages.lib.core.text import read_text
+from stages.targets.hailo.feed import Normalization
+from stages.targets.hailo.folders import NMS_CONFIG
+from stages.targets.hailo.network import Network
+from stages.targets.hailo.nms import Nms
+
+MAX_SCRIPT_BYTES = 1 << 20
+FINE_TUNING_LEVEL = 2
+
+# A second command of these kinds would put the HEF at odds with the samples or with provenance.json.
+GENERATED = {
+    r"normalization\s*\(": "`preprocess.mean` and `std`, with `normalize_on_chip`",
+    r"model_optimization_flavor\s*\(": "`optimization_level` and `compression_level`",
+    r"model_optimization_config\s*\(\s*calibration\b": "the model's `samples`, and `batch_size`",
+}
+NMS_COMMAND = r"nms_postprocess\s*\("
+
+
+def generated_commands(
+    settings: Mapping[str, Any],
+    network: Network,
+    count: int,
+    normalization: Normalization | None,
+    nms: Nms | None,
+    own: str,
+) -> list[str]:
+    """`own` is the user's script, which will follow them."""
+    commands = []
+    if normalization:
+        # The parser names layers of its own normalization1, normalization2 and so on.
+        arguments = f"{_numbers(normalization.mean)}, {_numbers(normalization.std)}"
+        if len(network.inputs) > 1:
+            arguments += f", {normalization.layer}"
+        commands.append(f"input_normalization = normalization({arguments})")
+    level, batch_size = settings["optimization_level"], min(settings["batch_size"], count)
+    commands += [
+        f"model_optimization_flavor(optimization_level={level}, compression_level={settings['compression_level']})",
+        f"model_optimization_config(calibration, batch_size={batch_size}, calibset_size={count})",
+    ]
+    if level == FINE_TUNING_LEVEL and not find_command(r"post_quantization_optimization\s*\(\s*finetune\b", own):
+        arguments = f"policy=enabled, dataset_size={count}, batch_size={batch_size}"
+        commands.append(f"post_quantization_optimization(finetune, {arguments})")
+    if nms:
+        commands += [f"change_output_activation({layer}, sigmoid)" for layer in nms.logit_layers]
+        commands.append(f'nms_postprocess("{NMS_CONFIG}", meta_arch={nms.meta_arch}, engine=cpu)')
+    return commands
+
+
+def read_own_script(path: Path, has_nms: bool) -> str:
+    # Commands copied from a web page or a PDF come with spaces that the SDK's parser does not know.
+    text = "\n".join(" ".join(line.split()) for line in read_text(path, MAX_SCRIPT_BYTES).split("\n"))
+    for pattern, keys in (GENERATED | ({NMS_COMMAND: "`nms`"} if has_nms else {})).items():
+        if line := find_command(pattern, text):
+            raise UserError(f"{path}:{line}: edgekiln writes this command itself, from {keys}. Remove the line.")
+    if line := find_command(rf"{NMS_COMMAND}\s*[\"']", text):
+        raise UserError(f"{path}:{line}: DVC would not track the file named here. Use `nms`, or keywords in its place.")
+    if not (has_nms or find_command(NMS_COMMAND, text)) and (line := find_command(r"change_output_activation", text)):
+        raise UserError(
+            f"{path}:{line}: the HEF's outputs would no longer be those that tail.onnx and the task expect. "
+            "Remove the line, and end `cut.outputs` after the activation."
+        )
+    if line := find_command(r"(input_conversion|resize)\s*\(", text):
+        warn(
+            f"{path}:{line}: the samples are not converted to match. If the emulator applies this command, "
+            "the HEF is calibrated and scored on the wrong colours or size."
+        )
+    return text.strip()
+
+
+def find_command(pattern: str, script: str) -> int | None:
+    """The number of the first line that holds it, comments aside."""
+    code = re.sub(r"#.*", "", script)
+    found = re.search(rf"\b{pattern}", code)
+    return code.count("\n", 0, found.start()) + 1 if found else None
+
+
+def _numbers(values: list[float]) -> str:
+    """Never with an exponent."""
+    return "[" + ", ".join(np.format_float_positional(float(value), trim="0") for value in values) + "]"

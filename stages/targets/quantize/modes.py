@@ -1,0 +1,117 @@
+"""Sends a recipe to the code that builds it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import onnx_ir as ir
+
+from stages.lib.core.console import warn
+from stages.lib.core.errors import UserError, listing
+from stages.lib.graph.editing import Editor, is_activation, kind
+from stages.lib.graph.statistics import Statistics
+from stages.lib.graph.walk import name_of
+from stages.lib.int8.auto.draft import Draft
+from stages.lib.int8.calibration import Calibration
+from stages.lib.int8.explain import explain, integer_nodes
+from stages.lib.int8.finish import shield_float_layers
+from stages.lib.int8.layer_errors import layer_errors
+from stages.lib.int8.reach import describe, reach
+from stages.lib.int8.recipe import Recipe
+from stages.lib.int8.response import range_of
+from stages.lib.int8.rewrites.fold import fold
+from stages.targets.quantize import half, stock
+
+OVERFLOW_SAMPLES = 16
+_DYNAMIC_CONV = "dynamic INT8 convolutions usually run slower than float. `mode: static` is the quick one."
+_SIGNED_CONV = " Older releases of ONNX Runtime load ConvInteger only with `weights: uint8`."
+
+
+@dataclass(frozen=True)
+class Result:
+    model: ir.Model
+    explanation: dict[str, Any]
+    summary: str
+    calibrated: bool
+
+
+def build(model: ir.Model, recipe: Recipe, calibration: Calibration) -> Result:
+    """`model` is rewritten in place."""
+    fold(Editor(model, recipe.kept))
+    reasons = recipe.exclusions(model)
+    if recipe.mode == "fp16":
+        return _half(model, recipe, calibration, reasons)
+    errors: dict[str, float] = {}
+    tuning: dict[str, Any] = {}
+    if recipe.mode == "dynamic":
+        if any(kind(node) == "Conv" and node.name not in reasons for node in model.graph.all_nodes()):
+            warn(_DYNAMIC_CONV + (_SIGNED_CONV if recipe.weights == "int8" else ""))
+        quantized = stock.quantize_dynamic(model, recipe, reasons)
+    elif recipe.automatic:
+        draft = Draft(model, recipe, calibration)
+        kept = []
+        if recipe.reach:
+            reached = reach(draft, recipe.reach, calibration)
+            kept, tuning = reached.kept, {"reach": {"metrics": reached.metrics, "samples": reached.samples}}
+        reasons = draft.reasons | dict.fromkeys(kept, f"needed to reach {describe(recipe.reach or {})}")
+        quantized = draft.write(kept)
+        errors = layer_errors(model, draft.write(kept, simulation=True), calibration)
+    else:
+        qdq, quantized = _listed(model, recipe, calibration, reasons)
+        errors = layer_errors(model, qdq, calibration)
+
+    integer = integer_nodes(quantized)
+    explanation = explain(model, integer, reasons, errors) | tuning
+    rows = explanation["layers"]
+    count = sum(row["precision"] == "int8" for row in rows)
+    if not count and (rows or not integer):
+        raise _nothing_quantized(rows)
+    if nested := [row["node"] for row in rows if row["reason"] == "inside If or Loop"]:
+        warn(f"layers inside If or Loop stay float: {listing(nested)}. `mode: dynamic` reaches them.")
+    summary = f"{count} of {len(rows)} layers in integers, {explanation['integer_share']:.0%} of the arithmetic"
+    return Result(quantized, explanation, summary, calibrated=recipe.mode == "static")
+
+
+def _listed(
+    model: ir.Model, recipe: Recipe, calibration: Calibration, reasons: dict[str, str]
+) -> tuple[ir.Model, ir.Model]:
+    """The QDQ model, and the model in the recipe's format."""
+    statistics = calibration.statistics
+    touched = (value for node in model.graph if node.name not in reasons for value in (*node.inputs, *node.outputs))
+    statistics.require_finite(name_of(value) for value in touched if value is not None)
+    tensors = [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
+    ranges = {
+        name_of(value): range_of(value, statistics[name_of(value)], recipe.method)
+        for value in tensors
+        if is_activation(value) and value.name in statistics and not statistics[name_of(value)].fault
+    }
+    qdq = stock.quantize_static(model, replace(recipe, format="qdq"), ranges, reasons)
+    quantized = qdq.clone() if recipe.format == "qdq" else stock.quantize_static(model, recipe, ranges, reasons)
+    shield_float_layers(Editor(quantized))
+    return qdq, quantized
+
+
+def _half(model: ir.Model, recipe: Recipe, calibration: Calibration, reasons: dict[str, str]) -> Result:
+    measured = not calibration.samples.synthetic
+    statistics = calibration.gather(model, None, OVERFLOW_SAMPLES) if measured else Statistics()
+    risky = half.overflowing(model, statistics)
+    if recipe.automatic:
+        reasons = risky | reasons
+    elif unlisted := sorted(set(risky) - set(reasons)):
+        warn(f"values come near fp16's limit of 65504 in {listing(unlisted)}. Add `auto` to `keep_float`.")
+    nodes = [node.name for node in model.graph.all_nodes()]
+    if set(nodes) <= set(reasons):
+        raise UserError(f"nothing was converted to fp16: {listing(sorted(set(reasons.values())))}.")
+    explanation = explain(model, set(), reasons, {})
+    for row in explanation["layers"]:
+        row["reason"] = reasons.get(row["node"], "mode is fp16")
+    summary = f"{len(nodes) - len(reasons)} of {len(nodes)} nodes in fp16"
+    return Result(half.to_half(model, reasons), explanation, summary, calibrated=measured and recipe.automatic)
+
+
+def _nothing_quantized(rows: list[dict[str, Any]]) -> UserError:
+    if not rows:
+        return UserError("nothing was quantized: the graph has no Conv, Gemm or MatMul. Try `mode: fp16`.")
+    causes = listing((f"{row['node']!r} ({row['reason']})" for row in rows), most=4)
+    nested = any(row["reason"] == "inside If or Loop" for row in rows)
+    advice = "`mode: dynamic` reaches into If and Loop." if nested else "Check `keep_float`, `op_types` and `cut`."
+    return UserError(f"nothing was quantized. Every layer stayed float: {causes}. {advice}")

@@ -1,0 +1,1 @@
+"""The outputs are one score for each class."""

@@ -1,0 +1,136 @@
+"""Task `classification`: top-1, top-5, and the share of equal answers."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stages.lib.core.errors import UserError
+from stages.lib.samples.samples import Sample
+from stages.lib.scoring.outputs import Arrays, numbers, only_output
+from stages.lib.scoring.scorer import ENOUGH_LABELLED, Scorer, Setup
+
+
+@dataclass(frozen=True)
+class Answers:
+    label: int | None
+    reference: np.ndarray
+    candidate: np.ndarray
+
+
+class ClassificationScorer(Scorer[Answers]):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._count = self._labelled = self._equal = 0
+        self._classes: int | None = None
+        self._right: Counter[str] = Counter()
+        self._float_answers: Counter[int] = Counter()
+        self._answers: Counter[int] = Counter()
+        self._offsets: Counter[int] = Counter()
+
+    def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> Answers:
+        label = sample.entry.get("label") if self.setup.labels else None
+        answers = Answers(label, self._probabilities(reference), self._probabilities(candidate))
+        if label is not None:
+            self.setup.check_class(sample, label, len(answers.reference))
+        return answers
+
+    def _probabilities(self, outputs: Arrays) -> np.ndarray:
+        if self.setup.function:
+            value = numbers(self.setup.call(outputs))
+        else:
+            value = only_output(self.setup.chosen(outputs), "A classification task")
+        if value.size == 0 or value.size != max(value.shape, default=1):
+            raise UserError(
+                f"A classification task needs one score a class, and the output has shape {list(value.shape)}. "
+                "Change `task.type`, or reduce it in a `task.function`."
+            )
+        if value.size == 1 and value.dtype.kind != "f":
+            raise UserError("The output is a class index, not a score a class. Name the scores in `task.outputs`.")
+        scores = np.nan_to_num(value.astype(np.float64).ravel(), nan=-1e30, posinf=1e30, neginf=-1e30)
+        if scores.size == 1:
+            raise UserError(
+                "The output is one score, so its top class is always the same. "
+                "Give a `task.function` that returns a score for each of the two classes."
+            )
+        if scores.min() >= 0 and abs(scores.sum() - 1) < 0.05:
+            return scores
+        powers = np.exp(scores - scores.max())
+        return powers / powers.sum()
+
+    def record(self, measured: Answers) -> None:
+        expected, given = _best(measured.reference, 5), _best(measured.candidate, 5)
+        self._count += 1
+        self._classes = len(measured.reference)
+        self._equal += expected[0] == given[0]
+        self._float_answers[expected[0]] += 1
+        self._answers[given[0]] += 1
+        if measured.label is not None:
+            self._labelled += 1
+            self._offsets[expected[0] - measured.label] += 1
+            for prefix, best in (("", given), ("float_", expected)):
+                self._right[f"{prefix}top1"] += best[0] == measured.label
+                self._right[f"{prefix}top5"] += measured.label in best
+
+    def metrics(self) -> dict[str, float]:
+        keys = ("top1", "float_top1", "top5", "float_top5") if self._labelled else ()
+        shares = {key: self._right[key] / self._labelled for key in keys} | {"agreement": self._equal / self._count}
+        return {key: round(100 * share, 2) for key, share in shares.items()}
+
+    def loss(self, measured: Answers) -> float:
+        changed = measured.reference.argmax() != measured.candidate.argmax()
+        shared = min(len(measured.reference), len(measured.candidate))
+        return float(changed + np.abs(measured.reference[:shared] - measured.candidate[:shared]).sum() / 2)
+
+    def exhibit(self, sample: Sample, measured: Answers) -> dict[str, Any]:
+        def top(scores: np.ndarray) -> list[dict[str, Any]]:
+            return [
+                {"class": self.setup.class_name(i), "score": round(float(scores[i]), 3), "right": i == measured.label}
+                for i in _best(scores, 3)
+            ]
+
+        label = None if measured.label is None else self.setup.class_name(measured.label)
+        return {"label": label, "answers": {"float": top(measured.reference), "artifact": top(measured.candidate)}}
+
+    def collapse(self) -> str | None:
+        varied = self._count >= 8 and max(self._float_answers.values()) <= self._count * 2 / 3
+        if varied and len(self._answers) == 1:
+            return "the same class for every image"
+        if self._count >= 20 and self._equal <= self._count / 20:
+            return f"float's class on only {self._equal} of {self._count} images"
+        return None
+
+    def doubts(self) -> list[str]:
+        found = [self.setup.class_count_doubt(self._classes), self._offset_doubt()]
+        if self._count >= 8 and len(self._float_answers) == 1:
+            found.append(
+                f"The float model answers {self.setup.class_name(next(iter(self._float_answers)))!r} for every image. "
+                "Check `preprocess.mean` and `std`: the graph may normalise its input itself."
+            )
+        return [doubt for doubt in found if doubt]
+
+    def _offset_doubt(self) -> str | None:
+        for offset, count in self._offsets.most_common(1):
+            if offset and count >= max(5, self._labelled / 3, 4 * self._offsets[0]):
+                total = self.setup.task.get("label_offset", 0) + offset
+                return (
+                    f"On {count} of {self._labelled} images the float model's answer is the label {offset:+d}. "
+                    f"Set `task.label_offset: {total}`."
+                )
+        return None
+
+    def float_failure(self) -> str | None:
+        if not self._labelled:
+            return None
+        top1 = 100 * self._right["float_top1"] / self._labelled
+        explained = self._offset_doubt() or (
+            self._labelled >= ENOUGH_LABELLED and self.setup.class_count_doubt(self._classes)
+        )
+        if (explained and top1 < 10) or (self._labelled >= ENOUGH_LABELLED and top1 < 1):
+            return f"top-1 {top1:.1f} on {self._labelled} labelled images"
+        return None
+
+
+def _best(scores: np.ndarray, count: int) -> list[int]:
+    return np.argsort(-scores, kind="stable")[:count].tolist()

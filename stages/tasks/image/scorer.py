@@ -1,0 +1,120 @@
+"""Task `image`: PSNR and SSIM of the artifact's picture against the float model's."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+
+from stages.lib.core.errors import UserError
+from stages.lib.samples.samples import Sample
+from stages.lib.scoring.outputs import Arrays, numbers, only_output
+from stages.lib.scoring.pictures import as_picture, channels_last, data_uri
+from stages.lib.scoring.scorer import Scorer, Setup
+
+MAX_PSNR_DB = 100.0
+SSIM_WINDOW = 11
+SSIM_SIGMA = 1.5
+DIFFERENCE_GAIN = 8
+
+
+def psnr(reference: np.ndarray, candidate: np.ndarray) -> float:
+    """Of pictures in 0-1."""
+    error = float(np.square(reference - candidate).mean(dtype=np.float64))
+    return min(MAX_PSNR_DB, -10 * math.log10(error)) if error else MAX_PSNR_DB
+
+
+def ssim(reference: np.ndarray, candidate: np.ndarray) -> float:
+    """Wang et al. 2004, of (H, W, C) pictures in 0-1: a Gaussian window wherever it fits, averaged over channels."""
+    height, width = reference.shape[:2]
+    margin = (min(SSIM_WINDOW, height, width) - 1) // 2
+
+    def mean(plane: np.ndarray) -> np.ndarray:
+        blurred = cv2.GaussianBlur(plane, (2 * margin + 1, 2 * margin + 1), SSIM_SIGMA)
+        return blurred[margin : height - margin, margin : width - margin]
+
+    total = 0.0
+    for channel in range(reference.shape[2]):
+        # The index in terms of sum and difference needs four blurs, not five, and is exactly 1 for equal pictures.
+        both = reference[..., channel] + candidate[..., channel]
+        gap = reference[..., channel] - candidate[..., channel]
+        level, shift = np.square(mean(both)), np.square(mean(gap))
+        spread, noise = mean(both * both) - level + 2 * 0.03**2, mean(gap * gap) - shift
+        level += 2 * 0.01**2
+        total += float(
+            ((level - shift) * (spread - noise) / ((level + shift) * (spread + noise))).mean(dtype=np.float64)
+        )
+    return total / reference.shape[2]
+
+
+@dataclass(frozen=True)
+class Likeness:
+    psnr_db: float
+    ssim: float
+    clipped: float
+    reference: np.ndarray
+    candidate: np.ndarray
+
+
+class ImageScorer(Scorer[Likeness]):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._low, self._high = map(float, setup.task.get("range", (0, 1)))
+        self._count = 0
+        self._psnr_db = self._ssim = self._clipped = 0.0
+
+    def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> Likeness:
+        expected, given = self._picture(reference), self._picture(candidate)
+        if expected.shape != given.shape:
+            raise UserError(f"The artifact's picture has shape {given.shape}, and the float model's {expected.shape}.")
+        clipped = float((np.abs(expected[::4, ::4] - 0.5) > 0.6).mean())
+        expected, given = np.clip(expected, 0, 1), np.clip(given, 0, 1)
+        return Likeness(psnr(expected, given), ssim(expected, given), clipped, expected, given)
+
+    def _picture(self, outputs: Arrays) -> np.ndarray:
+        if self.setup.function:
+            value = numbers(self.setup.call(outputs))
+        else:
+            value = only_output(self.setup.chosen(outputs), "An image task")
+        picture = channels_last(value)
+        if picture is None:
+            raise UserError(
+                f"An image task needs a picture, and the output has shape {list(value.shape)}. "
+                "Change `task.type`, or reshape it in a `task.function`."
+            )
+        scaled = (picture.astype(np.float32, copy=False) - self._low) / (self._high - self._low)
+        return scaled if np.isfinite(scaled).all() else np.nan_to_num(scaled)
+
+    def record(self, measured: Likeness) -> None:
+        self._count += 1
+        self._psnr_db += measured.psnr_db
+        self._ssim += measured.ssim
+        self._clipped += measured.clipped
+
+    def metrics(self) -> dict[str, float]:
+        return {"psnr_db": round(self._psnr_db / self._count, 2), "ssim": round(self._ssim / self._count, 4)}
+
+    def loss(self, measured: Likeness) -> float:
+        return -measured.psnr_db
+
+    def exhibit(self, sample: Sample, measured: Likeness) -> dict[str, Any]:
+        difference = np.abs(measured.reference - measured.candidate) * DIFFERENCE_GAIN
+        pictures = {
+            "float": measured.reference,
+            "artifact": measured.candidate,
+            f"difference x{DIFFERENCE_GAIN}": difference,
+        }
+        return {
+            "psnr_db": round(measured.psnr_db, 2),
+            "pictures": {name: data_uri(as_picture(value * 255, self.setup.color)) for name, value in pictures.items()},
+        }
+
+    def doubts(self) -> list[str]:
+        share = self._clipped / self._count
+        if share < 0.2:
+            return []
+        return [
+            f"{share:.0%} of the float model's values lie well outside `task.range` [{self._low:g}, {self._high:g}]. "
+            "They are clipped, which flatters PSNR and SSIM: set the range that the model writes."
+        ]

@@ -1,0 +1,1 @@
+"""The outputs are compared as plain numbers."""

@@ -1,0 +1,82 @@
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from stages.lib.core.errors import UserError
+from stages.lib.core.files import write_json
+from stages.lib.core.job import Job, run
+from stages.lib.graph import io
+from stages.lib.graph.cut import split
+from stages.lib.graph.prepared import Prepared
+from stages.lib.graph.runtime import RuntimeRefusal
+from stages.lib.graph.walk import shape_of
+from stages.lib.samples.listing import find_samples
+from stages.prepare.canonical import prepare
+from stages.targets.hailo.levels import levels_short_of_images
+from stages.targets.hailo.preflight import preflight
+from stages.tools.inspect.guessing import Guess
+from stages.tools.inspect.trials import try_preprocessing
+
+
+def main(job: Job) -> None:
+    """A model that cannot be built from still gets its facts, with the reason as `problem`."""
+    path = Path(job.settings["onnx"])
+    model, guess = io.load(path), Guess()
+    found = _facts(model, path)
+    try:
+        guess.feed(model.graph, job.settings.get("size"))
+        settings = {"size": None, "layout": None, **guess.preprocess, "channels": 3, "inputs": guess.inputs}
+        prepared = prepare(model, settings, path.name)
+        found |= _proposal(prepared, guess) | {"problem": None}
+    except UserError as error:
+        problem = str(error)
+        if isinstance(error, RuntimeRefusal) and "preprocess.size" in guess.notes:
+            problem += f". The size {guess.preprocess['size']} was a guess: give yours with `--size HEIGHT WIDTH`."
+        found |= {"image": None, "cut": None, "hailo": {"errors": [], "warnings": []}, "problem": problem}
+    else:
+        if folder := job.settings.get("calibration"):
+            found["hailo"]["warnings"] += levels_short_of_images(len(find_samples(Path(folder), "--images")))
+        if job.settings.get("labels"):
+            found["trials"] = try_preprocessing(prepared, guess, Path(job.settings["images"]), job.settings["labels"])
+    write_json(job.out_file("inspect.json"), found | {"guess": vars(guess)})
+
+
+def _facts(model: ir.Model, path: Path) -> dict[str, Any]:
+    ops = Counter(node.op_type for node in model.graph.all_nodes())
+    return {
+        "inputs": [_declared(value) for value in model.graph.inputs if not value.is_initializer()],
+        "outputs": [_declared(value) for value in model.graph.outputs],
+        "opset": model.opset_imports.get(""),
+        "ir_version": model.ir_version,
+        "size_bytes": io.size_bytes(path),
+        "nodes": ops.total(),
+        "ops": dict(sorted(ops.items(), key=lambda item: (-item[1], item[0]))),
+    }
+
+
+def _declared(value: ir.Value) -> dict[str, Any]:
+    sides = [side if isinstance(side, int) else side.value for side in value.shape or ()]
+    dtype = value.dtype.numpy().name if value.dtype else "unknown"
+    return {"name": value.name, "dtype": dtype, "shape": None if value.shape is None else sides}
+
+
+def _proposal(prepared: Prepared, guess: Guess) -> dict[str, Any]:
+    parts = split(prepared, {"inputs": "auto", "outputs": "auto"})
+    cut = parts.describe()
+    cut["output_shapes"] = [shape_of(value) for value in parts.body.graph.outputs]
+    scales = any(node.op_type in ("Mul", "Div", "Sub") for node in parts.head.graph) if parts.head else False
+    guess.meaning(prepared.interface, normalises_itself=scales, decodes=cut["tail_nodes"] > 0)
+    errors, warnings = preflight(parts.body, parts.body.graph)
+    if "preprocess.size" in guess.notes:
+        warnings.append("The input's size is open, and the compiler needs it fixed: set `preprocess.size`.")
+    return {
+        "image": prepared.interface["image"],
+        "cut": cut if cut["head_nodes"] or cut["tail_nodes"] else None,
+        "hailo": {"errors": errors, "warnings": warnings},
+    }
+
+
+if __name__ == "__main__":
+    run(main)
