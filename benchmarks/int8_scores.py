@@ -11,8 +11,9 @@ import onnx_ir as ir
 from stages.lib.core.job import Job
 from stages.lib.core.parallel import ordered_map
 from stages.lib.graph import io
-from stages.lib.graph.editing import Editor, attributes, constant, source
+from stages.lib.graph.editing import Editor
 from stages.lib.graph.layers import layers
+from stages.lib.graph.nodes import attributes, constant, source
 from stages.lib.graph.runtime import Session
 from stages.lib.graph.saturation import can_saturate
 from stages.lib.samples.samples import Samples

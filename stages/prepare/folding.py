@@ -1,8 +1,10 @@
 """Replaces whatever does not depend on the inputs' values with its result, under the same name."""
 
 import onnx_ir as ir
-from onnx_ir.passes.common import LiftConstantsToInitializersPass, NameFixPass, RemoveUnusedNodesPass
+from onnx_ir.passes.common import LiftConstantsToInitializersPass, NameFixPass
 
+from stages.lib.graph.editing import Editor
+from stages.lib.graph.nodes import constant
 from stages.lib.graph.runtime import Arrays, Session
 from stages.lib.graph.walk import name_of, reads
 from stages.prepare.dependence import Dependence
@@ -12,39 +14,38 @@ def fold_constants(model: ir.Model, feeds: Arrays) -> None:
     """One run yields every constant, shapes included, however deep the chain. Each If that it settles takes another."""
     while True:
         LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-        _fold_once(model, feeds)
+        editor = Editor(model)
+        _fold_once(editor, feeds)
         settled = [node for node in model.graph if node.op_type == "If" and _condition(node) is not None]
         for node in settled:
-            _take_branch(model.graph, node)
-        RemoveUnusedNodesPass()(model)
+            _take_branch(editor, node)
+        editor.tidy()
         if not settled:
             return
         NameFixPass()(model)
 
 
-def _fold_once(model: ir.Model, feeds: Arrays) -> None:
-    graph = model.graph
-    constant = Dependence.of(graph).constant
+def _fold_once(editor: Editor, feeds: Arrays) -> None:
+    model, graph = editor.model, editor.graph
+    known = Dependence.of(graph).constant
     # The node behind a constant output stays, since an output needs a node to compute it.
-    kept = [node for node in graph if node.outputs[0] not in constant or any(v.is_graph_output() for v in node.outputs)]
+    kept = [node for node in graph if node.outputs[0] not in known or any(v.is_graph_output() for v in node.outputs)]
     staying = set(kept)
     results = dict.fromkeys(v for node in kept for v in reads(node) if v.producer() and v.producer() not in staying)
     if not results:
         return
     arrays = Session(model, optimize=False, fetch=[name_of(value) for value in results]).run(feeds)
     for value in results:
-        tensor = ir.tensor(arrays[name_of(value)], name=value.name)
-        folded = ir.val(value.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
-        value.replace_all_uses_with(folded)
-        graph.register_initializer(folded)
+        editor.replace_with_constant(value, arrays[name_of(value)])
 
 
 def _condition(node: ir.Node) -> bool | None:
-    condition = node.inputs[0]
-    return None if condition is None or condition.const_value is None else bool(condition.const_value.numpy().item())
+    condition = constant(node.inputs[0])
+    return None if condition is None else bool(condition.item())
 
 
-def _take_branch(graph: ir.Graph, node: ir.Node) -> None:
+def _take_branch(editor: Editor, node: ir.Node) -> None:
+    graph = editor.graph
     branch = node.attributes["then_branch" if _condition(node) else "else_branch"].as_graph()
     inner, results, weights = list(branch), list(branch.outputs), list(branch.initializers.values())
     branch.outputs.clear()
@@ -55,9 +56,7 @@ def _take_branch(graph: ir.Graph, node: ir.Node) -> None:
             weight.name = f"{weight.name}_"
         graph.register_initializer(weight)
 
-    renamed = [ir.node("Identity", [result], name=f"{node.name}_{index}") for index, result in enumerate(results)]
-    graph.insert_before(node, [*inner, *renamed])
-    for output, identity in zip(node.outputs, renamed, strict=True):
-        identity.outputs[0].name, identity.outputs[0].type = output.name, output.type
-        output.replace_all_uses_with(identity.outputs[0], replace_graph_outputs=True)
+    graph.insert_before(node, inner)
+    for index, (output, result) in enumerate(zip(node.outputs, results, strict=True)):
+        editor.replace_with_identity(node, output, result, f"{node.name}_{index}")
     graph.remove(node, safe=True)

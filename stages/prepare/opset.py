@@ -1,9 +1,13 @@
 """Raises an old model to the first opset with per-channel quantization."""
 
+from itertools import pairwise
+
 import onnx
 import onnx_ir as ir
 
 from stages.lib.core.errors import UserError
+from stages.lib.graph.editing import Editor, set_attributes
+from stages.lib.graph.nodes import attribute
 from stages.lib.graph.walk import name_of
 
 LOWEST_OPSET = 13
@@ -15,8 +19,9 @@ def raise_opset(model: ir.Model) -> ir.Model:
         return model
     if opset < 10:
         # onnx replaces an Upsample with a node and a tensor of new names. An Identity keeps the user's valid.
-        for node in [node for node in model.graph if node.op_type == "Upsample"]:
-            _hand_names_to_identity(node)
+        editor = Editor(model)
+        for node in editor.nodes("Upsample"):
+            _hand_names_to_identity(editor, node)
     try:
         raised = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), LOWEST_OPSET))
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
@@ -31,19 +36,15 @@ def raise_opset(model: ir.Model) -> ir.Model:
     return raised
 
 
-def _hand_names_to_identity(node: ir.Node) -> None:
-    assert node.graph is not None
+def _hand_names_to_identity(editor: Editor, node: ir.Node) -> None:
     result = node.outputs[0]
-    identity = ir.node("Identity", [None], name=node.name)
-    identity.outputs[0].name, identity.outputs[0].type = result.name, result.type
-    node.graph.insert_after(node, identity)
-    result.replace_all_uses_with(identity.outputs[0], replace_graph_outputs=True)
-    identity.replace_input_with(0, result)
+    following = next((after for before, after in pairwise(editor.graph) if before is node), None)
+    editor.replace_with_identity(following, result, result, node.name)
     node.name, result.name = f"{name_of(node)}_resize", f"{name_of(result)}_resized"
 
 
 def _keep_old_sampling(node: ir.Node) -> None:
     """Opset 11 changed where Resize samples by default, and onnx's converter does not make up for it."""
-    node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
-    if node.attributes.get_string("mode", "nearest") == "nearest":
-        node.attributes.add(ir.AttrString("nearest_mode", "floor"))
+    set_attributes(node, coordinate_transformation_mode="asymmetric")
+    if attribute(node, "mode", "nearest") == "nearest":
+        set_attributes(node, nearest_mode="floor")

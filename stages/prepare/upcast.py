@@ -3,6 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
+from stages.lib.graph.editing import set_attributes
+
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
@@ -19,9 +21,11 @@ def upcast(model: ir.Model) -> bool:
         for node in graph:
             for name, attribute in list(node.attributes.items()):
                 if attribute.type == ir.AttributeType.TENSOR and attribute.as_tensor().dtype == _HALF:
-                    node.attributes[name], changed = ir.AttrTensor(name, _widened(attribute.as_tensor())), True
+                    set_attributes(node, **{name: _widened(attribute.as_tensor())})
+                    changed = True
                 elif name in ("to", "dtype") and attribute.value == _HALF:
-                    node.attributes[name], changed = ir.AttrInt64(name, _FLOAT), True
+                    set_attributes(node, **{name: int(_FLOAT)})
+                    changed = True
     return changed
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from stages.lib.graph import layers
-from stages.lib.graph.editing import Editor, source
+from stages.lib.graph.editing import Editor
+from stages.lib.graph.nodes import source
 from stages.lib.graph.runtime import Session
 from stages.lib.int8.auto.channels import measure_channels
 from stages.lib.int8.calibration import Calibration

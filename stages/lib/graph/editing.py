@@ -1,4 +1,4 @@
-"""Reading and changing a graph. A tensor's name stands for its values, since statistics are looked up by name."""
+"""Changing a graph. A tensor's name stands for its values, since statistics are looked up by name."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -7,77 +7,22 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from stages.lib.graph.nodes import kind, operand
 from stages.lib.graph.walk import name_of
 
 
-def constant(value: ir.Value | None) -> np.ndarray | None:
-    tensor = None if value is None else ir.convenience.get_const_tensor(value)
-    return None if tensor is None else tensor.numpy()
+def set_attributes(node: ir.Node, **values: Any) -> None:
+    """None removes an attribute."""
+    for name, value in values.items():
+        if value is None:
+            node.attributes.pop(name, None)
+        else:
+            node.attributes[name] = ir.convenience.convert_attribute(name, value)
 
 
-def operand(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
-
-
-def source(node: ir.Node, index: int = 0) -> ir.Value:
-    """An input that the operator requires."""
-    value = node.inputs[index]
-    assert value is not None
-    return value
-
-
-def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    found = node.attributes.get(name)
-    if found is None:
-        return default
-    return list(found.value) if isinstance(found.value, tuple) else found.value
-
-
-def attributes(node: ir.Node) -> dict[str, Any]:
-    return dict(node.attributes)
-
-
-def scalar(value: ir.Value | None) -> float | None:
-    array = constant(value)
-    return float(array.item()) if array is not None and array.size == 1 else None
-
-
-def kind(node: ir.Node | None) -> str:
-    """The operator, or '' for one outside the standard."""
-    return node.op_type if node is not None and node.domain in ("", "ai.onnx") else ""
-
-
-def dims(value: ir.Value | None) -> tuple[int, ...] | None:
-    """The shape, if all of it is known."""
-    if value is None or value.shape is None or not value.shape.is_static():
-        return None
-    return value.shape.numpy()
-
-
-def is_activation(value: ir.Value | None) -> bool:
-    return value is not None and value.dtype == ir.DataType.FLOAT and ir.convenience.get_const_tensor(value) is None
-
-
-def float_inputs(node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.inputs if value is not None and is_activation(value)]
-
-
-def escapes(value: ir.Value) -> bool:
-    """Whether the caller, or the body of an If or Loop, reads it."""
-    return value.is_graph_output() or any(node.graph is not value.graph for node in value.consumers())
-
-
-def sole_reader(value: ir.Value) -> ir.Node | None:
-    uses = list(value.uses())
-    return uses[0].node if len(uses) == 1 and not escapes(value) else None
-
-
-def split_constant(node: ir.Node) -> tuple[ir.Value, np.ndarray] | None:
-    """The activation and the constant of a two-input operator, in either order."""
-    for first, second in ((0, 1), (1, 0)):
-        if is_activation(operand(node, first)) and (array := constant(operand(node, second))) is not None:
-            return source(node, first), array
-    return None
+def redirect(old: ir.Value, new: ir.Value) -> None:
+    """Whatever read `old`, the graph's outputs included, reads `new`."""
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
 class Editor:
@@ -101,6 +46,7 @@ class Editor:
         return node is not None and node.graph is self.graph and kind(node) in kinds and node.name not in self.frozen
 
     def fresh(self, stem: str) -> str:
+        """A name that no node or tensor has."""
         name = stem
         while name in self._taken:
             self._counts[stem] = self._counts.get(stem, 0) + 1
@@ -109,7 +55,9 @@ class Editor:
         return name
 
     def store(self, array: Any, stem: str = "const") -> ir.Value:
-        name = self.fresh(stem)
+        return self._initializer(self.fresh(stem), array)
+
+    def _initializer(self, name: str, array: Any) -> ir.Value:
         tensor = ir.tensor(np.array(array, order="C"), name=name)
         value = ir.val(name, tensor.dtype, np.shape(array), const_value=tensor)
         self.graph.register_initializer(value)
@@ -140,19 +88,41 @@ class Editor:
         values = [self.store(item) if isinstance(item, np.ndarray | np.generic) else item for item in inputs]
         name = self.fresh(name or op_type)
         output = ir.val(self.fresh(f"{name}:0"), dtype, shape)
-        node = ir.node(op_type, values, attributes, outputs=[output], name=name)
+        self.insert(before, ir.node(op_type, values, attributes, outputs=[output], name=name))
+        return output
+
+    def insert(self, before: ir.Node | None, node: ir.Node) -> None:
         if before is None:
             self.graph.append(node)
         else:
             self.graph.insert_before(before, node)
-        return output
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """`new` takes the readers and the name of `old`, whose node goes once nothing reads it."""
         name, old.name = old.name, self.fresh("replaced")
         new.name, new.type, new.shape = name, old.type, old.shape
-        old.replace_all_uses_with(new, replace_graph_outputs=True)
+        redirect(old, new)
         self.drop_unread(old.producer())
+
+    def replace_node(self, node: ir.Node, values: Sequence[ir.Value]) -> None:
+        """The readers of the node's outputs read `values`, which keep their own names, and the node is removed."""
+        for old, new in zip(node.outputs, values, strict=False):
+            redirect(old, new)
+        self.graph.remove(node, safe=True)
+
+    def replace_with_constant(self, old: ir.Value, array: np.ndarray) -> None:
+        """An initializer takes the readers and the name of `old`. Its node stays until `tidy`."""
+        old.replace_all_uses_with(self._initializer(name_of(old), array))
+
+    def replace_with_identity(self, before: ir.Node | None, old: ir.Value, new: ir.Value, name: str | None) -> None:
+        """An Identity of `new` takes the readers and the name of `old`.
+
+        Both tensors then have that name, so the caller renames `old` or removes its node.
+        """
+        identity = ir.node("Identity", [None], outputs=[ir.Value(name=old.name, type=old.type)], name=name)
+        self.insert(before, identity)
+        redirect(old, identity.outputs[0])
+        identity.replace_input_with(0, new)
 
     def drop_unread(self, node: ir.Node | None) -> None:
         pending = [node]
@@ -170,9 +140,3 @@ class Editor:
 
     def tidy(self) -> None:
         RemoveUnusedNodesPass()(self.model)
-
-
-def producer(value: ir.Value) -> ir.Node:
-    node = value.producer()
-    assert node is not None
-    return node

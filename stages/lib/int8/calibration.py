@@ -13,8 +13,8 @@ from stages.lib.core.parallel import ordered_map
 from stages.lib.graph import layers
 from stages.lib.graph.chain import Chain
 from stages.lib.graph.cut import Parts
-from stages.lib.graph.editing import kind, producer, source
 from stages.lib.graph.gatherer import Gatherer
+from stages.lib.graph.nodes import kind, producer, source
 from stages.lib.graph.runtime import Arrays
 from stages.lib.graph.statistics import Statistics, TensorStatistics
 from stages.lib.graph.walk import name_of

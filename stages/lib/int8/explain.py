@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from stages.lib.graph import layers
-from stages.lib.graph.editing import is_activation, kind
+from stages.lib.graph.nodes import is_activation, kind
 from stages.lib.graph.walk import name_of
 
 INTEGER_OPERATORS = {"QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger"}

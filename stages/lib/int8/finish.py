@@ -6,7 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph import layers
-from stages.lib.graph.editing import Editor, constant, kind, source
+from stages.lib.graph.editing import Editor
+from stages.lib.graph.nodes import constant, kind, source
 
 # The runtime moves QuantizeLinear and DequantizeLinear across these, or merges them into one.
 _TRANSPARENT = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Relu", "Clip", "Identity"}

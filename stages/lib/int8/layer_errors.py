@@ -5,7 +5,8 @@ import onnx_ir as ir
 
 from stages.lib.graph import layers
 from stages.lib.graph.difference import Difference
-from stages.lib.graph.editing import Editor, attributes, constant, kind, producer
+from stages.lib.graph.editing import Editor
+from stages.lib.graph.nodes import attributes, constant, kind, producer
 from stages.lib.graph.runtime import Arrays, Session
 from stages.lib.graph.walk import name_of
 from stages.lib.int8.calibration import Calibration

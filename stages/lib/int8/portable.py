@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from stages.lib.graph.editing import Editor, attributes, is_activation, source
+from stages.lib.graph.editing import Editor
+from stages.lib.graph.nodes import attributes, is_activation, source
 from stages.lib.graph.runtime import Session
 
 # Their float kernels add in as many lanes as the CPU has. Their double kernels are the same code everywhere.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.graph.editing import attribute, constant, escapes, kind, operand, scalar, sole_reader
+from stages.lib.graph.nodes import attribute, constant, escapes, kind, operand, scalar, sole_reader
 from stages.lib.graph.statistics import TensorStatistics
 from stages.lib.int8.ranges import Range, Response, choose_range, least_error_range
 

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from stages.lib.graph.builder import Builder, origin_of
+from stages.lib.graph.editing import Editor, redirect, set_attributes
+from stages.lib.graph.nodes import dtype, is_static
 from stages.targets.coreml.features import PROBABILITIES, Feature, Features, identifier, unused
 from stages.targets.coreml.patches import patch
-from stages.targets.coreml.patches.builder import Builder, dtype, is_static, set_attributes, source_of
 
 WIDE_FLOATS = dict.fromkeys((ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE), ir.DataType.FLOAT)
 WIDE_INTEGERS = dict.fromkeys(
@@ -30,27 +32,28 @@ def retype(graph: ir.Graph, types: Mapping[ir.DataType, ir.DataType]) -> None:
 
 
 def adapt(body: ir.Model, features: Features, preprocess: Mapping[str, Any]) -> ir.Model:
-    """`preprocess` holds `mean`, `std` and `layout`, for an image. The result's nodes remember their `source_of`."""
+    """`preprocess` holds `mean`, `std` and `layout`, for an image. The result's nodes remember their `origin_of`."""
     model = body.clone()
     graph = model.graph
     retype(graph, WIDE_INTEGERS)
+    editor = Editor(model)
     if all(is_static(value) for value in graph.outputs):
-        _add_inputs(graph, features, preprocess)
-        _add_outputs(graph, features)
-    patch(model)
+        _add_inputs(editor, features, preprocess)
+        _add_outputs(editor, features)
+    patch(editor)
     return model
 
 
 def finish(model: ir.Model, features: Features) -> None:
     """Gives each output a node of its own, and everything a name that both converters keep."""
     graph = model.graph
-    build = Builder(graph, label="output")
+    build = Builder(Editor(model), label="output")
     graph.outputs[:] = [build("Identity", value) for value in graph.outputs]
     ends = [feature.name for feature in features.inputs] + list(features.output_types)
     names = dict(zip((*graph.inputs, *graph.outputs), ends, strict=True))
     taken = set(ends)
     for node in graph:
-        node.name = unused(identifier(source_of(node)), taken)
+        node.name = unused(identifier(origin_of(node)), taken)
         for index, value in enumerate(node.outputs):
             names.setdefault(value, unused(node.name, taken) if index else node.name)
     weights = list(graph.initializers.values())
@@ -61,19 +64,20 @@ def finish(model: ir.Model, features: Features) -> None:
     graph.initializers.update({names[value]: value for value in weights})
 
 
-def _add_inputs(graph: ir.Graph, features: Features, preprocess: Mapping[str, Any]) -> None:
+def _add_inputs(editor: Editor, features: Features, preprocess: Mapping[str, Any]) -> None:
+    graph = editor.graph
     for index, feature in enumerate(features.inputs):
         old = graph.inputs[index]
         kind = ir.TensorType(ir.DataType.from_numpy(np.dtype(feature.dtype)))
         value = graph.inputs[index] = ir.Value(name=f"edgekiln_input_{index}", shape=ir.Shape(feature.shape), type=kind)
-        build = Builder(graph, graph[0] if len(graph) else None, label=feature.name)
+        build = Builder(editor, graph[0] if len(graph) else None, label=feature.name)
         if feature.dtype == "float32":
             for each in _only_moved_until_float(old):
                 each.type = kind
         if feature.color is not None:
             value = _normalised(value, feature, preprocess, build)
         value = build.cast(build.reshape(value, feature.tensor_shape), dtype(old))
-        old.replace_all_uses_with(value, replace_graph_outputs=True)
+        redirect(old, value)
 
 
 def _only_moved_until_float(value: ir.Value) -> list[ir.Value]:
@@ -98,13 +102,14 @@ def _normalised(pixels: ir.Value, feature: Feature, preprocess: Mapping[str, Any
     return pixels if preprocess["layout"].endswith("chw") else build.transpose(pixels, [0, 2, 3, 1])
 
 
-def _add_outputs(graph: ir.Graph, features: Features) -> None:
+def _add_outputs(editor: Editor, features: Features) -> None:
+    graph = editor.graph
     for index, feature in enumerate(features.outputs):
-        build, old = Builder(graph, label=feature.name), graph.outputs[index]
+        build, old = Builder(editor, label=feature.name), graph.outputs[index]
         graph.outputs[index] = build.reshape(build.cast(old, np.dtype(feature.dtype)), feature.shape)
         if feature.name == features.scores:
             row = build.reshape(graph.outputs[index], [1, len(features.classes or ())])
-            graph.outputs.append(row if is_probability(old) else Builder(graph, label=PROBABILITIES)("Softmax", row))
+            graph.outputs.append(row if is_probability(old) else Builder(editor, label=PROBABILITIES)("Softmax", row))
 
 
 def is_probability(value: ir.Value | None) -> bool:

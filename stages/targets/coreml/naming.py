@@ -12,6 +12,7 @@ from stages.lib.core.console import warn
 from stages.lib.core.errors import UserError, listing, suggest
 from stages.lib.core.job import Job
 from stages.lib.core.text import read_lines
+from stages.lib.graph.nodes import dtype, is_static, shape
 from stages.lib.graph.walk import name_of
 from stages.targets.coreml.features import (
     CLASS_LABEL,
@@ -22,7 +23,6 @@ from stages.targets.coreml.features import (
     identifier,
     unused,
 )
-from stages.targets.coreml.patches.builder import dtype, is_static, shape
 
 
 def choose_features(job: Job, body: ir.Graph, interface: Mapping[str, Any]) -> Features:

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
+from stages.lib.graph.nodes import attribute, dtype, shape, source
 from stages.lib.graph.runtime import Session
 from stages.lib.graph.walk import name_of
 from stages.targets.coreml.adapt import is_probability
 from stages.targets.coreml.features import Arrays, Features
 from stages.targets.coreml.handoff import Handoff
 from stages.targets.coreml.parity import Parity
-from stages.targets.coreml.patches.builder import attribute, dtype, operand, shape
 from stages.targets.coreml.picks import PICKING_OPS, Picks
 
 STEPS = {"Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Mod", "Round", "Sign"}
@@ -43,7 +43,7 @@ def check_rewriting(handoff: Handoff, adapted: ir.Model, synthetic: bool) -> Non
 
 
 def _is_step(node: ir.Node) -> bool:
-    if node.op_type not in (*STEPS, "Cast") or dtype(operand(node, 0)).kind != "f":
+    if node.op_type not in (*STEPS, "Cast") or dtype(source(node)).kind != "f":
         return False
     return node.op_type != "Cast" or dtype(node.outputs[0]).kind != "f"
 
@@ -63,14 +63,14 @@ class _Following:
             own.replace_all_uses_with(given)
             graph.inputs.append(given)
             self._given.append(given)
-        seen = [name_of(value) for node in self._nodes for value in (operand(node, 0), node.outputs[-1])]
+        seen = [name_of(value) for node in self._nodes for value in (source(node), node.outputs[-1])]
         self._session = Session(model, optimize=False, fetch=self._outputs + seen)
 
     def run(self, feeds: Arrays, picks: Picks) -> Arrays:
         feeds = feeds | {name_of(value): np.zeros(shape(value), dtype(value)) for value in self._given}
         for node, given in zip(self._nodes, self._given, strict=True):
             results = self._session.run(feeds)
-            scores, own = results[name_of(operand(node, 0))], results[name_of(node.outputs[-1])]
+            scores, own = results[name_of(source(node))], results[name_of(node.outputs[-1])]
             feeds[name_of(given)] = picks.settle(
                 scores, own, attribute(node, "axis", -1 if node.op_type == "TopK" else 0)
             )

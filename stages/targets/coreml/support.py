@@ -7,9 +7,10 @@ import onnx_ir as ir
 
 from stages.lib.core.errors import UserError, listing
 from stages.lib.graph.boundary import network_nodes
+from stages.lib.graph.builder import origin_of
+from stages.lib.graph.nodes import attribute, dtype, has_constants, is_static, operands, shape
 from stages.lib.graph.walk import activations, ancestors, descendants, name_of
 from stages.targets.coreml.patches import PATCHES
-from stages.targets.coreml.patches.builder import attribute, dtype, has_constants, is_static, operands, shape, source_of
 from stages.targets.coreml.patches.ranks import ELEMENTWISE, MAX_RANK, REDUCTIONS, has_too_many_axes
 
 # Every input but the first must be a constant.
@@ -35,13 +36,13 @@ def check_support(adapted: ir.Graph, source: ir.Graph, toolchain: str) -> None:
     originals = {node.name: node for node in source}
     groups: dict[str, dict[str, None]] = defaultdict(dict)
     for node, reason in problems.items():
-        groups[f"{originals.get(source_of(node), node).op_type} ({reason})"][source_of(node)] = None
+        groups[f"{originals.get(origin_of(node), node).op_type} ({reason})"][origin_of(node)] = None
     lines = [f"  {what}: {listing(names, 5)}" for what, names in groups.items()]
     other = next(name for name in OPS if name != toolchain)
     remedies = (
         [] if any(obstacle(node, other) for node in adapted) else [f"`toolchain: {other}` converts all of these."]
     )
-    blocked = {originals[source_of(node)] for node in problems if source_of(node) in originals}
+    blocked = {originals[origin_of(node)] for node in problems if origin_of(node) in originals}
     remedies.append(_cut_advice(source, blocked))
     raise UserError("\n".join([f"`toolchain: {toolchain}` cannot convert these nodes:", *lines, *remedies]))
 

@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from stages.lib.core.console import warn
 from stages.lib.core.errors import UserError, listing
-from stages.lib.graph.editing import Editor, is_activation, kind
+from stages.lib.graph.editing import Editor
+from stages.lib.graph.nodes import is_activation, kind
 from stages.lib.graph.statistics import Statistics
 from stages.lib.graph.walk import name_of
 from stages.lib.int8.auto.draft import Draft

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.graph.editing import dims
+from stages.lib.graph.nodes import dims
 from stages.lib.graph.runtime import Arrays, Session
 from stages.lib.graph.walk import name_of
 from stages.lib.int8.calibration import Calibration

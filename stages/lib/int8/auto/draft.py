@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from stages.lib.core.parallel import ordered_map
 from stages.lib.graph import layers
-from stages.lib.graph.editing import Editor, source
+from stages.lib.graph.editing import Editor
+from stages.lib.graph.nodes import source
 from stages.lib.graph.statistics import Statistics
 from stages.lib.graph.walk import name_of
 from stages.lib.int8.auto import floats

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph import layers
-from stages.lib.graph.editing import kind, source
+from stages.lib.graph.nodes import kind, source
 from stages.lib.graph.walk import ancestors, name_of
 from stages.lib.int8.auto.channels import Channels
 from stages.lib.int8.response import activated

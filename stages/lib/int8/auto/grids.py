@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.graph.editing import float_inputs, kind, operand, scalar, sole_reader, source
+from stages.lib.graph.nodes import float_inputs, kind, operand, scalar, sole_reader, source
 from stages.lib.int8.auto.placement import CLIPPING, MOVING, gives_integers
 from stages.lib.int8.ranges import Range
 

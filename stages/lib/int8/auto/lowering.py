@@ -5,7 +5,8 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.graph.editing import Editor, attributes, constant, kind, operand, producer, sole_reader, source
+from stages.lib.graph.editing import Editor
+from stages.lib.graph.nodes import attributes, constant, kind, operand, producer, sole_reader, source
 from stages.lib.int8.auto.placement import CLIPPING, MOVING
 from stages.lib.int8.auto.writer import bounds
 from stages.lib.int8.recipe import Recipe

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
 from stages.lib.graph import layers
-from stages.lib.graph.editing import attribute, kind, source
+from stages.lib.graph.nodes import attribute, kind, source
 from stages.lib.graph.runtime import Arrays
 from stages.lib.graph.walk import name_of
 from stages.lib.int8.auto.grids import Grid

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from stages.lib.graph import layers
-from stages.lib.graph.editing import attribute, float_inputs, is_activation, kind, operand, scalar, sole_reader, source
+from stages.lib.graph.nodes import attribute, float_inputs, is_activation, kind, operand, scalar, sole_reader, source
 
 # These pick or move values, so their results lie on their input's grid.
 MOVING = {

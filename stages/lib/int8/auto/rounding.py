@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph import layers
-from stages.lib.graph.editing import kind
+from stages.lib.graph.nodes import kind
 from stages.lib.graph.saturation import LARGEST_PAIR, largest_pairs, partners
 from stages.lib.int8.auto.grids import Grid
 from stages.lib.int8.recipe import Recipe

@@ -6,18 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph import layers
-from stages.lib.graph.editing import (
-    Editor,
-    attribute,
-    constant,
-    escapes,
-    is_activation,
-    kind,
-    operand,
-    producer,
-    scalar,
-    source,
-)
+from stages.lib.graph.editing import Editor
+from stages.lib.graph.nodes import attribute, constant, escapes, is_activation, kind, operand, producer, scalar, source
 from stages.lib.graph.walk import name_of
 from stages.lib.int8.auto.grids import TOP, Grid
 from stages.lib.int8.auto.placement import CLIPPING, gives_integers

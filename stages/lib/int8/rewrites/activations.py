@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph import layers
-from stages.lib.graph.editing import (
-    Editor,
+from stages.lib.graph.editing import Editor
+from stages.lib.graph.nodes import (
     constant,
     dims,
     escapes,

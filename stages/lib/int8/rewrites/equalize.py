@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph import layers
-from stages.lib.graph.editing import Editor, escapes, float_inputs, is_activation, kind, producer, source
+from stages.lib.graph.editing import Editor
+from stages.lib.graph.nodes import escapes, float_inputs, is_activation, kind, producer, source
 from stages.lib.int8.auto.channels import Channels
 from stages.lib.int8.rewrites.fold import scale_inputs, scale_outputs
 

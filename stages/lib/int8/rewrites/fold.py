@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph import layers
-from stages.lib.graph.editing import (
-    Editor,
+from stages.lib.graph.editing import Editor, set_attributes
+from stages.lib.graph.nodes import (
     attribute,
     constant,
     escapes,
@@ -53,7 +53,7 @@ def fold_padding(editor: Editor) -> None:
         if attribute(pad, "mode", "constant") != "constant" or amounts[:, :2].any() or amounts.min() < 0:
             continue
         total = amounts[:, 2:].ravel() + np.array(attribute(node, "pads", 0))
-        node.attributes["pads"] = ir.AttrInt64s("pads", total.tolist())
+        set_attributes(node, pads=total.tolist())
         node.replace_input_with(0, pad.inputs[0])
         editor.drop_unread(pad)
 

@@ -10,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph import layers
-from stages.lib.graph.editing import Editor, attribute, constant, dims, operand, producer, source
+from stages.lib.graph.editing import Editor, set_attributes
+from stages.lib.graph.nodes import attribute, constant, dims, operand, producer, source
 from stages.lib.int8.rewrites.operators import image_dims
 
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -58,7 +59,7 @@ def fold_stems(editor: Editor) -> None:
         node.replace_input_with(0, _transposed(editor, node, x, CHANNELS_FIRST))
         editor.set_input(node, 1, weights.reshape(-1, 4 * channels, *window))
         node.attributes.clear()
-        node.attributes["pads"] = ir.AttrInt64s("pads", [*before.tolist(), *after.tolist()])
+        set_attributes(node, pads=[*before.tolist(), *after.tolist()])
 
 
 def resizes_to_gathers(editor: Editor, among: Collection[ir.Node]) -> None:

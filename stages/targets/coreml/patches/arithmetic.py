@@ -6,18 +6,17 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from stages.targets.coreml.patches.builder import (
-    Builder,
-    Patch,
+from stages.lib.graph.builder import Builder, Patch
+from stages.lib.graph.nodes import (
     attribute,
     constant,
     dtype,
     has_constants,
     operand,
     operands,
-    optional,
     reduced_axes,
     shape,
+    source,
 )
 
 FP16_MAX = float(np.finfo(np.float16).max)
@@ -35,7 +34,7 @@ def pairwise(node: ir.Node, build: Builder) -> ir.Value | None:
 
 def clip(node: ir.Node, build: Builder) -> ir.Value | None:
     """Core ML's clip takes floats, and two constant bounds, which must fit in fp16."""
-    result, low, high = operand(node, 0), optional(node, 1), optional(node, 2)
+    result, low, high = source(node), operand(node, 1), operand(node, 2)
     bounds = [constant(low), constant(high)]
     if dtype(result).kind == "f" and all(bound is not None and abs(bound) <= FP16_MAX for bound in bounds):
         return None
@@ -60,7 +59,7 @@ def modulo(node: ir.Node, build: Builder) -> ir.Value:
 
 def reciprocal(node: ir.Node, build: Builder) -> ir.Value:
     """Core ML's `inverse` adds 1e-4 to its input."""
-    return build("Div", 1.0, operand(node, 0))
+    return build("Div", 1.0, source(node))
 
 
 def power(node: ir.Node, build: Builder) -> ir.Value | None:
@@ -96,7 +95,7 @@ def reduction(node: ir.Node, build: Builder) -> ir.Value | None:
     """The reductions that are a sum at heart, and those that are told to reduce nothing."""
     if not has_constants(node):
         return None
-    x, axes, keepdims = operand(node, 0), reduced_axes(node), attribute(node, "keepdims", 1)
+    x, axes, keepdims = source(node), reduced_axes(node), attribute(node, "keepdims", 1)
     if node.op_type not in SUMS:
         return None if axes else x
     before, after = SUMS[node.op_type]
@@ -118,13 +117,13 @@ SUMS = {
 def log_sum_exp(node: ir.Node, build: Builder) -> ir.Value | None:
     if not has_constants(node):
         return None
-    x, axes = operand(node, 0), reduced_axes(node)
+    x, axes = source(node), reduced_axes(node)
     return build.reshape(_log_sum_exp(x, axes, build), shape(node.outputs[0])) if axes else x
 
 
 def log_softmax(node: ir.Node, build: Builder) -> ir.Value:
     """The log of a softmax is minus infinity wherever the softmax underflows."""
-    x = operand(node, 0)
+    x = source(node)
     return build("Sub", x, _log_sum_exp(x, [attribute(node, "axis", -1)], build))
 
 
@@ -136,7 +135,7 @@ def _log_sum_exp(x: ir.Value, axes: list[int], build: Builder) -> ir.Value:
 def last_extremum(node: ir.Node, build: Builder) -> ir.Value | None:
     if not attribute(node, "select_last_index", 0):
         return None
-    x, axis = operand(node, 0), attribute(node, "axis", 0)
+    x, axis = source(node), attribute(node, "axis", 0)
     length = shape(x)[axis]
     flipped = build("Slice", x, [-1], [-length - 1], [axis], [-1])
     found = build(node.op_type, flipped, axis=axis, keepdims=attribute(node, "keepdims", 1))
@@ -144,7 +143,7 @@ def last_extremum(node: ir.Node, build: Builder) -> ir.Value | None:
 
 
 def cast(node: ir.Node, build: Builder) -> ir.Value | None:
-    x, to = operand(node, 0), dtype(node.outputs[0])
+    x, to = source(node), dtype(node.outputs[0])
     return build.cast(x, to) if node.op_type == "CastLike" or dtype(x) == to else None
 
 

@@ -6,24 +6,14 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from stages.targets.coreml.patches.builder import (
-    Builder,
-    Patch,
-    attribute,
-    constant,
-    dtype,
-    has_constants,
-    operand,
-    operands,
-    optional,
-    shape,
-)
+from stages.lib.graph.builder import Builder, Patch
+from stages.lib.graph.nodes import attribute, constant, dtype, has_constants, operand, operands, shape, source
 
 SELU_ALPHA, SELU_GAMMA = 1.6732631921768188, 1.0507010221481323
 
 
 def activation(node: ir.Node, build: Builder) -> ir.Value:
-    x, alpha = operand(node, 0), attribute(node, "alpha", SELU_ALPHA if node.op_type == "Selu" else 1.0)
+    x, alpha = source(node), attribute(node, "alpha", SELU_ALPHA if node.op_type == "Selu" else 1.0)
     match node.op_type:
         case "Mish":
             return build("Mul", x, build("Tanh", build("Softplus", x)))
@@ -109,13 +99,13 @@ def rms_norm(node: ir.Node, build: Builder) -> ir.Value:
 
 
 def lp_norm(node: ir.Node, build: Builder) -> ir.Value:
-    x = operand(node, 0)
+    x = source(node)
     norm = build.reduce(f"ReduceL{attribute(node, 'p', 2)}", x, [attribute(node, "axis", -1)])
     return build("Div", x, build("Max", norm, float(np.finfo(np.float32).tiny)))
 
 
 def local_response_norm(node: ir.Node, build: Builder) -> ir.Value:
-    x, size = operand(node, 0), attribute(node, "size")
+    x, size = source(node), attribute(node, "size")
     dims = shape(x)
     spatial = [0] * (len(dims) - 2)
     squares = build("Pad", build("Mul", x, x), [0, (size - 1) // 2, *spatial, 0, size // 2, *spatial])
@@ -131,7 +121,7 @@ def attention(node: ir.Node, build: Builder) -> ir.Value | None:
     extras = [name for name in node.attributes if name not in plain and attribute(node, name) not in (0, -1)]
     if extras or len(node.outputs) > 1 or any(value is not None for value in node.inputs[4:]):
         return None
-    query, key, value = (operand(node, index) for index in range(3))
+    query, key, value = (source(node, index) for index in range(3))
     flat = len(shape(query)) == 3
     heads = (
         [attribute(node, "q_num_heads"), attribute(node, "kv_num_heads")] if flat else [shape(query)[1], shape(key)[1]]
@@ -142,7 +132,7 @@ def attention(node: ir.Node, build: Builder) -> ir.Value | None:
         query, key, value = (_split_heads(item, heads[0], build) for item in (query, key, value))
     scale = attribute(node, "scale", shape(query)[-1] ** -0.5)
     scores = build("MatMul", build("Mul", query, scale), build.transpose(key, [0, 1, 3, 2]))
-    if (mask := optional(node, 3)) is not None:
+    if (mask := operand(node, 3)) is not None:
         scores = build("Where", mask, scores, -math.inf) if dtype(mask).kind == "b" else build("Add", scores, mask)
     result = build("MatMul", build("Softmax", scores, axis=-1), value)
     return build.reshape(build.transpose(result, [0, 2, 1, 3]), shape(node.outputs[0])) if flat else result

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from stages.targets.coreml.patches.builder import Builder, Patch, attribute, operands, shape
+from stages.lib.graph.builder import Builder, Patch
+from stages.lib.graph.nodes import attribute, operands, shape
 
 Term = tuple[ir.Value, list[str]]
 """A tensor, and a label for each of its axes."""

@@ -6,29 +6,18 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from stages.targets.coreml.patches.builder import (
-    Builder,
-    Patch,
-    attribute,
-    constant,
-    dtype,
-    has_constants,
-    integers,
-    operand,
-    operands,
-    optional,
-    shape,
-)
+from stages.lib.graph.builder import Builder, Patch
+from stages.lib.graph.nodes import attribute, constant, dtype, has_constants, integers, operand, operands, shape, source
 
 
 def identity(node: ir.Node, build: Builder) -> ir.Value | None:
-    training = constant(optional(node, 2))
-    return None if len(node.outputs) > 1 or training else operand(node, 0)
+    training = constant(operand(node, 2))
+    return None if len(node.outputs) > 1 or training else source(node)
 
 
 def reshape(node: ir.Node, build: Builder) -> ir.Value | None:
     """One Reshape with every length given, so that 0, -1 and `allowzero` no longer matter."""
-    x, dims = operand(node, 0), shape(node.outputs[0])
+    x, dims = source(node), shape(node.outputs[0])
     producer = x.producer()
     needless = shape(x) == dims or (producer is not None and producer.op_type == "Reshape")
     if 0 in dims or (node.op_type == "Reshape" and integers(node, 1, [-1]) == dims and not needless):
@@ -46,17 +35,17 @@ def concat(node: ir.Node, build: Builder) -> ir.Value | None:
 
 def split(node: ir.Node, build: Builder) -> Sequence[ir.Value] | None:
     """Under `num_outputs` the last part may be shorter."""
-    x, axis = operand(node, 0), attribute(node, "axis", 0)
+    x, axis = source(node), attribute(node, "axis", 0)
     if len(node.outputs) == 1:
         return [x]
-    if constant(optional(node, 1)) is not None:
+    if constant(operand(node, 1)) is not None:
         return None
     return build.several(len(node.outputs), "Split", x, [shape(part)[axis] for part in node.outputs], axis=axis)
 
 
 def expand(node: ir.Node, build: Builder) -> ir.Value:
     """Both converters would multiply by a stored tensor of ones, as large as the result."""
-    x, dims = operand(node, 0), shape(node.outputs[0])
+    x, dims = source(node), shape(node.outputs[0])
     aligned = [1] * (len(dims) - len(shape(x))) + shape(x)
     repeats = [after // max(before, 1) for before, after in zip(aligned, dims, strict=True)]
     x = build.reshape(x, aligned)
@@ -74,7 +63,7 @@ def where(node: ir.Node, build: Builder) -> ir.Value | None:
 
 def gather(node: ir.Node, build: Builder) -> ir.Value | None:
     """From iOS 17 on, Core ML takes no negative index."""
-    x, indices, axis = operand(node, 0), constant(operand(node, 1)), attribute(node, "axis", 0)
+    x, indices, axis = source(node), constant(source(node, 1)), attribute(node, "axis", 0)
     if indices is None or indices.min(initial=0) >= 0:
         return None
     return build(node.op_type, x, np.asarray(indices % shape(x)[axis]), axis=axis)
@@ -84,13 +73,13 @@ def pad(node: ir.Node, build: Builder) -> ir.Value | None:
     """Core ML pads floats, cannot crop or wrap, and mirrors or repeats only along the last two axes."""
     if not has_constants(node):
         return None
-    x, mode, fill = operand(node, 0), attribute(node, "mode", "constant"), constant(optional(node, 2))
+    x, mode, fill = source(node), attribute(node, "mode", "constant"), constant(operand(node, 2))
     rank, amounts = len(shape(x)), integers(node, 1)
     axes = [axis % rank for axis in integers(node, 3, range(rank))]
     widths = {axis: (amounts[index], amounts[index + len(axes)]) for index, axis in enumerate(axes)}
     widths = {axis: width for axis, width in widths.items() if any(width)}
     native = mode == "constant" or (mode != "wrap" and rank >= 3 and all(axis >= rank - 2 for axis in widths))
-    if widths and native and dtype(x).kind == "f" and min(amounts) >= 0 and optional(node, 3) is None:
+    if widths and native and dtype(x).kind == "f" and min(amounts) >= 0 and operand(node, 3) is None:
         return None
     for axis, (before, after) in widths.items():
         x = build.slice(x, axis, max(-before, 0), shape(x)[axis] - max(-after, 0))
@@ -114,7 +103,7 @@ def _pad_axis(x: ir.Value, axis: int, width: tuple[int, int], mode: Any, fill: f
 
 
 def space_to_depth(node: ir.Node, build: Builder) -> ir.Value:
-    x, block = operand(node, 0), attribute(node, "blocksize")
+    x, block = source(node), attribute(node, "blocksize")
     batch, channels, height, width = shape(x)
     blocks = build.reshape(x, [batch, channels, height // block, block, width // block, block])
     order = [0, 1, 3, 5, 2, 4] if attribute(node, "mode") == "CRD" else [0, 3, 5, 1, 2, 4]
@@ -125,7 +114,7 @@ def depth_to_space(node: ir.Node, build: Builder) -> ir.Value | None:
     """Both routes have the order CRD, which is PyTorch's pixel shuffle."""
     if attribute(node, "mode", "DCR") == "CRD":
         return None
-    x, block = operand(node, 0), attribute(node, "blocksize")
+    x, block = source(node), attribute(node, "blocksize")
     batch, channels, height, width = shape(x)
     swapped = build.transpose(build.reshape(x, [batch, block**2, channels // block**2, height, width]), [0, 2, 1, 3, 4])
     return build("DepthToSpace", build.reshape(swapped, shape(x)), blocksize=block, mode="CRD")
@@ -134,16 +123,16 @@ def depth_to_space(node: ir.Node, build: Builder) -> ir.Value | None:
 def triangle(node: ir.Node, build: Builder) -> ir.Value | None:
     if not has_constants(node):
         return None
-    x, keep = operand(node, 0), np.triu if attribute(node, "upper", 1) else np.tril
+    x, keep = source(node), np.triu if attribute(node, "upper", 1) else np.tril
     return build("Where", keep(np.ones(shape(x)[-2:], bool), integers(node, 1, [0])[0]), x, np.zeros((), dtype(x)))
 
 
 def one_hot(node: ir.Node, build: Builder) -> ir.Value | None:
-    if (values := constant(operand(node, 2))) is None:
+    if (values := constant(source(node, 2))) is None:
         return None
     dims = shape(node.outputs[0])
     axis = attribute(node, "axis", -1) % len(dims)
-    indices = build.reshape(build.cast(operand(node, 0), np.int64), [*dims[:axis], 1, *dims[axis + 1 :]])
+    indices = build.reshape(build.cast(source(node), np.int64), [*dims[:axis], 1, *dims[axis + 1 :]])
     classes = np.arange(dims[axis]).reshape([-1] + [1] * (len(dims) - axis - 1))
     chosen = build("Or", build("Equal", indices, classes), build("Equal", indices, classes - dims[axis]))
     return build("Where", chosen, np.asarray(values[1]), np.asarray(values[0]))

@@ -9,17 +9,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from stages.targets.coreml.patches.builder import (
-    Builder,
-    attribute,
-    has_constants,
-    integers,
-    is_static,
-    operand,
-    operands,
-    reduced_axes,
-    shape,
-)
+from stages.lib.graph.builder import Builder
+from stages.lib.graph.nodes import attribute, has_constants, integers, is_static, operands, reduced_axes, shape, source
 
 MAX_RANK = 5
 ELEMENTWISE = frozenset({
@@ -42,7 +33,7 @@ def lower_rank(node: ir.Node, build: Builder) -> Sequence[ir.Value] | None:
 
 
 def _lowered(node: ir.Node, build: Builder) -> Sequence[ir.Value] | None:
-    x, op_type = operand(node, 0), node.op_type
+    x, op_type = source(node), node.op_type
     settings = {name: attribute(node, name) for name in node.attributes}
     axis = settings.get("axis", -1 if op_type == "Softmax" else 0)
     if op_type in ELEMENTWISE or op_type == "MatMul":
@@ -53,7 +44,7 @@ def _lowered(node: ir.Node, build: Builder) -> Sequence[ir.Value] | None:
     if op_type in ("Concat", "Softmax"):
         return [build(op_type, *(_around(value, shape(value), axis, build) for value in operands(node)), axis=1)]
     if op_type == "Gather":
-        indices = build.reshape(operand(node, 1), [math.prod(shape(operand(node, 1)))])
+        indices = build.reshape(source(node, 1), [math.prod(shape(source(node, 1)))])
         return [build(op_type, _around(x, shape(x), axis, build), indices, axis=1)]
     if op_type == "Split":
         return build.several(len(node.outputs), op_type, _around(x, shape(x), axis, build), node.inputs[1], axis=1)
@@ -69,7 +60,7 @@ def _around(value: ir.Value, dims: list[int], axis: int, build: Builder) -> ir.V
 
 
 def _axis_by_axis(node: ir.Node, build: Builder) -> ir.Value:
-    x = operand(node, 0)
+    x = source(node)
     dims = shape(x)
     changes: list[tuple[int, list[list[int]]]]
     if node.op_type == "Slice":

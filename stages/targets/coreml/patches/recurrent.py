@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from stages.targets.coreml.patches.builder import Builder, Patch, attribute, constant, operand, optional, shape
+from stages.lib.graph.builder import Builder, Patch
+from stages.lib.graph.nodes import attribute, constant, operand, shape, source
 
 ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"]}
 
@@ -13,8 +14,8 @@ ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"]}
 def recurrent(node: ir.Node, build: Builder) -> Sequence[ir.Value] | None:
     if not _is_plain(node):
         return None
-    length, batch, _ = shape(operand(node, 0))
-    directions, _, width = shape(operand(node, 2))
+    length, batch, _ = shape(source(node))
+    directions, _, width = shape(source(node, 2))
     runs = [_run(node, direction, build) for direction in range(directions)]
     steps = build("Concat", *(states[step][0] for step in range(length) for states, _ in runs), axis=0)
     finals = [build("Concat", *parts, axis=0) for parts in zip(*(last for _, last in runs), strict=True)]
@@ -23,12 +24,12 @@ def recurrent(node: ir.Node, build: Builder) -> Sequence[ir.Value] | None:
 
 
 def _is_plain(node: ir.Node) -> bool:
-    usual = ACTIVATIONS[node.op_type] * shape(operand(node, 1))[0]
-    lengths = constant(optional(node, 4))
+    usual = ACTIVATIONS[node.op_type] * shape(source(node, 1))[0]
+    lengths = constant(operand(node, 4))
     return (
         all(value is None or value.const_value is not None for value in node.inputs[1:5])
-        and (lengths is None or bool((lengths == shape(operand(node, 0))[0]).all()))
-        and optional(node, 7) is None
+        and (lengths is None or bool((lengths == shape(source(node))[0]).all()))
+        and operand(node, 7) is None
         and attribute(node, "activations", usual) == usual
         and not any(attribute(node, name) for name in ("clip", "input_forget", "layout"))
     )
@@ -36,15 +37,15 @@ def _is_plain(node: ir.Node) -> bool:
 
 def _run(node: ir.Node, direction: int, build: Builder) -> tuple[dict[int, list[ir.Value]], list[ir.Value]]:
     """The state after each step, and the last. A state is the hidden values, and then an LSTM's cell."""
-    x, given = operand(node, 0), constant(optional(node, 3))
-    entering, returning = (np.asarray(constant(operand(node, index)))[direction].T for index in (1, 2))
+    x, given = source(node), constant(operand(node, 3))
+    entering, returning = (np.asarray(constant(source(node, index)))[direction].T for index in (1, 2))
     biases = np.zeros((2, returning.shape[1]), np.float32) if given is None else given[direction].reshape(2, -1)
     (length, batch, features), width = shape(x), len(returning)
     entered = build("Add", build("MatMul", build.reshape(x, [length * batch, features]), entering), biases[0])
     cell = (_Lstm if node.op_type == "LSTM" else _Gru)(node, returning, biases[1], build)
     state = [
         build.constant(np.zeros((batch, width), np.float32))
-        if (first := optional(node, index)) is None
+        if (first := operand(node, index)) is None
         else build.reshape(build.slice(first, 0, direction, direction + 1), [batch, width])
         for index in ((5, 6) if node.op_type == "LSTM" else (5,))
     ]

@@ -3,7 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from stages.targets.coreml.patches.builder import Builder, Patch, attribute, operands, shape
+from stages.lib.graph.builder import Builder, Patch
+from stages.lib.graph.nodes import attribute, operands, shape
 
 
 def roi_align(node: ir.Node, build: Builder) -> ir.Value | None:

@@ -7,18 +7,9 @@ an op for, that op is used. Any other becomes a gather or a matrix product, whic
 import numpy as np
 import onnx_ir as ir
 
+from stages.lib.graph.builder import Builder, Patch
+from stages.lib.graph.nodes import attribute, constant, has_constants, integers, operand, shape, source
 from stages.targets.coreml.one_node import run_node
-from stages.targets.coreml.patches.builder import (
-    Builder,
-    Patch,
-    attribute,
-    constant,
-    has_constants,
-    integers,
-    operand,
-    optional,
-    shape,
-)
 from stages.targets.coreml.sampling import linear_weights, repeat_weights
 
 # ONNX Runtime works out positions in float32.
@@ -29,7 +20,7 @@ def resize(node: ir.Node, build: Builder) -> ir.Value | None:
     crops = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
     if node.meta.get("native") or crops or not has_constants(node):
         return None
-    x, dims = operand(node, 0), shape(node.outputs[0])
+    x, dims = source(node), shape(node.outputs[0])
     maps = _maps(node)
     if maps and len(dims) == 4 and min(maps) >= 2 and (native := _native(maps, x, dims, build)) is not None:
         return native
@@ -45,15 +36,15 @@ def resize(node: ir.Node, build: Builder) -> ir.Value | None:
 
 def _maps(node: ir.Node) -> dict[int, np.ndarray]:
     """For each axis that changes, the weight of each input position (column) in each output position (row)."""
-    source = shape(operand(node, 0))
-    axes = [axis % len(source) for axis in attribute(node, "axes", range(len(source)))]
-    sizes, scales = integers(node, 3), constant(optional(node, 2))
+    sides = shape(source(node))
+    axes = [axis % len(sides) for axis in attribute(node, "axes", range(len(sides)))]
+    sizes, scales = integers(node, 3), constant(operand(node, 2))
     settings = {name: attribute(node, name) for name in node.attributes if name != "axes"}
     policy = settings.get("keep_aspect_ratio_policy", "stretch") if sizes else "stretch"
     maps = {}
     request: list[np.ndarray | None]
     for index, axis in enumerate(axes):
-        length = source[axis]
+        length = sides[axis]
         impulses = np.eye(length, dtype=np.float32).reshape(length, 1, length, 1)
         if not sizes:
             assert scales is not None
@@ -68,7 +59,7 @@ def _maps(node: ir.Node) -> dict[int, np.ndarray]:
             # One axis sets the scale of all, so the probe has that axis too.
             choose = min if policy == "not_larger" else max
             size, ruler = choose(
-                zip(sizes, (source[each] for each in axes), strict=True), key=lambda pair: pair[0] / pair[1]
+                zip(sizes, (sides[each] for each in axes), strict=True), key=lambda pair: pair[0] / pair[1]
             )
             impulses = np.repeat(impulses, ruler, axis=3)
             request, settings = [None, np.array([sizes[index], size])], {**settings, "axes": [2, 3]}
@@ -87,7 +78,7 @@ def _native(maps: dict[int, np.ndarray], x: ir.Value, dims: list[int], build: Bu
         ("linear", name, {axis: linear_weights(*pair, name == "align_corners") for axis, pair in lengths.items()})
         for name in ("half_pixel", "align_corners")
     ]
-    if all(result % source == 0 for source, result in lengths.values()):
+    if all(result % length == 0 for length, result in lengths.values()):
         forms.insert(0, ("nearest", "asymmetric", {axis: repeat_weights(*pair) for axis, pair in lengths.items()}))
     for mode, coordinates, expected in forms:
         if all(np.allclose(maps[axis], expected[axis], rtol=0, atol=SAME_WEIGHT) for axis in maps):

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from stages.targets.coreml.patches.builder import Builder, Patch, attribute, constant, operands, shape
+from stages.lib.graph.builder import Builder, Patch
+from stages.lib.graph.nodes import attribute, constant, operands, shape
 
 
 def scatter(node: ir.Node, build: Builder) -> ir.Value | None:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from stages.targets.coreml.patches.builder import Builder, Patch, attribute, operand, optional, set_attributes, shape
+from stages.lib.graph.builder import Builder, Patch
+from stages.lib.graph.editing import set_attributes
+from stages.lib.graph.nodes import attribute, operand, shape, source
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,10 @@ class Window:
 
     @classmethod
     def of(cls, node: ir.Node) -> "Window":
-        source, result = (np.array(shape(value)[2:]) for value in (operand(node, 0), node.outputs[0]))
-        kernel = np.array(attribute(node, "kernel_shape") or shape(operand(node, 1))[2:])
-        strides, dilations = (np.array(attribute(node, name, [1] * len(source))) for name in ("strides", "dilations"))
-        return cls(source, result, kernel, strides, (kernel - 1) * dilations + 1)
+        size, result = (np.array(shape(value)[2:]) for value in (source(node), node.outputs[0]))
+        kernel = np.array(attribute(node, "kernel_shape") or shape(source(node, 1))[2:])
+        strides, dilations = (np.array(attribute(node, name, [1] * len(size))) for name in ("strides", "dilations"))
+        return cls(size, result, kernel, strides, (kernel - 1) * dilations + 1)
 
     @property
     def overhang(self) -> np.ndarray:
@@ -57,7 +59,7 @@ def conv_transpose(node: ir.Node, build: Builder) -> ir.Value | None:
         set_attributes(node, auto_pad=None, output_shape=None, output_padding=None, pads=before.tolist() * 2)
         return None
     kept = {name: attribute(node, name) for name in ("strides", "dilations", "group") if name in node.attributes}
-    bias, grows = optional(node, 2), (after < 0).any()
+    bias, grows = operand(node, 2), (after < 0).any()
     result = build("ConvTranspose", *node.inputs[: 2 if grows else 3], **kept)
     result = build("Pad", result, [0, 0, *(-before).tolist(), 0, 0, *(-after).tolist()])
     if grows and bias is not None:
@@ -82,7 +84,7 @@ def pool(node: ir.Node, build: Builder) -> ir.Value | None:
         return None
     # A window that holds padding also holds the edge, so repeating the edge changes no maximum.
     mode = "edge" if node.op_type == "MaxPool" else "constant"
-    padded = build("Pad", operand(node, 0), [0, 0, *before.tolist(), 0, 0, *needed.tolist()], mode=mode)
+    padded = build("Pad", source(node), [0, 0, *before.tolist(), 0, 0, *needed.tolist()], mode=mode)
     result = build(node.op_type, padded, kernel_shape=window.kernel.tolist(), strides=window.strides.tolist())
     if node.op_type == "MaxPool":
         return result
@@ -97,7 +99,7 @@ def pool(node: ir.Node, build: Builder) -> ir.Value | None:
 
 def _dilated_maximum(node: ir.Node, window: Window, before: np.ndarray, build: Builder) -> ir.Value:
     """Along each axis in turn, the largest of what each tap sees. A tap in the padding repeats one that is not."""
-    x = operand(node, 0)
+    x = source(node)
     for axis, dilation in enumerate(attribute(node, "dilations")):
         starts = np.arange(window.result[axis]) * window.strides[axis] - before[axis]
         taps = starts + dilation * np.arange(window.kernel[axis])[:, None]
@@ -108,7 +110,7 @@ def _dilated_maximum(node: ir.Node, window: Window, before: np.ndarray, build: B
 
 
 def global_pool(node: ir.Node, build: Builder) -> ir.Value:
-    x = operand(node, 0)
+    x = source(node)
     return build.reduce("ReduceMax" if node.op_type == "GlobalMaxPool" else "ReduceMean", x, range(2, len(shape(x))))
 
 

@@ -1,4 +1,4 @@
-"""What a patch reads a node with, and writes its replacement with."""
+"""Writes a run of new nodes through an `Editor`, in a graph whose shapes are all known."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,92 +7,29 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from stages.lib.graph.editing import Editor
+from stages.lib.graph.nodes import constant, dtype, is_static, operands, shape, source
+
 Operand = ir.Value | np.ndarray | Sequence[int] | float | None
 Patch = Callable[[ir.Node, "Builder"], ir.Value | Sequence[ir.Value] | None]
-"""Returns what stands for the node's outputs, or None to keep the node, perhaps with other attributes."""
+"""Returns the values that replace the node's outputs, or None to keep the node, perhaps with other attributes."""
 
 # Shape inference reads only shapes, axes and the like, so weights need not be serialised for it.
 SMALL = 64
 
 
-def is_static(value: ir.Value) -> bool:
-    return value.shape is not None and value.dtype is not None and value.shape.is_static()
-
-
-def shape(value: ir.Value) -> list[int]:
-    assert value.shape is not None
-    return list(value.shape.numpy())
-
-
-def dtype(value: ir.Value) -> np.dtype:
-    assert value.dtype is not None
-    return value.dtype.numpy()
-
-
-def operand(node: ir.Node, index: int) -> ir.Value:
-    value = node.inputs[index]
-    assert value is not None
-    return value
-
-
-def optional(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
-
-
-def operands(node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.inputs if value is not None]
-
-
-def constant(value: ir.Value | None) -> np.ndarray | None:
-    return None if value is None or value.const_value is None else value.const_value.numpy()
-
-
-def integers(node: ir.Node, index: int, default: Sequence[int] = ()) -> list[int]:
-    """An input that is known to be constant, or the default where it is absent."""
-    values = constant(optional(node, index))
-    return list(default) if values is None else [int(item) for item in values.reshape(-1)]
-
-
-def has_constants(node: ir.Node, start: int = 1) -> bool:
-    """Whether every input from `start` on is constant or absent."""
-    return all(value is None or value.const_value is not None for value in node.inputs[start:])
-
-
-def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    value = node.attributes[name].value if name in node.attributes else default
-    return list(value) if isinstance(value, tuple) else value
-
-
-def set_attributes(node: ir.Node, **values: Any) -> None:
-    """None removes one."""
-    for name, value in values.items():
-        if value is None:
-            node.attributes.pop(name, None)
-        else:
-            node.attributes[name] = ir.convenience.convert_attribute(name, value)
-
-
-def reduced_axes(node: ir.Node) -> list[int]:
-    """The axes of a Reduce op, in any version. Empty only if the op is to reduce nothing."""
-    rank = len(shape(operand(node, 0)))
-    axes = attribute(node, "axes") or integers(node, 1)
-    if not axes and not attribute(node, "noop_with_empty_axes", 0):
-        return list(range(rank))
-    return sorted({axis % rank for axis in axes})
-
-
-def source_of(node: ir.Node) -> str:
+def origin_of(node: ir.Node) -> str:
     """The name of the user's node that this one stands for."""
-    return str(node.meta.get("source", node.name))
+    return str(node.meta.get("origin", node.name))
 
 
 class Builder:
-    """Adds nodes, each with its shape and type, before `anchor` or else at the end of the graph."""
+    """Adds nodes, inferring the shape and type of each, before `anchor` or else at the end of the graph."""
 
-    def __init__(self, graph: ir.Graph, anchor: ir.Node | None = None, label: str = "") -> None:
-        self.graph, self.anchor = graph, anchor
-        self.label = label or (source_of(anchor) if anchor is not None else "")
-        self.opset = graph.opset_imports[""]
+    def __init__(self, editor: Editor, anchor: ir.Node | None = None, label: str = "") -> None:
+        self.editor, self.anchor = editor, anchor
+        self.label = label or (origin_of(anchor) if anchor is not None else "")
+        self.opset = editor.opset
         self.added: list[ir.Node] = []
 
     def __call__(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
@@ -101,14 +38,11 @@ class Builder:
     def several(self, count: int, op_type: str, *inputs: Operand, **attributes: Any) -> Sequence[ir.Value]:
         values = [item if item is None or isinstance(item, ir.Value) else self.constant(item) for item in inputs]
         node = ir.node(op_type, values, attributes, num_outputs=count, name=self._name())
-        node.meta["source"] = self.label
+        node.meta["origin"] = self.label
         for output in node.outputs:
             output.name = self._name()
         self._infer(node)
-        if self.anchor is None:
-            self.graph.append(node)
-        else:
-            self.graph.insert_before(self.anchor, node)
+        self.editor.insert(self.anchor, node)
         self.added.append(node)
         return node.outputs
 
@@ -116,15 +50,11 @@ class Builder:
         """A list is of int64, as shapes and axes are, and a Python number is a float32."""
         if not isinstance(content, np.ndarray):
             content = np.array(content, np.int64 if isinstance(content, Sequence) else np.float32)
-        tensor = ir.tensor(np.asarray(content, order="C"), name=self._name())
-        value = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), const_value=tensor)
-        value.shape = ir.Shape(content.shape)
-        self.graph.register_initializer(value)
-        return value
+        return self.editor.store(content, f"{self.label}/edgekiln")
 
     def reshape(self, value: ir.Value, dims: Sequence[int]) -> ir.Value:
-        while (producer := value.producer()) and producer.op_type == "Reshape" and is_static(operand(producer, 0)):
-            value = operand(producer, 0)
+        while (producer := value.producer()) and producer.op_type == "Reshape" and is_static(source(producer)):
+            value = source(producer)
         if shape(value) == list(dims):
             return value
         content = constant(value)
@@ -155,8 +85,7 @@ class Builder:
         return self.constant(content.astype(to))
 
     def _name(self) -> str:
-        count = self.graph.meta["added"] = self.graph.meta.get("added", 0) + 1
-        return f"{self.label}/edgekiln_{count}"
+        return self.editor.fresh(f"{self.label}/edgekiln")
 
     def _infer(self, node: ir.Node) -> None:
         types, data = {}, {}

@@ -1,0 +1,126 @@
+"""Reading a node or a tensor: its inputs, attributes, constants, shape and readers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+
+def constant(value: ir.Value | None) -> np.ndarray | None:
+    """The values of an initializer or of a Constant node's result."""
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def operand(node: ir.Node, index: int) -> ir.Value | None:
+    """An input that may be absent."""
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def source(node: ir.Node, index: int = 0) -> ir.Value:
+    """An input that the operator requires."""
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """The inputs that are present."""
+    return [value for value in node.inputs if value is not None]
+
+
+def producer(value: ir.Value) -> ir.Node:
+    node = value.producer()
+    assert node is not None
+    return node
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    found = node.attributes.get(name)
+    if found is None:
+        return default
+    return list(found.value) if isinstance(found.value, tuple) else found.value
+
+
+def attributes(node: ir.Node) -> dict[str, Any]:
+    return dict(node.attributes)
+
+
+def scalar(value: ir.Value | None) -> float | None:
+    array = constant(value)
+    return float(array.item()) if array is not None and array.size == 1 else None
+
+
+def integers(node: ir.Node, index: int, default: Sequence[int] = ()) -> list[int]:
+    """An input that is known to be constant, or the default where it is absent."""
+    values = constant(operand(node, index))
+    return list(default) if values is None else [int(item) for item in values.reshape(-1)]
+
+
+def has_constants(node: ir.Node, start: int = 1) -> bool:
+    """Whether every input from `start` on is constant or absent."""
+    return all(value is None or ir.convenience.get_const_tensor(value) is not None for value in node.inputs[start:])
+
+
+def reduced_axes(node: ir.Node) -> list[int]:
+    """The axes of a Reduce operator, in any version. Empty only if it is to reduce nothing."""
+    rank = len(shape(source(node)))
+    axes = attribute(node, "axes") or integers(node, 1)
+    if not axes and not attribute(node, "noop_with_empty_axes", 0):
+        return list(range(rank))
+    return sorted({axis % rank for axis in axes})
+
+
+def kind(node: ir.Node | None) -> str:
+    """The operator, or '' for one outside the standard."""
+    return node.op_type if node is not None and node.domain in ("", "ai.onnx") else ""
+
+
+def dims(value: ir.Value | None) -> tuple[int, ...] | None:
+    """The shape, if all of it is known."""
+    if value is None or value.shape is None or not value.shape.is_static():
+        return None
+    return value.shape.numpy()
+
+
+def is_static(value: ir.Value) -> bool:
+    """Whether its type and all of its shape are known."""
+    return value.dtype is not None and dims(value) is not None
+
+
+def shape(value: ir.Value) -> list[int]:
+    """The shape of a tensor that is known to be static."""
+    assert value.shape is not None
+    return list(value.shape.numpy())
+
+
+def dtype(value: ir.Value) -> np.dtype:
+    assert value.dtype is not None
+    return value.dtype.numpy()
+
+
+def is_activation(value: ir.Value | None) -> bool:
+    return value is not None and value.dtype == ir.DataType.FLOAT and ir.convenience.get_const_tensor(value) is None
+
+
+def float_inputs(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None and is_activation(value)]
+
+
+def escapes(value: ir.Value) -> bool:
+    """Whether the caller, or the body of an If or Loop, reads it."""
+    return value.is_graph_output() or any(node.graph is not value.graph for node in value.consumers())
+
+
+def sole_reader(value: ir.Value) -> ir.Node | None:
+    uses = list(value.uses())
+    return uses[0].node if len(uses) == 1 and not escapes(value) else None
+
+
+def split_constant(node: ir.Node) -> tuple[ir.Value, np.ndarray] | None:
+    """The activation and the constant of a two-input operator, in either order."""
+    for first, second in ((0, 1), (1, 0)):
+        if is_activation(operand(node, first)) and (array := constant(operand(node, second))) is not None:
+            return source(node, first), array
+    return None
