@@ -11,12 +11,11 @@ from stages.lib.graph.editing import Editor
 from stages.lib.graph.nodes import is_activation, kind
 from stages.lib.graph.statistics import Statistics
 from stages.lib.graph.walk import name_of
-from stages.lib.int8.auto.draft import Draft
+from stages.lib.int8.auto import default
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.explain import explain, integer_nodes
 from stages.lib.int8.finish import shield_float_layers
 from stages.lib.int8.layer_errors import layer_errors
-from stages.lib.int8.reach import describe, reach
 from stages.lib.int8.recipe import Recipe
 from stages.lib.int8.response import range_of
 from stages.lib.int8.rewrites.fold import fold
@@ -37,39 +36,34 @@ class Result:
 
 def build(model: ir.Model, recipe: Recipe, calibration: Calibration) -> Result:
     """`model` is rewritten in place."""
+    if recipe.mode == "static" and recipe.automatic:
+        result = default.quantize(model, recipe, calibration)
+        return _summarised(result.model, result.explanation, calibrated=True)
     fold(Editor(model, recipe.kept))
     reasons = recipe.exclusions(model)
     if recipe.mode == "fp16":
         return _half(model, recipe, calibration, reasons)
     errors: dict[str, float] = {}
-    tuning: dict[str, Any] = {}
     if recipe.mode == "dynamic":
         if any(kind(node) == "Conv" and node.name not in reasons for node in model.graph.all_nodes()):
             warn(_DYNAMIC_CONV + (_SIGNED_CONV if recipe.weights == "int8" else ""))
         quantized = stock.quantize_dynamic(model, recipe, reasons)
-    elif recipe.automatic:
-        draft = Draft(model, recipe, calibration)
-        kept = []
-        if recipe.reach:
-            reached = reach(draft, recipe.reach, calibration)
-            kept, tuning = reached.kept, {"reach": {"metrics": reached.metrics, "samples": reached.samples}}
-        reasons = draft.reasons | dict.fromkeys(kept, f"needed to reach {describe(recipe.reach or {})}")
-        quantized = draft.write(kept)
-        errors = layer_errors(model, draft.write(kept, simulation=True), calibration)
     else:
         qdq, quantized = _listed(model, recipe, calibration, reasons)
         errors = layer_errors(model, qdq, calibration)
+    explanation = explain(model, integer_nodes(quantized), reasons, errors)
+    return _summarised(quantized, explanation, calibrated=recipe.mode == "static")
 
-    integer = integer_nodes(quantized)
-    explanation = explain(model, integer, reasons, errors) | tuning
+
+def _summarised(quantized: ir.Model, explanation: dict[str, Any], calibrated: bool) -> Result:
     rows = explanation["layers"]
     count = sum(row["precision"] == "int8" for row in rows)
-    if not count and (rows or not integer):
+    if not count and (rows or not integer_nodes(quantized)):
         raise _nothing_quantized(rows)
     if nested := [row["node"] for row in rows if row["reason"] == "inside If or Loop"]:
         warn(f"layers inside If or Loop stay float: {listing(nested)}. `mode: dynamic` reaches them.")
     summary = f"{count} of {len(rows)} layers in integers, {explanation['integer_share']:.0%} of the arithmetic"
-    return Result(quantized, explanation, summary, calibrated=recipe.mode == "static")
+    return Result(quantized, explanation, summary, calibrated)
 
 
 def _listed(

@@ -18,6 +18,7 @@ from stages.lib.int8.auto.lowering import lower
 from stages.lib.int8.auto.patches import sample_patches
 from stages.lib.int8.auto.placement import place
 from stages.lib.int8.auto.rounding import round_weights
+from stages.lib.int8.auto.runtimes import Runtime
 from stages.lib.int8.auto.writer import write_qdq
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.finish import shield_float_layers, store_in_half, strip
@@ -30,9 +31,9 @@ from stages.lib.int8.rewrites import activations, equalize, layout, operators
 class Draft:
     """The rewritten float graph with its ranges and rounded weights. `write` may keep any further nodes in float."""
 
-    def __init__(self, model: ir.Model, recipe: Recipe, calibration: Calibration) -> None:
-        self.model, self.recipe = model, recipe
-        self.reasons = _rewrite(model, recipe, calibration)
+    def __init__(self, model: ir.Model, recipe: Recipe, calibration: Calibration, runtime: Runtime) -> None:
+        self.model, self.recipe, self.runtime = model, recipe, runtime
+        self.reasons = _rewrite(model, recipe, calibration, runtime)
         self._chosen = set(self.reasons) - set(recipe.exclusions(model))
         graph = model.graph
         integer = place(graph, self.reasons)
@@ -65,7 +66,7 @@ class Draft:
         grids = choose_grids(self.model.graph, integer, self._range_of)
         weights = {node: rounded for node, rounded in self._weights.items() if node.name not in kept}
         editor = write_qdq(self.model, integer, grids, weights, self.recipe)
-        if not simulation:
+        if self.runtime.is_onnx_runtime and not simulation:
             store_in_half(editor, self._chosen)
             shield_float_layers(editor)
             lower(editor, {name_of(node) for node in integer}, self.recipe)
@@ -73,7 +74,7 @@ class Draft:
         return editor.model
 
 
-def _rewrite(model: ir.Model, recipe: Recipe, calibration: Calibration) -> dict[str, str]:
+def _rewrite(model: ir.Model, recipe: Recipe, calibration: Calibration, runtime: Runtime) -> dict[str, str]:
     reasons = recipe.exclusions(model)
     editor, graph = Editor(model, reasons), model.graph
     activations.fold_affine_after_relu(editor)
@@ -82,7 +83,8 @@ def _rewrite(model: ir.Model, recipe: Recipe, calibration: Calibration) -> dict[
     operators.means_to_pools(editor)
     operators.shuffles_to_gathers(editor)
     operators.batch_norms_to_convs(editor)
-    reasons = floats.small_layers(graph) | reasons
+    if not runtime.integer_only:
+        reasons = floats.small_layers(graph) | reasons
     editor.frozen.update(name for name, reason in reasons.items() if reason == floats.SMALL)
     operators.matmuls_to_gemms(editor)
     editor.tidy()
@@ -93,16 +95,18 @@ def _rewrite(model: ir.Model, recipe: Recipe, calibration: Calibration) -> dict[
     channels = measure_channels(model, watched, calibration)
     equalize.equalize(editor, channels)
     equalize.smooth(editor, channels)
-    if not recipe.reach:
+    if not (recipe.reach or runtime.integer_only):
         reasons = floats.uneven_layers(graph, channels) | reasons
     editor.frozen.update(reasons)
-    layout.pointwise_convs_to_gemms(editor, floats.last_convs(graph))
-    if not recipe.reach:
+    if runtime.is_onnx_runtime:
+        layout.pointwise_convs_to_gemms(editor, floats.last_convs(graph))
+    if not (recipe.reach or runtime.integer_only):
         reasons = floats.output_layers(graph) | reasons
     editor.frozen.update(reasons)
     activations.prelus_to_max(editor)
     operators.pools_to_convs(editor)
-    layout.fold_stems(editor)
-    layout.resizes_to_gathers(editor, place(graph, reasons))
+    if runtime.is_onnx_runtime:
+        layout.fold_stems(editor)
+        layout.resizes_to_gathers(editor, place(graph, reasons))
     editor.tidy()
     return reasons

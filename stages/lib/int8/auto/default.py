@@ -1,0 +1,36 @@
+"""The default INT8 recipe, from a float graph to a QDQ graph and the content of layers.json."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from stages.lib.graph.editing import Editor
+from stages.lib.int8.auto.draft import Draft
+from stages.lib.int8.auto.runtimes import ONNX_RUNTIME, Runtime
+from stages.lib.int8.calibration import Calibration
+from stages.lib.int8.explain import explain, integer_nodes
+from stages.lib.int8.layer_errors import layer_errors
+from stages.lib.int8.reach import describe, reach
+from stages.lib.int8.recipe import Recipe
+from stages.lib.int8.rewrites.fold import fold
+
+
+@dataclass(frozen=True)
+class Quantized:
+    model: ir.Model
+    explanation: dict[str, Any]
+
+
+def quantize(model: ir.Model, recipe: Recipe, calibration: Calibration, runtime: Runtime = ONNX_RUNTIME) -> Quantized:
+    """`model` is rewritten in place, and stays a float graph that gives the same outputs."""
+    fold(Editor(model, recipe.kept))
+    draft = Draft(model, recipe, calibration, runtime)
+    kept, tuning = [], {}
+    if recipe.reach:
+        reached = reach(draft, recipe.reach, calibration)
+        kept, tuning = reached.kept, {"reach": {"metrics": reached.metrics, "samples": reached.samples}}
+    reasons = draft.reasons | dict.fromkeys(kept, f"needed to reach {describe(recipe.reach or {})}")
+    quantized = draft.write(kept)
+    errors = layer_errors(model, draft.write(kept, simulation=True), calibration)
+    return Quantized(quantized, explain(model, integer_nodes(quantized), reasons, errors) | tuning)
