@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from stages.lib.graph.editing import Editor
-from stages.lib.int8.auto.draft import Draft
+from stages.lib.int8.auto.draft import Draft, Plan
 from stages.lib.int8.auto.runtimes import ONNX_RUNTIME, Runtime
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.explain import explain, integer_nodes
@@ -19,7 +19,13 @@ from stages.lib.int8.rewrites.fold import fold
 @dataclass(frozen=True)
 class Quantized:
     model: ir.Model
+    """In QDQ form."""
     explanation: dict[str, Any]
+    float_model: ir.Model
+    """The rewritten float graph, whose nodes and tensors `plan` refers to."""
+    plan: Plan
+    reasons: dict[str, str]
+    """Why nodes were kept in float, by name."""
 
 
 def quantize(model: ir.Model, recipe: Recipe, calibration: Calibration, runtime: Runtime = ONNX_RUNTIME) -> Quantized:
@@ -33,4 +39,6 @@ def quantize(model: ir.Model, recipe: Recipe, calibration: Calibration, runtime:
     reasons = draft.reasons | dict.fromkeys(kept, f"needed to reach {describe(recipe.reach or {})}")
     quantized = draft.write(kept)
     errors = layer_errors(model, draft.write(kept, simulation=True), calibration)
-    return Quantized(quantized, explain(model, integer_nodes(quantized), reasons, errors) | tuning)
+    return Quantized(
+        quantized, explain(model, integer_nodes(quantized), reasons, errors) | tuning, model, draft.plan(kept), reasons
+    )

@@ -1,6 +1,7 @@
 """The default recipe, up to the point where only the choice of float nodes is still open."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from functools import cache
 
 import onnx_ir as ir
@@ -13,11 +14,11 @@ from stages.lib.graph.statistics import Statistics
 from stages.lib.graph.walk import name_of
 from stages.lib.int8.auto import floats
 from stages.lib.int8.auto.channels import measure_channels
-from stages.lib.int8.auto.grids import choose_grids, rounded_tensors
+from stages.lib.int8.auto.grids import Grid, choose_grids, rounded_tensors
 from stages.lib.int8.auto.lowering import lower
 from stages.lib.int8.auto.patches import sample_patches
 from stages.lib.int8.auto.placement import place
-from stages.lib.int8.auto.rounding import round_weights
+from stages.lib.int8.auto.rounding import Rounded, round_weights
 from stages.lib.int8.auto.runtimes import Runtime
 from stages.lib.int8.auto.writer import write_qdq
 from stages.lib.int8.calibration import Calibration
@@ -26,6 +27,16 @@ from stages.lib.int8.ranges import Range
 from stages.lib.int8.recipe import Recipe
 from stages.lib.int8.response import activated, range_of
 from stages.lib.int8.rewrites import activations, equalize, layout, operators
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How each node and tensor of the rewritten float graph is quantized."""
+
+    integer: set[ir.Node]
+    grids: dict[ir.Value, Grid]
+    weights: dict[ir.Node, Rounded]
+    """A layer that is here but not in `integer` runs in float, with its weights stored in 8 bits."""
 
 
 class Draft:
@@ -46,7 +57,10 @@ class Draft:
         weighted = [node for node in layers.layers(graph) if node in integer or node in compact]
         patches = sample_patches(model, weighted, grids, calibration)
         rounded = ordered_map(
-            lambda node: round_weights(node, patches.pop(node), grids[source(node)], recipe, node in integer), weighted
+            lambda node: round_weights(
+                node, patches.pop(node), grids[source(node)], recipe, runtime.can_saturate and node in integer
+            ),
+            weighted,
         )
         self._weights = dict(zip(weighted, rounded, strict=True))
 
@@ -60,16 +74,19 @@ class Draft:
     def integer_nodes(self, kept: Collection[str] = ()) -> set[ir.Node]:
         return place(self.model.graph, {*self.reasons, *kept})
 
-    def write(self, kept: Collection[str] = (), simulation: bool = False) -> ir.Model:
-        """A simulation is all QDQ, so that with no optimization it runs on float kernels alone."""
+    def plan(self, kept: Collection[str] = ()) -> Plan:
         integer = self.integer_nodes(kept)
         grids = choose_grids(self.model.graph, integer, self._range_of)
-        weights = {node: rounded for node, rounded in self._weights.items() if node.name not in kept}
-        editor = write_qdq(self.model, integer, grids, weights, self.recipe)
+        return Plan(integer, grids, {node: rounded for node, rounded in self._weights.items() if node.name not in kept})
+
+    def write(self, kept: Collection[str] = (), simulation: bool = False) -> ir.Model:
+        """A simulation is all QDQ, so that with no optimization it runs on float kernels alone."""
+        plan = self.plan(kept)
+        editor = write_qdq(self.model, plan.integer, plan.grids, plan.weights, self.recipe)
         if self.runtime.is_onnx_runtime and not simulation:
             store_in_half(editor, self._chosen)
             shield_float_layers(editor)
-            lower(editor, {name_of(node) for node in integer}, self.recipe)
+            lower(editor, {name_of(node) for node in plan.integer}, self.recipe)
         strip(editor)
         return editor.model
 
@@ -81,7 +98,8 @@ def _rewrite(model: ir.Model, recipe: Recipe, calibration: Calibration, runtime:
     activations.expose_hard_sigmoids(editor)
     activations.flip_steep_prelus(editor)
     operators.means_to_pools(editor)
-    operators.shuffles_to_gathers(editor)
+    if runtime.is_onnx_runtime:
+        operators.shuffles_to_gathers(editor)
     operators.batch_norms_to_convs(editor)
     if not runtime.integer_only:
         reasons = floats.small_layers(graph) | reasons
@@ -94,11 +112,12 @@ def _rewrite(model: ir.Model, recipe: Recipe, calibration: Calibration, runtime:
     watched += [source(node) for node in editor.nodes("PRelu")]
     channels = measure_channels(model, watched, calibration)
     equalize.equalize(editor, channels)
-    equalize.smooth(editor, channels)
+    if not runtime.integer_only:
+        equalize.smooth(editor, channels)
     if not (recipe.reach or runtime.integer_only):
         reasons = floats.uneven_layers(graph, channels) | reasons
     editor.frozen.update(reasons)
-    if runtime.is_onnx_runtime:
+    if runtime.has_float_gemm_results and not runtime.integer_only:
         layout.pointwise_convs_to_gemms(editor, floats.last_convs(graph))
     if not (recipe.reach or runtime.integer_only):
         reasons = floats.output_layers(graph) | reasons

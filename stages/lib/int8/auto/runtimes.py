@@ -9,6 +9,10 @@ class Runtime:
     """Whether to apply the rewrites that only suit ONNX Runtime's kernels. Without them the result is plain QDQ."""
     integer_only: bool = False
     """Whether every layer that has an integer form must take it. Repairs then only rescale."""
+    has_float_gemm_results: bool = True
+    """Whether an integer Gemm can give floats, so that a last 1x1 Conv is better written as one."""
+    can_saturate: bool = True
+    """Whether its x86 kernels add pairs of products in 16 bits, so that pairs of weights must be limited."""
 
 
 ONNX_RUNTIME = Runtime()
