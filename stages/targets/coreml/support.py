@@ -1,17 +1,15 @@
 """What each route can convert, once the patches have run, and what to do about the rest."""
 
 from collections import defaultdict
-from collections.abc import Collection
 
 import onnx_ir as ir
 
 from stages.lib.core.errors import UserError, listing
-from stages.lib.graph.boundary import network_nodes
 from stages.lib.graph.builder import origin_of
+from stages.lib.graph.cut_advice import cut_advice
+from stages.lib.graph.decompose.ranks import ELEMENTWISE, MAX_RANK, REDUCTIONS, has_too_many_axes
 from stages.lib.graph.nodes import attribute, dtype, has_constants, is_static, operands, shape
-from stages.lib.graph.walk import activations, ancestors, descendants, name_of
 from stages.targets.coreml.patches import PATCHES
-from stages.targets.coreml.patches.ranks import ELEMENTWISE, MAX_RANK, REDUCTIONS, has_too_many_axes
 
 # Every input but the first must be a constant.
 WITH_CONSTANTS = REDUCTIONS | {
@@ -43,7 +41,7 @@ def check_support(adapted: ir.Graph, source: ir.Graph, toolchain: str) -> None:
         [] if any(obstacle(node, other) for node in adapted) else [f"`toolchain: {other}` converts all of these."]
     )
     blocked = {originals[origin_of(node)] for node in problems if origin_of(node) in originals}
-    remedies.append(_cut_advice(source, blocked))
+    remedies.append(cut_advice(source, blocked, "the package"))
     raise UserError("\n".join([f"`toolchain: {toolchain}` cannot convert these nodes:", *lines, *remedies]))
 
 
@@ -90,29 +88,3 @@ def _unsupported_form(node: ir.Node) -> str | None:
         case "MaxPool" | "Conv" if dtype(x).kind != "f":
             return "on integers"
     return None
-
-
-def _cut_advice(graph: ir.Graph, blocked: Collection[ir.Node]) -> str:
-    if not blocked:
-        return "Cut where the tensors have fewer axes."
-    ships = "ships beside the package as {}.onnx, for the app to run or to reimplement."
-    network = network_nodes(graph)
-    after = {*blocked, *descendants(graph, (value for node in blocked for value in node.outputs))}
-    if network.isdisjoint(after):
-        return f"`cut: {{outputs: auto}}` leaves them all out. What follows the cut {ships.format('tail')}"
-    before = ancestors(value for node in blocked for value in node.outputs)
-    # The side that leaves more in the package.
-    side, outside, end = ("outputs", after, "tail") if len(after) <= len(before) else ("inputs", before, "head")
-    if len(outside) == len(graph):
-        return "No cut leaves them out. Export the model without them."
-    if side == "outputs":
-        edge = [*(value for node in graph if node in after for value in activations(node)), *graph.outputs]
-        edge = [value for value in edge if value.producer() is not None and value.producer() not in after]
-    else:
-        edge = [value for node in graph if node not in before for value in activations(node)]
-        edge = [value for value in edge if value.producer() is None or value.producer() in before]
-    names = ", ".join(f'"{name}"' for name in dict.fromkeys(name_of(value) for value in edge))
-    return (
-        f"`cut: {{{side}: [{names}]}}` leaves them out, with {len(outside)} of the {len(graph)} nodes. "
-        f"That part {ships.format(end)}"
-    )

@@ -8,9 +8,9 @@ import numpy as np
 from onnx import TensorProto
 
 from stages.lib.core.errors import UserError, listing
+from stages.lib.graph.one_node import run_node
 from stages.targets.coreml.features import Arrays
 from stages.targets.coreml.mil.kernels import KERNELS, MOVES
-from stages.targets.coreml.one_node import run_node
 from stages.targets.coreml.package import read_program
 from stages.targets.coreml.picks import Picks
 from stages.targets.coreml.tools import Operation, Program, Var, types

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from stages.lib.graph.one_node import run_node
 from stages.targets.coreml.mil import indexing, spatial
-from stages.targets.coreml.one_node import run_node
 
 Array = np.ndarray
 Kernel = Callable[..., Any]

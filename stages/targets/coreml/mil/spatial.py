@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stages.targets.coreml.one_node import run_node
+from stages.lib.graph.one_node import run_node
 from stages.targets.coreml.sampling import linear_weights
 
 Array = np.ndarray

@@ -1,53 +1,19 @@
 """Rewrites an ONNX graph into the forms that both converters, and Core ML, read correctly. Results do not change."""
 
-import onnx_ir as ir
-
-from stages.lib.graph.builder import Builder, Patch
+from stages.lib.graph import decompose
+from stages.lib.graph.builder import Patch
 from stages.lib.graph.editing import Editor
-from stages.lib.graph.nodes import is_static, operands
-from stages.targets.coreml.patches import (
-    arithmetic,
-    composites,
-    einsum,
-    layout,
-    ranks,
-    recurrent,
-    regions,
-    resize,
-    scatter,
-    windows,
-)
+from stages.targets.coreml.patches import arithmetic, composites, layout, resize, windows
 
 PATCHES: dict[str, Patch] = {
+    **decompose.PATCHES,
     **arithmetic.PATCHES,
     **composites.PATCHES,
-    **einsum.PATCHES,
     **layout.PATCHES,
-    **recurrent.PATCHES,
-    **regions.PATCHES,
     **resize.PATCHES,
-    **scatter.PATCHES,
     **windows.PATCHES,
 }
 
 
 def patch(editor: Editor) -> None:
-    """A node that no patch can fix is left as it is, for `support` to report."""
-    editor.tidy()
-    for node in list(editor.graph):
-        _patch_node(editor, node)
-    editor.tidy()
-
-
-def _patch_node(editor: Editor, node: ir.Node) -> None:
-    used = [value for index, value in enumerate(node.outputs) if index == 0 or value.uses() or value.is_graph_output()]
-    if node.domain or not all(is_static(value) for value in (*operands(node), *used)):
-        return
-    for rewrite in filter(None, (PATCHES.get(node.op_type), ranks.lower_rank)):
-        builder = Builder(editor, node)
-        result = rewrite(node, builder)
-        if result is not None:
-            editor.replace_node(node, [result] if isinstance(result, ir.Value) else result)
-            for added in builder.added:
-                _patch_node(editor, added)
-            return
+    decompose.decompose(editor, PATCHES)

@@ -1,4 +1,4 @@
-"""RoiAlign as a GridSample and an average. Core ML's crop_resize samples at other points."""
+"""RoiAlign as a GridSample and an average."""
 
 import numpy as np
 import onnx_ir as ir

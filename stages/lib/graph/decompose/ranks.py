@@ -1,4 +1,4 @@
-"""Core ML's tensors have at most five axes, and windowed or deformable attention uses six.
+"""Mobile runtimes take at most five axes, and windowed or deformable attention uses six.
 
 An op on more axes is done on fewer, between reshapes. The reshapes of neighbouring ops then cancel.
 """

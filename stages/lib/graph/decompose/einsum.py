@@ -1,4 +1,4 @@
-"""Einsum as transposes and matrix products. Core ML's own einsum knows two equations."""
+"""Einsum as transposes and matrix products."""
 
 import math
 from collections.abc import Sequence

@@ -1,0 +1,35 @@
+"""The cut that leaves out the nodes that a target cannot build."""
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from stages.lib.graph.boundary import network_nodes
+from stages.lib.graph.walk import activations, ancestors, descendants, name_of
+
+
+def cut_advice(graph: ir.Graph, blocked: Collection[ir.Node], artifact: str) -> str:
+    """`graph` is the whole model, in which a cut is named."""
+    if not blocked:
+        return "Cut where the tensors have fewer axes."
+    ships = f"ships beside {artifact} as {{}}.onnx, for the app to run or to reimplement."
+    network = network_nodes(graph)
+    after = {*blocked, *descendants(graph, (value for node in blocked for value in node.outputs))}
+    if network.isdisjoint(after):
+        return f"`cut: {{outputs: auto}}` leaves them all out. What follows the cut {ships.format('tail')}"
+    before = ancestors(value for node in blocked for value in node.outputs)
+    # The side that leaves more in the artifact.
+    side, outside, end = ("outputs", after, "tail") if len(after) <= len(before) else ("inputs", before, "head")
+    if len(outside) == len(graph):
+        return "No cut leaves them out. Export the model without them."
+    if side == "outputs":
+        edge = [*(value for node in graph if node in after for value in activations(node)), *graph.outputs]
+        edge = [value for value in edge if value.producer() is not None and value.producer() not in after]
+    else:
+        edge = [value for node in graph if node not in before for value in activations(node)]
+        edge = [value for value in edge if value.producer() is None or value.producer() in before]
+    names = ", ".join(f'"{name}"' for name in dict.fromkeys(name_of(value) for value in edge))
+    return (
+        f"`cut: {{{side}: [{names}]}}` leaves them out, with {len(outside)} of the {len(graph)} nodes. "
+        f"That part {ships.format(end)}"
+    )
