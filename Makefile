@@ -36,6 +36,7 @@ format: $(VENV)/installed
 
 docs: $(VENV)/installed
 	$(BIN)/python -m stages.tools.schema.reference > docs/params.md
+	$(BIN)/python -m stages.tools.schema.dvc_yaml > dvc.yaml
 
 base:
 	@bash .ci/base

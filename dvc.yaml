@@ -1,8 +1,16 @@
-# The same in every edgekiln project: edit params.yaml, not this file.
+# Generated, and the same in every edgekiln project. Edit params.yaml, not this file.
 #
-# `configure` resolves params.yaml into one small job file a stage, so a stage reruns only when its own settings change.
-# A job file also holds the hash of each toolchain that the stage runs in, which is how it depends on docker/.
-# Names stay out of the commands, which a shell runs: `edgekiln run` reads them from DVC_STAGE.
+# `configure` resolves params.yaml into one small job file for each stage, so a stage reruns only when its own settings
+# change. A job file also holds the hashes of the code and the toolchains that the stage runs, which is how it depends
+# on them. Names stay out of the commands, which a shell runs: `edgekiln run` reads them from DVC_STAGE.
+
+# These sections may be left out of params.yaml.
+vars:
+  - coreml: {}
+  - cut: {}
+  - hailo: {}
+  - quantize: {}
+
 stages:
   configure:
     cmd: edgekiln run configure
@@ -16,160 +24,165 @@ stages:
     do:
       cmd: edgekiln run plan
       deps:
-        - stages
         - build/config/plan/${key}.json
         - data
-      outs: ["build/models/${key}/plan"]
+      outs:
+        - build/models/${key}/plan
 
   prepare:
     foreach: ${models}
     do:
       cmd: edgekiln run prepare
       deps:
-        - stages
         - build/config/prepare/${key}.json
         - build/models/${key}/plan/source.json
-      outs: ["build/models/${key}/graph"]
+      outs:
+        - build/models/${key}/graph
 
   calibrate:
     foreach: ${models}
     do:
       cmd: edgekiln run calibrate
       deps:
-        - stages
         - build/config/calibrate/${key}.json
         - build/models/${key}/graph
         - build/models/${key}/plan/calibration.json
-      outs: ["build/models/${key}/statistics"]
-
-  cut:
-    foreach: ${cut}
-    do:
-      cmd: edgekiln run cut
-      deps:
-        - stages
-        - build/config/cut/${key}.json
-        - build/models/${item.model}/graph
-      outs: ["artifacts/${key}", "build/results/${key}"]
-      metrics:
-        - metrics/${key}.json: {cache: false}
-
-  quantize:
-    foreach: ${quantize}
-    do:
-      cmd: edgekiln run quantize
-      deps:
-        - stages
-        - build/config/quantize/${key}.json
-        - build/models/${item.model}/graph
-        - build/models/${item.model}/statistics
-        - build/models/${item.model}/plan/calibration.json
-        - build/models/${item.model}/plan/files/${key}.json
-      outs: ["artifacts/${key}"]
+      outs:
+        - build/models/${key}/statistics
 
   coreml:
     foreach: ${coreml}
     do:
       cmd: edgekiln run coreml
       deps:
-        - stages
         - build/config/coreml/${key}.json
         - build/models/${item.model}/graph
         - build/models/${item.model}/plan/calibration.json
         - build/models/${item.model}/plan/files/${key}.json
-      outs: ["artifacts/${key}", "build/coreml/${key}"]
-
-  hailo-parse:
-    foreach: ${hailo}
-    do:
-      cmd: edgekiln run hailo-parse
-      deps:
-        - stages
-        - build/config/hailo-parse/${key}.json
-        - build/models/${item.model}/graph
-      outs: ["build/hailo/${key}/parse"]
-
-  hailo-optimize:
-    foreach: ${hailo}
-    do:
-      cmd: edgekiln run hailo-optimize
-      deps:
-        - stages
-        - build/config/hailo-optimize/${key}.json
-        - build/hailo/${key}/parse
-        - build/models/${item.model}/graph
-        - build/models/${item.model}/plan/calibration.json
-        - build/models/${item.model}/plan/files/${key}.json
-      outs: ["build/hailo/${key}/optimize"]
-
-  hailo-compile:
-    foreach: ${hailo}
-    do:
-      cmd: edgekiln run hailo-compile
-      deps:
-        - stages
-        - build/config/hailo-compile/${key}.json
-        - build/hailo/${key}/parse
-        - build/hailo/${key}/optimize
-        - build/models/${item.model}/graph
-        - build/models/${item.model}/plan/calibration.json
-      outs: ["artifacts/${key}"]
-
-  evaluate:
-    foreach: ${quantize}
-    do:
-      cmd: edgekiln run evaluate
-      deps:
-        - stages
-        - build/config/evaluate/${key}.json
+      outs:
         - artifacts/${key}
-        - build/models/${item.model}/graph
-        - build/models/${item.model}/plan/holdout.json
-      outs: ["build/results/${key}"]
-      metrics:
-        - metrics/${key}.json: {cache: false}
-      plots: &plots
-        - plots/${key}/outputs.json: {cache: false, template: stages/report/bars.vega.json, x: sqnr_db, y: output}
-        - plots/${key}/classes.json: {cache: false, template: stages/report/bars.vega.json, x: ap, y: class}
+        - build/coreml/${key}
 
   evaluate-coreml:
     foreach: ${coreml}
     do:
       cmd: edgekiln run evaluate-coreml
       deps:
-        - stages
         - build/config/evaluate-coreml/${key}.json
         - artifacts/${key}
         - build/models/${item.model}/graph
         - build/models/${item.model}/plan/holdout.json
-      outs: ["build/results/${key}"]
+      outs:
+        - build/results/${key}
       metrics:
         - metrics/${key}.json: {cache: false}
-      plots: *plots
+      plots:
+        - plots/${key}/outputs.json: {cache: false, template: stages/report/bars.vega.json, x: sqnr_db, y: output}
+        - plots/${key}/classes.json: {cache: false, template: stages/report/bars.vega.json, x: ap, y: class}
+
+  cut:
+    foreach: ${cut}
+    do:
+      cmd: edgekiln run cut
+      deps:
+        - build/config/cut/${key}.json
+        - build/models/${item.model}/graph
+      outs:
+        - artifacts/${key}
+        - build/results/${key}
+      metrics:
+        - metrics/${key}.json: {cache: false}
+
+  hailo-parse:
+    foreach: ${hailo}
+    do:
+      cmd: edgekiln run hailo-parse
+      deps:
+        - build/config/hailo-parse/${key}.json
+        - build/models/${item.model}/graph
+      outs:
+        - build/hailo/${key}/parse
+
+  hailo-optimize:
+    foreach: ${hailo}
+    do:
+      cmd: edgekiln run hailo-optimize
+      deps:
+        - build/config/hailo-optimize/${key}.json
+        - build/hailo/${key}/parse
+        - build/models/${item.model}/graph
+        - build/models/${item.model}/plan/calibration.json
+        - build/models/${item.model}/plan/files/${key}.json
+      outs:
+        - build/hailo/${key}/optimize
+
+  hailo-compile:
+    foreach: ${hailo}
+    do:
+      cmd: edgekiln run hailo-compile
+      deps:
+        - build/config/hailo-compile/${key}.json
+        - build/hailo/${key}/parse
+        - build/hailo/${key}/optimize
+        - build/models/${item.model}/graph
+        - build/models/${item.model}/plan/calibration.json
+      outs:
+        - artifacts/${key}
 
   evaluate-hailo:
     foreach: ${hailo}
     do:
       cmd: edgekiln run evaluate-hailo
       deps:
-        - stages
         - build/config/evaluate-hailo/${key}.json
         - artifacts/${key}
         - build/hailo/${key}/parse
         - build/hailo/${key}/optimize
         - build/models/${item.model}/graph
         - build/models/${item.model}/plan/holdout.json
-      outs: ["build/results/${key}"]
+      outs:
+        - build/results/${key}
       metrics:
         - metrics/${key}.json: {cache: false}
-      plots: *plots
+      plots:
+        - plots/${key}/outputs.json: {cache: false, template: stages/report/bars.vega.json, x: sqnr_db, y: output}
+        - plots/${key}/classes.json: {cache: false, template: stages/report/bars.vega.json, x: ap, y: class}
+
+  quantize:
+    foreach: ${quantize}
+    do:
+      cmd: edgekiln run quantize
+      deps:
+        - build/config/quantize/${key}.json
+        - build/models/${item.model}/graph
+        - build/models/${item.model}/statistics
+        - build/models/${item.model}/plan/calibration.json
+        - build/models/${item.model}/plan/files/${key}.json
+      outs:
+        - artifacts/${key}
+
+  evaluate:
+    foreach: ${quantize}
+    do:
+      cmd: edgekiln run evaluate
+      deps:
+        - build/config/evaluate/${key}.json
+        - artifacts/${key}
+        - build/models/${item.model}/graph
+        - build/models/${item.model}/plan/holdout.json
+      outs:
+        - build/results/${key}
+      metrics:
+        - metrics/${key}.json: {cache: false}
+      plots:
+        - plots/${key}/outputs.json: {cache: false, template: stages/report/bars.vega.json, x: sqnr_db, y: output}
+        - plots/${key}/classes.json: {cache: false, template: stages/report/bars.vega.json, x: ap, y: class}
 
   benchmark:
     foreach: ${quantize}
     do:
       cmd: edgekiln run benchmark
       deps:
-        - stages
         - build/config/benchmark/${key}.json
         - artifacts/${key}
         - build/models/${item.model}/graph
@@ -178,5 +191,9 @@ stages:
 
   report:
     cmd: edgekiln run report
-    deps: [stages, build/config/report.json, build/results, metrics]
-    outs: [report]
+    deps:
+      - build/config/report.json
+      - build/results
+      - metrics
+    outs:
+      - report

@@ -1,6 +1,18 @@
-"""The pipeline. Each folder is a stage, but for the shared ones: core, graph, images and tasks."""
+"""The pipeline: the stages that every project has, the targets, the tasks, and the code that they share."""
 
 import os
+import sys
 
 # ONNX Runtime reports its use to Microsoft unless this is set before it loads. Only a container would stop it.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+OPENED: set[str] = set()
+"""The files that this process has opened and that may be the pipeline's own. A step must be hashed on all of them."""
+
+
+def _note_open(event: str, arguments: tuple[object, ...]) -> None:
+    if event == "open" and __name__ in str(arguments[0]):
+        OPENED.add(os.path.abspath(str(arguments[0])))  # noqa: PTH100 (this runs for every file that Python opens)
+
+
+sys.addaudithook(_note_open)

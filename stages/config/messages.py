@@ -8,7 +8,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from stages.lib.core.errors import suggest
-from stages.lib.core.settings import Key, KeyProblem, shown
+from stages.lib.core.settings import Key, KeyProblem
+from stages.lib.core.values import shown
 
 _EXPECTED = {
     "bool_type": "true or false",

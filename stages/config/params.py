@@ -1,88 +1,120 @@
-"""params.yaml as a whole: its six sections, and the checks that span them."""
+"""params.yaml as a whole: its sections, and the checks that span them."""
 
+import functools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, Field, ValidationError, create_model
 
 from stages.config.document import Document
-from stages.config.gates import Gate, check_gates
+from stages.config.gates import check_gates
 from stages.config.messages import explain
+from stages.config.validation import STRICT, validating
 from stages.lib.core.errors import UserError, listing, suggest
 from stages.lib.core.model import Model
-from stages.lib.core.settings import Key, KeyProblem, Name, Section
-from stages.lib.core.target import CutTarget, Target
-from stages.targets.coreml.settings import CoremlTarget
-from stages.targets.hailo.settings import HailoTarget
-from stages.targets.quantize.settings import QuantizeTarget
+from stages.lib.core.plugins import target_names
+from stages.lib.core.settings import Key, KeyProblem
+from stages.lib.core.target import Target, target_class
+from stages.lib.core.target_settings import TargetSettings
+from stages.lib.core.values import Name
+from stages.report.settings import Gate
 
 Finding = tuple[Key, str]
+Entries = dict[tuple[str, str], TargetSettings]
 
 
-class Params(Section):
-    models: dict[Name, Model]
-    """The float models, and how to feed and score each."""
-    cut: dict[Name, CutTarget]
-    """Float ONNX artifacts."""
-    quantize: dict[Name, QuantizeTarget]
-    """INT8 and fp16 ONNX artifacts."""
-    coreml: dict[Name, CoremlTarget]
-    """Core ML packages."""
-    hailo: dict[Name, HailoTarget]
-    """Hailo HEFs."""
+@dataclass(frozen=True)
+class Params:
+    models: dict[str, Model]
+    targets: dict[str, Target[Any]]
+    """In the order of the file."""
     gates: dict[str, dict[str, Gate]]
-    """Bounds on each target's metrics, for `edgekiln check`."""
-
-    def targets(self) -> list[tuple[str, Target]]:
-        return [*self.cut.items(), *self.quantize.items(), *self.coreml.items(), *self.hailo.items()]
 
     def warnings(self) -> Iterator[Finding]:
         for name, model in self.models.items():
             yield from ((("models", name, "preprocess", *key), text) for key, text in model.preprocess.warnings())
-        for name, target in self.targets():
+        for name, target in self.targets.items():
             yield from (((target.section, name, *key), text) for key, text in target.warnings())
 
 
+@functools.cache
+def file_model() -> type[BaseModel]:
+    """`models`, one optional section for each folder under stages/targets/, and `gates`."""
+
+    def by_name(settings: Any, description: str | None, default: Any) -> tuple[Any, Any]:
+        return validating(dict[Name, settings]), Field(default, description=description)
+
+    sections: dict[str, Any] = {"models": by_name(Model, "The float models, and how to feed and score each.", ...)}
+    for section in target_names():
+        sections[section] = by_name(target_class(section).settings_class, target_class(section).__doc__, {})
+    about_gates = "Bounds on each target's metrics, for `edgekiln check`."
+    sections["gates"] = validating(dict[str, dict[str, Gate]]), Field({}, description=about_gates)
+    return create_model("Params", __config__=STRICT, **sections)
+
+
 def validate(document: Document) -> Params:
-    """Every fault of the file in one error, each with its line."""
+    """Reports every fault of the file in one error, each with its line."""
     try:
-        params = Params.model_validate(document.content)
+        sections = dict(file_model().model_validate(document.content))
     except ValidationError as error:
-        problems = list(explain(error, Params))
-    else:
-        problems = [*_name_clashes(params), *_misfits(params), *_missing_files(params, document.path.parent)]
+        raise _error(document, list(explain(error, file_model()))) from None
+    models, gates = sections.pop("models"), sections.pop("gates")
+    entries: Entries = {
+        (section, name): settings
+        for section in document.content
+        for name, settings in sections.get(section, {}).items()
+    }
+    targets = {
+        name: target_class(section)(section, name, settings, models[settings.model])
+        for (section, name), settings in entries.items()
+        if settings.model in models
+    }
+    params = Params(models, targets, gates)
+    problems = [
+        *_name_clashes([("models", name) for name in models]),
+        *_name_clashes(list(entries)),
+        *_unknown_names(params, entries),
+        *_misfits(params),
+        *_missing_files(params, document.path.parent),
+    ]
     if problems:
-        raise UserError(listing((f"{document.locate(key)}: {text}" for key, text in problems), 20, "\n       "))
+        raise _error(document, problems)
     return params
 
 
-def _name_clashes(params: Params) -> Iterator[Finding]:
+def _error(document: Document, problems: list[Finding]) -> UserError:
+    return UserError(listing((f"{document.locate(key)}: {text}" for key, text in problems), 20, "\n       "))
+
+
+def _name_clashes(keys: list[tuple[str, str]]) -> Iterator[Finding]:
     """Case is folded, since the names become folders, also on macOS."""
-    for keys in ([("models", name) for name in params.models], [(t.section, name) for name, t in params.targets()]):
-        first: dict[str, tuple[str, str]] = {}
-        for key in keys:
-            if (taken := first.setdefault(key[1].lower(), key)) != key:
-                yield key, f"this name is taken by {'.'.join(taken)}. Rename one of them."
+    first: dict[str, tuple[str, str]] = {}
+    for key in keys:
+        if (taken := first.setdefault(key[1].lower(), key)) != key:
+            yield key, f"this name is taken by {'.'.join(taken)}. Rename one of them."
+
+
+def _unknown_names(params: Params, entries: Entries) -> Iterator[Finding]:
+    names = {name for _, name in entries}
+    for name in params.gates:
+        if name not in names:
+            yield ("gates", name), f"there is no target of this name.{suggest(name, names)}"
+    for key, settings in entries.items():
+        if settings.model not in params.models:
+            yield (*key, "model"), f"`models` has no {settings.model!r}.{suggest(settings.model, params.models)}"
 
 
 def _misfits(params: Params) -> Iterator[Finding]:
-    targets = dict(params.targets())
-    for name in params.gates:
-        if name not in targets:
-            yield ("gates", name), f"there is no target of this name.{suggest(name, targets)}"
-    for name, target in params.targets():
-        model = params.models.get(target.model)
-        if model is None:
-            near = suggest(target.model, params.models)
-            yield (target.section, name, "model"), f"`models` has no {target.model!r}.{near}"
-            continue
+    for name, target in params.targets.items():
         try:
-            target.check(model)
+            target.check()
         except KeyProblem as problem:
             yield (target.section, name, *problem.key), str(problem)
         try:
-            check_gates(params.gates.get(name, {}), target.section, model)
+            check_gates(params.gates.get(name, {}), target)
         except KeyProblem as problem:
             yield ("gates", name, *problem.key), str(problem)
 
@@ -94,8 +126,8 @@ def _missing_files(params: Params, root: Path) -> Iterator[Finding]:
     named: dict[Key, str] = {}
     for name, model in params.models.items():
         named |= {("models", name, *key): path for key, path in model.files().items()}
-    for name, target in params.targets():
-        named |= {(target.section, name, key): path for key, path in target.files().items()}
+    for name, target in params.targets.items():
+        named |= {(target.section, name, key): file.path for key, file in target.files().items()}
     for key, path in named.items():
         if problem := _absence(root, Path(path)):
             yield key, problem

@@ -1,55 +1,65 @@
-"""Every job of a project."""
+"""A project's job files. Each holds all that one run of a stage needs, and nothing that should not rerun it."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-from stages.config.jobs import JobMaker, JobSpec, Step
+from stages.config.code import Code
+from stages.config.common_stages import DATA, model_work, report_work
 from stages.config.params import Params
-from stages.targets.hailo.levels import FEWEST_IMAGES
+from stages.lib.core.errors import UserError
+from stages.lib.core.job import PROTOCOL
+from stages.lib.core.stage import Step, Work
+
+JobSpec = dict[str, Any]
 
 
 def all_jobs(params: Params, toolchain_hashes: Mapping[str, str]) -> Iterator[JobSpec]:
-    for name, model in params.models.items():
-        yield from _model_jobs(params, name, JobMaker(toolchain_hashes, name, name, model))
-    for name, target in params.targets():
-        model = params.models[target.model]
-        yield from target.jobs(name, model, JobMaker(toolchain_hashes, name, target.model, model))
-    yield _report_job(params, JobMaker(toolchain_hashes))
+    writer = _JobWriter(params, toolchain_hashes)
+    for name in params.models:
+        yield from (writer.job(work, name, name) for work in model_work(params, name))
+    for name, target in params.targets.items():
+        yield from (writer.job(work, name, target.settings.model, target.section) for work in target.jobs())
+    yield writer.job(report_work(params))
 
 
-def _model_jobs(params: Params, name: str, make: JobMaker) -> Iterator[JobSpec]:
-    model = params.models[name]
-    targets = {key: target for key, target in params.targets() if target.model == name}
-    folder = f"build/models/{name}"
+@dataclass(frozen=True)
+class _JobWriter:
+    params: Params
+    toolchain_hashes: Mapping[str, str]
+    code: Code = field(default_factory=Code)
 
-    plan = model.model_dump(mode="json", exclude={"preprocess", "inputs", "task"}) | {
-        "exif": model.preprocess.exif,
-        "functions": {str(key[0]): path for key, path in model.functions().items()},
-        "files": {key: targets[key].files() for key in sorted(targets)},
-        "hailo_levels": {
-            key: target.optimization_level
-            for key, target in sorted(params.hailo.items())
-            if key in targets and FEWEST_IMAGES[target.optimization_level] > 1
-        },
-    }
-    yield make("plan", [Step("stages.plan")], [f"{folder}/plan"], plan, task=model.labels is not None)
+    def job(self, work: Work, name: str = "", model: str = "", section: str = "") -> JobSpec:
+        stage = work.stage
+        job: JobSpec = {
+            "protocol": PROTOCOL,
+            "stage": stage.name,
+            "name": name,
+            "model": model,
+            "section": section,
+            "steps": [{"module": step.module, "toolchain": self._toolchain(step)} for step in work.steps],
+            "inputs": [path.format(name=name, model=model) for path in stage.inputs],
+            "outputs": [path.format(name=name, model=model) for path in stage.written],
+            "needs": {
+                "gpu": any(step.options.get("gpu") for step in work.steps),
+                "sdk": any("sdk" in step.options for step in work.steps),
+                "quiet": stage.quiet,
+                "data": DATA in stage.inputs,
+            },
+            "settings": work.settings,
+        }
+        if work.preprocess:
+            job["preprocess"] = self.params.models[model].preprocess.to_json()
+        if work.task:
+            job["task"] = work.task
+        if model:
+            sections, tasks = [section] if section else [], [work.task["type"]] if work.task else []
+        else:
+            sections = [target.section for target in self.params.targets.values()]
+            tasks = [each.task.type for each in self.params.models.values()]
+        return job | {"code": self.code.record([step.module for step in work.steps], sections, tasks)}
 
-    prepare = {
-        "size": model.preprocess.size,
-        "layout": model.preprocess.layout,
-        "channels": 1 if model.preprocess.color == "gray" else 3,
-        "inputs": model.inputs,
-    }
-    yield make("prepare", [Step("stages.prepare")], [f"{folder}/graph"], prepare)
-
-    needed = any(target.needs_statistics() for target in targets.values())
-    steps = [Step("stages.calibrate")] if needed else []
-    yield make("calibrate", steps, [f"{folder}/statistics"], {}, preprocess=needed)
-
-
-def _report_job(params: Params, make: JobMaker) -> JobSpec:
-    settings = {
-        "models": {name: {"task": model.task.model_dump(mode="json")} for name, model in params.models.items()},
-        "targets": {name: {"section": target.section, "model": target.model} for name, target in params.targets()},
-        "gates": params.model_dump(mode="json", include={"gates"}, exclude_none=True)["gates"],
-    }
-    return make("report", [Step("stages.report")], ["report"], settings)
+    def _toolchain(self, step: Step) -> dict[str, Any]:
+        if step.toolchain not in self.toolchain_hashes:
+            raise UserError(f"docker/{step.toolchain}/ is missing. Run `edgekiln upgrade` to restore it.")
+        return {"name": step.toolchain, "sha256": self.toolchain_hashes[step.toolchain], **step.options}

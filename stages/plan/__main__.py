@@ -10,28 +10,36 @@ from stages.lib.samples.ignored import Ignored
 from stages.lib.samples.listing import find_samples
 from stages.lib.samples.picking import Picked, pick, ranked
 from stages.lib.scoring.labels import attach_labels
-from stages.targets.hailo.levels import require_images
+from stages.plan.settings import PlanSettings
 
 
 def main(job: Job) -> None:
-    settings, out, ignored = job.settings, job.out_folder(job.plan_folder), Ignored(job.ignored)
-    write_json(out / "source.json", _describe_model(Path(settings["onnx"]), ignored))
-    for target, files in settings["files"].items():
+    settings, out, ignored = PlanSettings.of(job), job.out_folder(job.plan_folder), Ignored(job.ignored)
+    write_json(out / "source.json", _describe_model(Path(settings.onnx), ignored))
+    for target, files in settings.files.items():
         entries = {
-            key: (_describe_model if key == "from" else _describe)(Path(path), ignored) for key, path in files.items()
+            key: (_describe_model if file.is_onnx else _describe)(Path(file.path), ignored)
+            for key, file in files.items()
         }
         write_json(out / "files" / f"{target}.json", entries)
 
     calibration, holdout = _pick_both(settings, ignored)
-    for target, level in settings["hailo_levels"].items():
-        require_images(len(calibration.samples), level, job.model, target)
+    for minimum in settings.sample_minimums.values():
+        if (count := len(calibration.samples)) < minimum.count:
+            raise UserError(
+                f"{minimum.reason} needs at least {minimum.count} images, and there are {count}. {minimum.remedy}"
+            )
     labels = None
-    if settings["labels"]:
-        root = Path(settings["holdout"] or settings["images"])
-        labels = attach_labels(settings["labels"], job.task, root, holdout.samples, ignored)
-    functions = {path: _describe(Path(path), ignored) for path in settings["functions"].values()}
-    write_json(out / "calibration.json", vars(calibration) | {"functions": functions, "labels": None})
-    write_json(out / "holdout.json", vars(holdout) | {"functions": functions, "labels": labels})
+    if settings.labels:
+        root = Path(settings.holdout or settings.images or "")
+        labels = attach_labels(settings.labels, job.task, root, holdout.samples, ignored)
+    functions = {key: {path: _describe(Path(path), ignored)} for key, path in settings.functions.items()}
+    # Calibration never decodes, so an edit to the user's decoder must leave its plan as it is.
+    feeding = functions.get("preprocess", {})
+    write_json(out / "calibration.json", vars(calibration) | {"functions": feeding, "labels": None})
+    write_json(
+        out / "holdout.json", vars(holdout) | {"functions": feeding | functions.get("task", {}), "labels": labels}
+    )
 
 
 def _describe(path: Path, ignored: Ignored) -> dict[str, Any]:
@@ -46,28 +54,27 @@ def _describe_model(path: Path, ignored: Ignored) -> dict[str, Any]:
     return _describe(path, ignored) | {"external": external}
 
 
-def _pick_both(settings: dict[str, Any], ignored: Ignored) -> tuple[Picked, Picked]:
+def _pick_both(settings: PlanSettings, ignored: Ignored) -> tuple[Picked, Picked]:
     images, holdout = (
-        find_samples(Path(settings[key]), key, ignored) if settings[key] else {} for key in ("images", "holdout")
+        find_samples(Path(path), key, ignored) if path else {}
+        for key, path in (("images", settings.images), ("holdout", settings.holdout))
     )
     # The holdout ignores `seed`, so that runs with different seeds are scored on the same images.
     held_out = ranked(holdout or images, "holdout")
     if images and not holdout:
         if len(images) < 2:
-            raise UserError(f"{settings['images']} holds one sample, and none is left to evaluate on. Set `holdout`.")
+            raise UserError(f"{settings.images} holds one sample, and none is left to evaluate on. Set `holdout`.")
         held_out = held_out[: max(1, len(images) // 5)]
         taken = set(held_out)
         images = {name: path for name, path in images.items() if path not in taken}
 
-    def choose(candidates: list[Path], key: str, purpose: str) -> Picked:
+    def choose(candidates: list[Path], wanted: int | str, purpose: str) -> Picked:
         if not candidates:
             return Picked.noise()
-        return pick(
-            candidates, settings[key], purpose, skip_bad=settings["bad_images"] == "skip", exif=settings["exif"]
-        )
+        return pick(candidates, wanted, purpose, skip_bad=settings.bad_images == "skip", exif=settings.exif)
 
-    calibration = choose(ranked(images, settings["seed"]), "samples", "calibration")
-    evaluation = choose(held_out, "holdout_samples", "holdout")
+    calibration = choose(ranked(images, settings.seed), settings.samples, "calibration")
+    evaluation = choose(held_out, settings.holdout_samples, "holdout")
     if images:
         seen = {sample["sha256"] for sample in calibration.samples}
         if shared := sum(sample["sha256"] in seen for sample in evaluation.samples):

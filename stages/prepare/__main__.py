@@ -3,12 +3,13 @@ from stages.lib.core.files import checked_path, read_json, write_json
 from stages.lib.core.job import Job, run
 from stages.lib.graph import io
 from stages.prepare.canonical import prepare
+from stages.prepare.settings import PrepareSettings
 
 
 def main(job: Job) -> None:
     source = read_json(job.plan_folder / "source.json")
     files = [checked_path(entry) for entry in (source, *source["external"])]
-    prepared = prepare(io.load(files[0]), job.settings, source["path"])
+    prepared = prepare(io.load(files[0]), PrepareSettings.of(job), source["path"])
 
     out = job.out_folder(job.graph_folder)
     io.save(prepared.model, out / "model.onnx")

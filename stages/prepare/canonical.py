@@ -1,8 +1,5 @@
 """From a source model to the prepared one."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import onnx_ir as ir
 from onnx_ir.passes.common import (
     ClearMetadataAndDocStringPass,
@@ -23,6 +20,7 @@ from stages.prepare.folding import fold_constants
 from stages.prepare.interface import describe, resolve_inputs
 from stages.prepare.naming import inline_functions, name_nodes, surviving
 from stages.prepare.opset import raise_opset
+from stages.prepare.settings import PrepareSettings
 from stages.prepare.shapes import annotate, fix_input_shapes
 from stages.prepare.support import check_supported
 from stages.prepare.upcast import upcast
@@ -31,7 +29,7 @@ from stages.prepare.upcast import upcast
 LOWEST_IR_VERSION = 7
 
 
-def prepare(model: ir.Model, settings: Mapping[str, Any], label: str) -> Prepared:
+def prepare(model: ir.Model, settings: PrepareSettings, label: str) -> Prepared:
     """Takes `model` over. Nothing is fused, so the tensors and nodes that a viewer shows are still there."""
     aliases = name_nodes(model)
     source_names = [name_of(node) for node in model.graph.all_nodes()]

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from stages.lib.core.errors import UserError, listing, suggest
 from stages.lib.graph.walk import name_of, shape_of
+from stages.prepare.settings import PrepareSettings
 
 Shape = list[int | None]
 _COLOURS = (1, 3)
@@ -19,10 +20,10 @@ def describe(value: ir.Value) -> dict[str, Any]:
     return {"name": value.name, "dtype": value.type.dtype.numpy().name, "shape": shape_of(value)}
 
 
-def resolve_inputs(graph: ir.Graph, settings: Mapping[str, Any]) -> dict[str, Any]:
+def resolve_inputs(graph: ir.Graph, settings: PrepareSettings) -> dict[str, Any]:
     """The `inputs`, `batch` and `image` of interface.json."""
     specs = {name_of(value): describe(value) for value in graph.inputs}
-    constants = settings["inputs"]
+    constants = settings.inputs
     for name in constants:
         if name not in specs:
             known = suggest(name, specs) or f" Its inputs are {listing(map(repr, specs))}."
@@ -39,7 +40,7 @@ def resolve_inputs(graph: ir.Graph, settings: Mapping[str, Any]) -> dict[str, An
         if name in constants:
             spec.update(_constant(spec, constants[name], batch))
         else:
-            spec["shape"] = _closed(spec, batch, settings["size"])
+            spec["shape"] = _closed(spec, batch, settings.size)
     return {"inputs": list(specs.values()), "batch": batch, "image": image}
 
 
@@ -58,9 +59,9 @@ def image_layouts(shape: Shape | None) -> list[str]:
     return [layout for layout, count in channels.items() if count is None]
 
 
-def _image(fed: Sequence[dict[str, Any]], settings: Mapping[str, Any]) -> dict[str, Any] | None:
+def _image(fed: Sequence[dict[str, Any]], settings: PrepareSettings) -> dict[str, Any] | None:
     """Also closes the image's own shape, but for its batch."""
-    layout, size = settings["layout"], settings["size"]
+    layout, size = settings.layout, settings.size
     if layout:
         candidates = [spec for spec in fed if spec["shape"] is None or len(spec["shape"]) == len(layout)]
         if not candidates:
@@ -86,7 +87,7 @@ def _image(fed: Sequence[dict[str, Any]], settings: Mapping[str, Any]) -> dict[s
         axes["h"], axes["w"] = size
     if None in (axes["h"], axes["w"]):
         raise UserError(f"the input {_shown(spec)} leaves its size open. Set `preprocess.size: [height, width]`.")
-    axes["c"] = axes["c"] or settings["channels"]
+    axes["c"] = axes["c"] or settings.channels
     spec["shape"] = list(axes.values())
     size = [axes["h"], axes["w"]]
     return {"name": spec["name"], "layout": layout, "size": size, "channels": axes["c"], "dtype": spec["dtype"]}

@@ -2,11 +2,12 @@ from stages.lib.core.console import say, warn
 from stages.lib.core.job import Job, run
 from stages.report.page import page
 from stages.report.results import load_models
+from stages.report.settings import ReportSettings
 
 
 def main(job: Job) -> None:
     """A failed gate fails no stage, or `dvc exp run` would throw the experiment away."""
-    models = load_models(job.settings)
+    models = load_models(ReportSettings.of(job))
     job.out_file("report/index.html").write_bytes(page(models).encode(errors="replace"))
     for target in (target for model in models for target in model.targets):
         for verdict in target.verdicts:

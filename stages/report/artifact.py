@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from stages.lib.core.errors import listing
+from stages.lib.core.metrics import DIFFERENCES, SQNR
 from stages.report import gallery
 from stages.report.charts import bars
 from stages.report.figures import counted, signed, written
@@ -32,7 +33,7 @@ def _layers(target: Target) -> Content:
     lowest = sorted(measured, key=lambda layer: layer["sqnr_db"])[:MOST_ROWS]
     if not lowest:
         return None
-    rows = [(layer["node"], 10 ** (-layer["sqnr_db"] / 20), written("sqnr_db", layer["sqnr_db"])) for layer in lowest]
+    rows = [(layer["node"], 10 ** (-layer["sqnr_db"] / 20), written(SQNR, layer["sqnr_db"])) for layer in lowest]
     note = f"The lowest SQNR of {counted(len(measured), 'layer')}. A bar is the error that the layer itself adds."
     return panel("The layers that lose most", note, bars(rows, target.color))
 
@@ -58,8 +59,10 @@ def _classes(target: Target) -> Content:
 
 
 def _outputs(target: Target) -> Content:
-    keys = ("sqnr_db", "cosine", "max_abs_diff")
-    rows = [[row["output"], *(written(key, row[key]) for key in keys)] for row in target.details.get("outputs", [])]
+    rows = [
+        [row["output"], *(written(metric, row[metric.name]) for metric in DIFFERENCES)]
+        for row in target.details.get("outputs", [])
+    ]
     return (
         panel("Each output's error", "", table(("Output", "SQNR", "Cosine", "Largest"), rows, "numbers"))
         if rows

@@ -1,41 +1,17 @@
-"""How each metric is named and written."""
+"""How figures are written."""
 
-NAMES = {
-    "top1": "Top-1",
-    "top5": "Top-5",
-    "map": "mAP",
-    "map50": "mAP50",
-    "psnr_db": "PSNR",
-    "ssim": "SSIM",
-    "agreement": "Agreement",
-    "sqnr_db": "SQNR",
-    "cosine": "Cosine",
-    "size_bytes": "Size",
-    "latency_ms": "Latency",
-}
-MEANINGS = {
-    "psnr_db": "PSNR and SSIM compare with the float model's picture.",
-    "agreement": "Agreement takes the float model's answers as the truth.",
-    "sqnr_db": "SQNR is signal over error in the worst output; 6 dB is one bit.",
-}
-_FORMS = {
-    "psnr_db": "{:.1f} dB",
-    "sqnr_db": "{:.1f} dB",
-    "ssim": "{:.4f}",
-    "cosine": "{:.4f}",
-    "latency_ms": "{:.3g} ms",
-}
+from stages.lib.core.metrics import Metric
 
 
-def written(metric: str, value: float | None) -> str:
+def written(metric: Metric, value: float | None) -> str:
     if value is None:
         return "\N{EN DASH}"
-    if metric == "size_bytes":
+    if metric.unit == "bytes":
         unit, size = next((pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if value >= pair[1]), ("B", 1))
         return f"{round(value / size, 2):.4g} {unit}"
-    if metric == "latency_ms" and value >= 100:
-        return f"{value:,.0f} ms"
-    return _FORMS.get(metric, "{:.2f}" if metric in NAMES else "{:.6g}").format(value)
+    if metric.unit == "ms":
+        return f"{value:,.0f} ms" if value >= 100 else f"{value:.3g} ms"
+    return f"{value:,.{metric.digits}f} {metric.unit}".rstrip()
 
 
 def signed(value: float) -> str:

@@ -5,17 +5,18 @@
 
 import json
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from stages.lib.core.errors import UserError, suggest
 from stages.lib.core.files import read_json
 from stages.lib.core.job import EXIT_USER_ERROR
+from stages.lib.core.metrics import Metric, in_order
+from stages.lib.core.notices import Notice, speed_notices
+from stages.report.settings import ReportSettings, TargetEntry
 
 FORMAT = 1
-FLOAT_AGAINST_ITSELF = {"agreement": 100.0, "cosine": 1.0, "ssim": 1.0, "speedup": 1.0, "max_abs_diff": 0.0}
-LOWER_IS_BETTER = ("size_bytes", "latency_ms", "max_abs_diff")
 
 Metrics = dict[str, Any]
 
@@ -32,17 +33,10 @@ class Verdict:
     note: str = ""
 
 
-@dataclass(frozen=True)
-class Notice:
-    target: str
-    kind: str
-    message: str
-
-
-def read_metrics(name: str) -> Metrics:
+def read_metrics(target: TargetEntry) -> Metrics:
     """A target's scores and timings together; empty if it has not been built."""
     metrics: Metrics = {}
-    for path in (Path("metrics", f"{name}.json"), Path("metrics", f"{name}.speed.json")):
+    for path in map(Path, target.metric_files):
         try:
             metrics |= read_json(path) if path.is_file() else {}
         except (ValueError, TypeError):
@@ -52,22 +46,24 @@ def read_metrics(name: str) -> Metrics:
     return metrics
 
 
-def baseline(metrics: Metrics, metric: str) -> float | None:
+def baseline(metrics: Metrics, metric: Metric) -> float | None:
     """The float model's own value."""
-    return metrics.get(f"float_{metric}", FLOAT_AGAINST_ITSELF.get(metric))
+    return metrics.get(f"float_{metric.name}", metric.of_float)
 
 
-def verdicts(target: str, gates: dict[str, dict[str, float | None]], metrics: Metrics) -> list[Verdict]:
+def verdicts(settings: ReportSettings, target: str, metrics: Metrics) -> list[Verdict]:
+    declared = {name: metric for metric in settings.metrics_of(target).values() for name in metric.names}
     return [
-        _verdict(target, metric, bound, limit, metrics)
-        for metric, bounds in gates.items()
-        for bound, limit in bounds.items()
+        judge(target, replace(declared[name], name=name), bound, limit, metrics)
+        for name, gate in settings.gates.get(target, {}).items()
+        for bound, limit in gate.to_json().items()
         if limit is not None
     ]
 
 
-def _verdict(target: str, metric: str, bound: str, limit: float, metrics: Metrics) -> Verdict:
-    value, reference = metrics.get(metric), baseline(metrics, metric)
+def judge(target: str, declared: Metric, bound: str, limit: float, metrics: Metrics) -> Verdict:
+    metric = declared.name
+    value, reference = metrics.get(metric), baseline(metrics, declared)
     if not isinstance(value, int | float) or (bound == "max_drop" and reference is None):
         note = f"not measured.{suggest(metric, metrics.keys() - {metric})}" if metrics else "not built: run `dvc repro`"
         return Verdict(target, metric, bound, limit, False, note=note)
@@ -77,7 +73,7 @@ def _verdict(target: str, metric: str, bound: str, limit: float, metrics: Metric
         )
     assert reference is not None
     # Rounded, or 24.48 - 23.48 would be over 1.
-    drop = round(value - reference if metric in LOWER_IS_BETTER else reference - value, 9)
+    drop = round(value - reference if declared.lower_is_better else reference - value, 9)
     note = f"{drop:g} worse than float" if drop > 0 else "no worse than float"
     return Verdict(target, metric, bound, limit, drop <= limit, value, reference, note)
 
@@ -86,36 +82,25 @@ def notices(target: str, metrics: Metrics) -> list[Notice]:
     found = [] if metrics else [Notice(target, "unbuilt", "not built yet. Run `dvc repro`.")]
     if "collapsed" in metrics:
         found.append(Notice(target, "collapsed", f"collapsed: {metrics['collapsed']}. Do not ship it."))
-    # A report is read on other machines, so "this CPU" would mislead.
-    cpu = metrics.get("cpu", "the CPU that ran it")
-    if "slowest_ops" in metrics:
-        message = f"slower than float on {cpu} ({metrics['speedup']:g}x). The time went to {metrics['slowest_ops']}."
-        found.append(Notice(target, "slow", message))
-    if metrics.get("int8_saturates"):
-        message = (
-            f"INT8 kernels saturate on {cpu} (no VNNI), so it may score lower there than on other CPUs. "
-            "To deploy on such a CPU, set `reduce_range: true`."
-        )
-        found.append(Notice(target, "saturates", message))
-    return found
+    return found + speed_notices(target, metrics)
 
 
-def review(settings: dict[str, Any]) -> dict[str, Any]:
+def review(settings: ReportSettings) -> dict[str, Any]:
     """Of every target in the report's job."""
-    metrics = {name: read_metrics(name) for name in settings["targets"]}
+    metrics = {name: read_metrics(target) for name, target in settings.targets.items()}
+    declared = [metric for model in settings.models.values() for metric in model.metrics.values()]
     return {
         "format": FORMAT,
         "metrics": metrics,
-        "verdicts": [
-            asdict(v) for name, gates in settings["gates"].items() for v in verdicts(name, gates, metrics[name])
-        ],
+        "summary": list(dict.fromkeys(metric.name for metric in in_order(declared) if metric.in_summary)),
+        "verdicts": [asdict(verdict) for name in settings.gates for verdict in verdicts(settings, name, metrics[name])],
         "notices": [asdict(notice) for name, found in metrics.items() for notice in notices(name, found)],
     }
 
 
 if __name__ == "__main__":
     try:
-        print(json.dumps(review(read_json(Path(sys.argv[1]))["settings"])))
+        print(json.dumps(review(ReportSettings.from_json(read_json(Path(sys.argv[1]))["settings"]))))
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(EXIT_USER_ERROR)

@@ -4,18 +4,18 @@ import math
 import statistics
 from typing import Any
 
+from stages.lib.core.metrics import COSINE, SQNR, Metric
 from stages.report.charts import Point, scatter
-from stages.report.figures import MEANINGS, NAMES, signed, written
+from stages.report.figures import signed, written
 from stages.report.gates import Verdict, baseline
 from stages.report.markup import Content, Html, join, panel, table, tag
 from stages.report.results import Model, Target
 
-ACCURACY = ("top1", "map", "psnr_db", "agreement", "sqnr_db")
 BOUNDS = {"min": "at least {}", "max": "at most {}", "max_drop": "within {} of float"}
 
 
 def float_metrics(model: Model) -> dict[str, Any]:
-    found = {metric: baseline(model.fullest.metrics, metric) for metric in NAMES}
+    found = {name: baseline(model.fullest.metrics, metric) for name, metric in model.metrics.items()}
     timings = [target.metrics["float_latency_ms"] for target in model.targets if "float_latency_ms" in target.metrics]
     return found | {
         "size_bytes": model.source.get("size_bytes"),
@@ -24,25 +24,23 @@ def float_metrics(model: Model) -> dict[str, Any]:
 
 
 def comparison(model: Model) -> Html:
-    columns = [
-        metric for metric in NAMES if model.has(metric) and (metric != "cosine" or model.task["type"] == "tensors")
-    ]
+    columns = [metric for metric in model.metrics.values() if metric.in_report and model.has(metric.name)]
+    if columns and columns[0] == SQNR:
+        # With no task to give a score, the second measure of the raw outputs is worth its room.
+        columns.insert(1, COSINE)
     reference = float_metrics(model)
-    figures = (_figure(key, reference[key]) for key in columns)
+    figures = (_figure(metric, reference[metric.name]) for metric in columns)
     rows: list[list[Content]] = [[_name("float", "float", "the source model"), *figures, None]]
     for target in model.targets:
         fewer = 0 < target.details.get("samples", 0) < model.fullest.details.get("samples", 0)
         kind = target.kind + (f"; on {target.details['samples']} samples" if fewer else "")
         name = _name(tag("a", target.name, href=f"#target-{target.name}"), target.color, kind)
-        rows.append([name, *(_cell(target, key, reference) for key in columns), status(target)])
-    notes = [MEANINGS[key] for key in columns if key in MEANINGS]
+        rows.append([name, *(_cell(target, metric, reference) for metric in columns), status(target)])
+    notes = [metric.meaning for metric in columns if metric.meaning]
     if cpus := sorted({target.metrics["cpu"] for target in model.targets if "cpu" in target.metrics}):
         notes.append(f"Latency is on one thread of {' and '.join(cpus)}; speed is against float, timed in turns.")
-    if any(target.metrics.get("runtime") == "mil-interpreter" for target in model.targets):
-        notes.append("Core ML was scored by edgekiln's interpreter, not on Apple's runtime.")
-    if any(target.section == "hailo" for target in model.targets):
-        notes.append("Hailo was scored in the SDK's emulator, not on a device.")
-    header = ["Artifact", *(NAMES[key] for key in columns), "Gates"]
+    notes += dict.fromkeys(target.caveat for target in model.targets if target.caveat)
+    header = ["Artifact", *(metric.title for metric in columns), "Gates"]
     return join(table(header, rows, "scores"), tag("p.note", " ".join(notes)))
 
 
@@ -50,7 +48,8 @@ def _name(name: str, color: str, kind: str) -> Html:
     return join(tag(f"span.dot.{color}"), tag("b", name), tag("small", kind))
 
 
-def _cell(target: Target, metric: str, reference: dict[str, Any]) -> Html:
+def _cell(target: Target, declared: Metric, reference: dict[str, Any]) -> Html:
+    metric = declared.name
     value, beside = target.metrics.get(metric), None
     if value is not None and metric == "size_bytes" and reference[metric]:
         beside = f"{value / reference[metric]:.0%} of float"
@@ -59,10 +58,10 @@ def _cell(target: Target, metric: str, reference: dict[str, Any]) -> Html:
     elif value is not None and f"float_{metric}" in target.metrics:
         beside = signed(value - target.metrics[f"float_{metric}"])
     failed = any(verdict.metric == metric and not verdict.passed for verdict in target.verdicts)
-    return join(_figure(metric, value, failed), tag("small", beside) if beside else None)
+    return join(_figure(declared, value, failed), tag("small", beside) if beside else None)
 
 
-def _figure(metric: str, value: float | None, failed: bool = False) -> Html:
+def _figure(metric: Metric, value: float | None, failed: bool = False) -> Html:
     return tag("span.missed" if failed else "span.absent" if value is None else "span", written(metric, value))
 
 
@@ -76,26 +75,32 @@ def status(target: Target) -> Html:
 
 
 def gates(model: Model) -> Content:
-    rows = [_gate_row(verdict) for target in model.targets for verdict in target.verdicts]
+    rows = [_gate_row(model, verdict) for target in model.targets for verdict in target.verdicts]
     header = ("Verdict", "Artifact", "Gate", "Measured")
     return panel("Gates", "", table(header, rows, "gates"), wide=True) if rows else None
 
 
-def _gate_row(verdict: Verdict) -> list[Content]:
-    gate = BOUNDS[verdict.bound].format(written(verdict.metric, verdict.limit))
+def _gate_row(model: Model, verdict: Verdict) -> list[Content]:
+    metric = next(metric for metric in model.metrics.values() if verdict.metric in metric.names)
+    title = metric.title if verdict.metric == metric.name else f"The float model's {metric.title}"
+    gate = BOUNDS[verdict.bound].format(written(metric, verdict.limit))
     return [
         tag("span.pill.pass", "pass") if verdict.passed else tag("span.pill.fail", "fail"),
         verdict.target,
-        f"{NAMES.get(verdict.metric, verdict.metric)} {gate}",
-        (written(verdict.metric, verdict.value), tag("span.note", f" · {verdict.note}") if verdict.note else None),
+        f"{title} {gate}",
+        (written(metric, verdict.value), tag("span.note", f" · {verdict.note}") if verdict.note else None),
     ]
 
 
 def trade_offs(model: Model) -> list[Html]:
-    accuracy = next((metric for metric in ACCURACY if model.has(metric)), None)
-    if accuracy is None:
+    headline = next(
+        (metric for metric in model.metrics.values() if not metric.is_cost and model.has(metric.name)), None
+    )
+    if headline is None:
         return []
-    reference, name = float_metrics(model), NAMES[accuracy] + (" (dB)" if accuracy.endswith("_db") else "")
+    accuracy, reference = headline.name, float_metrics(model)
+    name = headline.title + (f" ({headline.unit})" if headline.unit else "")
+    better = f"{'Down' if headline.lower_is_better else 'Up'} and to the left is better."
     everyone = [
         ("float", "float", reference),
         *((t.name, t.color, _levelled(t, accuracy, reference)) for t in model.targets),
@@ -110,10 +115,10 @@ def trade_offs(model: Model) -> list[Html]:
             if metrics.get(cost) and metrics.get(accuracy) is not None
         ]
         if any(point.color != "float" for point in points):
-            ceiling = math.inf if accuracy.endswith("_db") else 100
+            ceiling = math.inf if headline.unit == "dB" else 100
             float_cost = reference[cost] / unit if reference[cost] else None
             chart = scatter(points, title, name, (float_cost, reference[accuracy]), ceiling)
-            panels.append(panel(f"{name} against {NAMES[cost].lower()}", "Up and to the left is better.", chart))
+            panels.append(panel(f"{name} against {model.metrics[cost].title.lower()}", better, chart))
     return panels
 
 

@@ -54,7 +54,7 @@ def _header(models: list[Model]) -> Html:
 
 def _model(model: Model) -> Html:
     details = model.fullest.details
-    facts = [model.task["type"], model.source.get("path")]
+    facts = [model.task_type, model.source.get("path")]
     if details:
         noun = "synthetic sample" if details["synthetic"] else "holdout sample"
         facts.append(

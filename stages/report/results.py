@@ -5,16 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from stages.lib.core.files import read_json
-from stages.report.gates import Notice, Verdict, notices, read_metrics, verdicts
+from stages.lib.core.metrics import Metric, in_order
+from stages.lib.core.notices import Notice
+from stages.report.gates import Verdict, notices, read_metrics, verdicts
+from stages.report.settings import ReportSettings, TargetEntry
 
 COLORS = 8
-KINDS = {"cut": "float cut", "coreml": "Core ML", "hailo": "Hailo"}
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
-    section: str
+    entry: TargetEntry
     color: str
     metrics: dict[str, Any]
     verdicts: list[Verdict]
@@ -29,24 +31,19 @@ class Target:
 
     @property
     def kind(self) -> str:
-        """A few words on what it is, such as 'INT8 static, minmax, cut'."""
-        settings = self.provenance.get("settings", {})
-        if settings.get("from"):
-            return "ONNX, made elsewhere"
-        words = [KINDS.get(self.section, "ONNX")]
-        if self.section == "quantize":
-            words += {"static": ["INT8", settings.get("method")], "dynamic": ["INT8 dynamic"]}.get(
-                settings.get("mode", ""), [settings.get("mode")]
-            )
-        words += [settings.get(key) for key in ("arch", "precision", "compress")]
-        words += ["cut"] if settings.get("cut") and self.section != "cut" else []
-        return ", ".join(str(word) for word in words if word and word != "none")
+        """A few words on what it is, such as 'ONNX, INT8, minmax, cut'."""
+        return ", ".join([self.entry.title, *self.entry.details])
+
+    @property
+    def caveat(self) -> str:
+        return self.entry.caveat if self.entry.caveat_when.items() <= self.metrics.items() else ""
 
 
 @dataclass(frozen=True)
 class Model:
     name: str
-    task: dict[str, Any]
+    task_type: str
+    metrics: dict[str, Metric]
     targets: list[Target]
 
     @property
@@ -62,17 +59,18 @@ class Model:
         return any(metric in target.metrics for target in self.targets)
 
 
-def load_models(settings: dict[str, Any]) -> list[Model]:
+def load_models(settings: ReportSettings) -> list[Model]:
     """Those that have a target."""
-    models = {name: Model(name, entry["task"], []) for name, entry in settings["models"].items()}
-    for name, entry in settings["targets"].items():
-        siblings, metrics = models[entry["model"]].targets, read_metrics(name)
+    models = {
+        name: Model(name, entry.task["type"], {each.name: each for each in in_order(entry.metrics.values())}, [])
+        for name, entry in settings.models.items()
+    }
+    for name, entry in settings.targets.items():
+        siblings, metrics = models[entry.model].targets, read_metrics(entry)
         details, layers, provenance = (_result(name, part) for part in ("details", "layers", "provenance"))
-        gates = verdicts(name, settings["gates"].get(name, {}), metrics)
+        gates = verdicts(settings, name, metrics)
         color = f"c{len(siblings) % COLORS}"
-        siblings.append(
-            Target(name, entry["section"], color, metrics, gates, notices(name, metrics), details, layers, provenance)
-        )
+        siblings.append(Target(name, entry, color, metrics, gates, notices(name, metrics), details, layers, provenance))
     return [model for model in models.values() if model.targets]
 
 

@@ -8,9 +8,6 @@ from hypothesis import strategies as st
 from stages.config.document import MAX_BYTES, Document
 from stages.config.params import validate
 from stages.lib.core.errors import UserError
-from stages.lib.core.model import Preprocess
-from stages.tasks.detection.settings import Task
-from stages.tools.inspect.trials import PREPROCESS_DEFAULTS, TASK_DEFAULTS
 from stages.tools.schema.__main__ import json_schema
 from tests.support.project import REPOSITORY
 
@@ -59,7 +56,6 @@ def read(folder, text):
         ("data/images", "data/../../etc", r"not a path inside the project"),
         ("data/images", "/etc", r"not a path inside the project"),
         ("data/images", r"C:\data\images", r"not a path inside the project"),
-        ("hailo: {}\n", "", r"Add `hailo: \{\}`"),
         ("hailo: {}", "hailo:", r":10: hailo: expected a mapping"),
         ("cut: {}", "cut: {Small: {model: net}}", r":8: quantize.small: this name is taken by cut.Small"),
         ("gates: {}", "gates: {smal: {cosine: {min: 1}}}", r":11: gates.smal: .*Did you mean 'small'"),
@@ -82,7 +78,7 @@ def test_a_name_that_is_unsafe_in_a_path_or_a_command_is_refused(tmp_path, name)
 
 def test_yaml_is_read_as_version_1_2(tmp_path):
     params = read(tmp_path, GOOD.replace("small", "no").replace("{std: 255}", "{mean: 1e-5, std: 010}"))
-    assert list(params.quantize) == ["no"]
+    assert list(params.targets) == ["no"]
     assert (params.models["net"].preprocess.mean, params.models["net"].preprocess.std) == (1e-5, 10)
 
 
@@ -208,6 +204,37 @@ def test_the_json_schema_accepts_our_own_files_and_refuses_an_unknown_key(path):
         jsonschema.validate(content | {"quantize": {"q": {"model": "m", "metod": "mse"}}}, json_schema())
 
 
-def test_trials_use_the_defaults_of_params_yaml():
-    assert Preprocess().model_dump() == PREPROCESS_DEFAULTS
-    assert Task().model_dump() == TASK_DEFAULTS
+def test_only_models_is_required(tmp_path):
+    assert read(tmp_path, "models: {}").targets == {}
+    with pytest.raises(UserError, match=r"Add `models: \{\}`"):
+        read(tmp_path, "gates: {}")
+
+
+def test_a_key_of_another_task_is_let_through_only_at_its_default(tmp_path):
+    def task(text):
+        return read(tmp_path, GOOD.replace("preprocess: {std: 255}", f"task: {text}")).models["net"].task
+
+    assert task("{type: classification, score_threshold: 0.01, range: [0, 1]}") == task("{type: classification}")
+    with pytest.raises(UserError, match=r":5: models.net.task.score_threshold: this applies only to `type: detection`"):
+        task("{score_threshold: 0.5}")
+    with pytest.raises(UserError, match=r"task.type: .*Did you mean 'detection'"):
+        task("{type: detect}")
+    with pytest.raises(UserError, match=r"task.formt: unknown key. Did you mean 'format'"):
+        task("{type: detection, formt: boxes}")
+    with pytest.raises(UserError, match=r":5: models.net.task.max_detections: expected a whole number"):
+        task("{type: detection, format: boxes, max_detections: many}")
+
+
+def test_settings_reach_a_step_as_they_were_validated(tmp_path):
+    text = GOOD.replace("{model: net}", "{model: net, cut: {outputs: x}, from: data/other.onnx}")
+    validated = read(tmp_path, text).targets["small"].settings
+    assert type(validated).from_json(json.loads(json.dumps(validated.to_json()))) == validated
+    assert (validated.cut.outputs, validated.to_json()["from"]) == (["x"], "data/other.onnx")
+
+
+def test_a_key_that_a_job_leaves_out_cannot_be_read_as_its_default(tmp_path):
+    validated = read(tmp_path, GOOD).targets["small"].settings
+    part = type(validated).from_json(validated.to_json("mode"))
+    assert part.mode == "static"
+    with pytest.raises(AttributeError, match="method"):
+        _ = part.method

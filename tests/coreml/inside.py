@@ -13,13 +13,14 @@ from stages.targets.coreml.handoff import PACKAGE, Handoff
 from stages.targets.coreml.mil.interpreter import Interpreter
 from stages.targets.coreml.package import read_program, read_spec, write_spec
 from stages.targets.coreml.parity import Parity
+from stages.targets.coreml.settings import CoremlSettings
 from stages.targets.coreml.tools import ct, mb
 
 
 def convert(folder, settings):
     handoff = Handoff(folder)
     parity = Parity(handoff)
-    kept = build_package(handoff, settings, parity, folder / PACKAGE, folder)
+    kept = build_package(handoff, CoremlSettings(model="m", **settings), parity, folder / PACKAGE, folder)
     interpreter = Interpreter.of_package(folder / PACKAGE)
     ops = [(op.op_type, op.outputs[0].dtype.__name__) for op in interpreter.ops]
     return {"kept": kept, "ops": ops, "results": interpreter.run(handoff.read("inputs", 0)), **parity.record}

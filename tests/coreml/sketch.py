@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 
 from stages.targets.coreml.handoff import Handoff
 from stages.targets.coreml.naming import name_features
+from stages.targets.coreml.settings import CoremlSettings
 from stages.targets.coreml.stage_in import hand_over, rewrite
 from tests.coreml.toolchains import call
 
@@ -74,7 +75,7 @@ class Sketch:
     def adapted(self, toolchain="coreml"):
         body = ir.from_proto(self.proto())
         features = name_features(body.graph, {})
-        return body, rewrite(body, body.graph, features, {}, {"toolchain": toolchain}), features
+        return body, rewrite(body, body.graph, features, {}, CoremlSettings(model="m", toolchain=toolchain)), features
 
     def stage(self, folder, toolchain="coreml", synthetic=False):
         """What the first step of the `coreml` stage leaves for the second."""

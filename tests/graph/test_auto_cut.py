@@ -2,11 +2,12 @@ import numpy as np
 import onnx
 import pytest
 
+from stages.lib.core.target_settings import Cut
 from stages.lib.graph.cut import cut_model
 from tests.support.models import classifier, parse, prepared
 from tests.support.zoo import MODELS, model_path
 
-AUTO = {"inputs": "auto", "outputs": "auto"}
+AUTO = Cut(inputs="auto", outputs="auto")
 
 
 def ints(*values):

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stages.lib.core.errors import UserError
+from stages.lib.core.target_settings import Cut
 from stages.lib.graph.chain import Chain
 from stages.lib.graph.cut import cut_model
 from stages.lib.graph.probes import probe_feeds
@@ -25,7 +26,7 @@ def assert_recomposes(source, result, parts):
 
 def cut(source, **ends):
     result = prepared(source)
-    parts = cut_model(result, ends)
+    parts = cut_model(result, Cut(**ends))
     assert_recomposes(source, result, parts)
     return parts
 
@@ -87,7 +88,7 @@ def test_if_loop_and_nested_functions_survive_on_either_side(ends, outputs):
 )
 def test_a_wrong_cut_says_what_is_wrong(ends, expected):
     with pytest.raises(UserError, match=expected):
-        cut_model(prepared(parse(BRANCHING, w=(4, 4))), ends)
+        cut_model(prepared(parse(BRANCHING, w=(4, 4))), Cut(**ends))
 
 
 @st.composite
@@ -115,7 +116,7 @@ def test_any_cut_of_a_random_graph_recomposes_or_is_refused_for_its_shape(case):
     source, ends = case
     result = prepared(source, inputs={"c": True})
     try:
-        parts = cut_model(result, ends)
+        parts = cut_model(result, Cut(**ends))
     except UserError as error:
         assert str(error).startswith("`cut")
         assert isinstance(ends["inputs"], list) or isinstance(ends["outputs"], list)

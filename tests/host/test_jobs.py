@@ -40,7 +40,7 @@ def test_an_unknown_stage_or_name_is_refused(local, stage, name, message):
 @pytest.mark.parametrize(
     "edit, message",
     [
-        ({"protocol": 2}, "speak protocol 2, and this edgekiln speaks 1"),
+        ({"protocol": 3}, "speak protocol 3, and this edgekiln speaks 2"),
         ({"outputs": ["../x"]}, "damaged.*is not under"),
         ({"outputs": ["artifacts/../data"]}, "damaged.*is not under"),
         ({"outputs": ["data"]}, "damaged.*is not under"),

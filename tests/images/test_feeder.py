@@ -1,12 +1,13 @@
 import hashlib
 import io
+from typing import get_args, get_type_hints
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from stages.lib.core.errors import UserError
-from stages.lib.core.model import Preprocess
+from stages.lib.core.preprocess import Preprocess
 from stages.lib.samples.decode import BadSample
 from stages.lib.samples.feeder import Feeder
 from stages.lib.samples.functions import load_function
@@ -17,7 +18,7 @@ WEIGHT = {"name": "w", "dtype": "float64", "shape": [1]}
 
 
 def preprocess(**keys):
-    return Preprocess(**keys).model_dump()
+    return Preprocess(**keys)
 
 
 def interface(layout="nchw", dtype="float32", batch=1, channels=3, more=()):
@@ -77,7 +78,7 @@ def test_crop_scales_the_short_side_and_takes_the_middle():
 
 
 def test_each_interpolation_is_a_filter_of_its_own():
-    names = Preprocess.model_json_schema()["properties"]["interpolation"]["enum"]
+    names = get_args(get_type_hints(Preprocess)["interpolation"])
     assert len({fit(PIXELS, [7, 9], preprocess(interpolation=name))[0].tobytes() for name in names}) == len(names) == 8
 
 

@@ -1,4 +1,4 @@
-"""Imports point one way, and dvc.yaml says truly what each stage reads and writes."""
+"""Imports point one way, shared code names no target or task, and the generated files are up to date."""
 
 import ast
 import re
@@ -8,81 +8,73 @@ import sys
 import pytest
 from ruamel.yaml import YAML
 
-from stages.config.params import Params
-from stages.config.pipeline import all_jobs
+from stages.config.references import references
+from stages.lib.core.plugins import target_names, task_names
+from stages.tools.schema.dvc_yaml import dvc_yaml
 from tests.support.project import REPOSITORY
 
-SHARED = {"core", "graph", "images", "tasks"}
-# They run in a toolchain for a command of the host, and build nothing.
-TOOLS = {"inspect", "verify"}
 PIPELINE = YAML(typ="safe").load(REPOSITORY / "dvc.yaml")["stages"]
+NEUTRAL = sorted(
+    file.relative_to(REPOSITORY).as_posix()
+    for folder in ("src/edgekiln", "stages/plan", "stages/report", "stages/lib")
+    for file in (REPOSITORY / folder).rglob("*.py")
+    if file != REPOSITORY / "src/edgekiln/released.py"
+)
+# These names are also everyday words of the field, so they count only where code takes them for a name.
+EVERYDAY = {"cut", "quantize", "image", "tensors", "text", "instances"}
 
 
-def file_of(module):
-    path = REPOSITORY / module.replace(".", "/")
-    return next((file for file in (path.with_suffix(".py"), path / "__init__.py") if file.is_file()), None)
+def imported_by(path):
+    return {name for name in references((REPOSITORY / path).read_bytes(), path).modules if name.startswith("stages.")}
 
 
-def imported_by(file):
-    modules = set()
-    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            modules |= {alias.name for alias in node.names}
-        elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{file} has a relative import, which this test cannot follow"
-            modules |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
-    return {module for module in modules if module.startswith("stages.") and file_of(module)}
+def names_in(source):
+    """The targets and tasks that this source names."""
+    names = {*target_names(), *task_names()}
+    words = set(re.findall(r"[a-z]+", source.lower().replace("core ml", "coreml")))
+    found = words & (names - EVERYDAY) | set(re.findall(r"stages[./](?:targets|tasks)[./]([a-z]+)", source))
+    for node in ast.walk(ast.parse(source)):
+        compared = isinstance(node, ast.Compare) and re.search(r"\b(section|stage|task|type)", ast.unparse(node.left))
+        if compared or isinstance(node, ast.Set | ast.MatchValue):
+            found |= {part.value for part in ast.walk(node) if isinstance(part, ast.Constant)} & names
+    return found
 
 
-def folders_reached(modules):
-    seen, pending = set(), [*modules, *(f"{module}.__main__" for module in modules)]
-    while pending:
-        module = pending.pop()
-        if module not in seen and file_of(module):
-            seen.add(module)
-            pending += [*imported_by(file_of(module)), module.rpartition(".")[0]]
-    return {f"stages/{module.split('.')[1]}" for module in seen if "." in module}
+def test_the_host_and_the_shared_code_name_no_target_and_no_task():
+    named = {path: names_in((REPOSITORY / path).read_text(encoding="utf-8")) for path in NEUTRAL}
+    assert {path: names for path, names in named.items() if names} == {}
 
 
-def jobs():
-    model = {"model": "M"}
-    params = Params.model_validate(
-        {
-            "models": {"M": {"onnx": "data/m.onnx", "images": "data/images"}},
-            "cut": {"A": model},
-            "quantize": {"B": model},
-            "coreml": {"C": model, "D": model | {"toolchain": "coreml-torch"}},
-            "hailo": {"E": model | {"arch": "hailo8"}},
-            "gates": {},
-        }
-    )
-    return list(all_jobs(params, {folder.name: "0" for folder in (REPOSITORY / "docker").iterdir()}))
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("HAILO_LEVELS = 1", "hailo"),
+        ("title = 'Core ML'", "coreml"),
+        ("import stages.targets.cut.build", "cut"),
+        ("target.section == 'quantize'", "quantize"),
+        ("task.type in ('image',)", "image"),
+    ],
+)
+def test_a_name_is_found_however_it_is_written(source, name):
+    assert names_in(source) == {name}
 
 
-def declared(job, *keys):
-    stage = PIPELINE[job["stage"]].get("do", PIPELINE[job["stage"]])
-    paths = [entry if isinstance(entry, str) else next(iter(entry)) for key in keys for entry in stage.get(key, ())]
-    return {path.replace("${key}", job["name"]) for path in paths}
-
-
-@pytest.mark.parametrize("job", jobs(), ids=lambda job: f"{job['stage']}@{job['name']}")
-def test_a_stage_depends_on_what_it_imports_and_declares_what_it_writes(job):
-    deps = declared(job, "deps")
-    assert {dep for dep in deps if dep.startswith("stages/")} == folders_reached([s["module"] for s in job["steps"]])
-    assert f"build/config/{job['stage']}/{job['name']}.json".replace("/.json", ".json") in deps
-    assert declared(job, "outs", "metrics", "plots") == set(job["outputs"])
-
-
-def test_configure_depends_on_what_it_imports_and_has_a_job_for_every_other_stage():
-    assert set(PIPELINE["configure"]["deps"]) == {"docker", *folders_reached(["stages.config"])}
-    assert {job["stage"] for job in jobs()} == set(PIPELINE) - {"configure"}
-
-
-def test_no_stage_imports_another_and_nothing_shared_imports_a_stage():
+def test_imports_point_one_way():
     for file in (REPOSITORY / "stages").glob("*/**/*.py"):
-        own = file.relative_to(REPOSITORY / "stages").parts[0]
-        reached = {module.split(".")[1] for module in imported_by(file)}
-        assert own in TOOLS or reached <= SHARED | {own}, file
+        path = file.relative_to(REPOSITORY).as_posix()
+        _, top, second, *_ = path.split("/")
+        allowed = {
+            "lib": r"lib",
+            "tasks": r"lib|tasks",
+            "targets": rf"lib|tasks|targets\.{second}",
+            "config": r"lib|config|\w+\.settings|(plan|prepare|calibrate|report)$",
+            "tools": r"\w+",
+        }.get(top, rf"lib|{top}")
+        assert {name for name in imported_by(path) if not re.match(rf"stages\.({allowed})\b", name)} == set(), path
+
+
+def test_dvc_yaml_is_what_the_declarations_give():
+    assert (REPOSITORY / "dvc.yaml").read_text() == dvc_yaml(), "Run `make docs`."
 
 
 def test_no_text_of_the_users_is_in_a_command():
@@ -93,7 +85,9 @@ def test_no_text_of_the_users_is_in_a_command():
 
 def test_the_host_and_configure_load_no_numerical_library():
     code = """
-import importlib, pkgutil, sys, edgekiln, stages.config.__main__
+import importlib, pkgutil, sys, edgekiln, stages.config.__main__, stages.tools.schema.dvc_yaml
+stages.tools.schema.dvc_yaml.dvc_yaml()
+[stages.lib.core.task.task_class(name) for name in stages.lib.core.plugins.task_names()]
 for module in pkgutil.walk_packages(edgekiln.__path__, "edgekiln."):
     if not module.name.endswith("__main__"):
         importlib.import_module(module.name)

@@ -5,9 +5,13 @@ import pytest
 
 from edgekiln.cli import main
 from stages.lib.core.errors import UserError
-from stages.report.gates import verdicts
+from stages.lib.core.metrics import AGREEMENT, LATENCY, SIZE
+from stages.report.gates import judge
+from stages.tasks.classification.settings import TOP1
+from stages.tasks.detection.settings import MAP
 from tests.support.scripted import add_stages, write
 
+DECLARED = {metric.name: metric for metric in (TOP1, SIZE, AGREEMENT, LATENCY)}
 METRICS = {"size_bytes": 2500000, "top1": 23.48, "float_top1": 24.48, "agreement": 90.0, "sqnr_db": 20.0}
 SPEED = {"latency_ms": 12.0, "float_latency_ms": 10.0, "speedup": 0.833, "slowest_ops": "ConvInteger 80%, <b>|@x 9%"}
 
@@ -24,13 +28,13 @@ SPEED = {"latency_ms": 12.0, "float_latency_ms": 10.0, "speedup": 0.833, "slowes
     ],
 )
 def test_a_bound_is_met_at_its_very_value(metric, bound, passing, failing):
-    outcomes = [verdicts("t", {metric: {bound: limit}}, METRICS | SPEED)[0].passed for limit in (passing, failing)]
+    outcomes = [judge("t", DECLARED[metric], bound, limit, METRICS | SPEED).passed for limit in (passing, failing)]
     assert outcomes == [True, False]
 
 
 def test_what_was_not_measured_fails():
-    assert not verdicts("t", {"map": {"min": 0}}, METRICS)[0].passed
-    assert verdicts("t", {"map": {"min": 0}}, {})[0].note.startswith("not built")
+    assert not judge("t", MAP, "min", 0, METRICS).passed
+    assert judge("t", MAP, "min", 0, {}).note.startswith("not built")
 
 
 def configure(project, gates, **target):

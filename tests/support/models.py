@@ -1,12 +1,16 @@
 """Tiny generated models."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import onnx.parser
 import onnx_ir as ir
 from onnx import numpy_helper
 
+from stages.lib.core.preprocess import Preprocess
 from stages.prepare.canonical import prepare
+from stages.prepare.settings import PrepareSettings
 
 
 def parse(text, opset=17, seed=0, **weights):
@@ -46,4 +50,4 @@ def classifier(size=16, batch=1, classes=5, seed=0, opset=17):
 def prepared(model, **settings):
     """The model as the `prepare` stage leaves it."""
     copy = ir.from_proto(onnx.ModelProto.FromString(model.SerializeToString()))
-    return prepare(copy, {"size": None, "layout": None, "channels": 3, "inputs": {}} | settings, "model.onnx")
+    return prepare(copy, replace(PrepareSettings.for_model(Preprocess(), {}), **settings), "model.onnx")

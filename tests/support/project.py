@@ -19,7 +19,6 @@ from ruamel.yaml import YAML
 from stages.lib.core.job import Job
 
 REPOSITORY = Path(__file__).parents[2]
-SECTIONS = ("models", "cut", "quantize", "coreml", "hailo", "gates")
 TARGET_STAGES = ("cut", "quantize", "evaluate", "benchmark")
 
 
@@ -32,11 +31,11 @@ class Project:
         self._copy("docker")
 
     def write_params(self, params):
-        """Text is written as it is. A dict gets its missing sections."""
+        """Text is written as it is. A dict gets `models`, which is required."""
         if isinstance(params, str):
             (self.root / "params.yaml").write_text(params, encoding="utf-8")
             return
-        self.params = json.loads(json.dumps({section: {} for section in SECTIONS} | params))
+        self.params = json.loads(json.dumps({"models": {}} | params))
         YAML().dump(self.params, self.root / "params.yaml")
 
     def add_model(self, path, model, **options):

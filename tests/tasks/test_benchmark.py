@@ -9,8 +9,8 @@ import onnx
 import pytest
 
 from stages.lib.graph.chain import Chain
-from stages.lib.timing import __main__ as stage
 from stages.lib.timing import timing
+from stages.targets.quantize import benchmark as stage
 from tests.support.models import classifier, parse
 from tests.support.needs import need
 from tests.support.project import REPOSITORY

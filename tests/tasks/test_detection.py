@@ -7,7 +7,8 @@ import pytest
 from stages.lib.core.errors import UserError
 from stages.lib.core.job import Job
 from stages.lib.samples.samples import Samples
-from stages.lib.scoring.scoring import score_detections
+from stages.lib.scoring import scoring
+from stages.tasks.detection.formats import decoded
 from tests.support.scripted import HEIGHT, SIDE, WIDTH, details, evaluate, write
 
 CATEGORIES = {3: "cat", 7: "dog", 90: "owl"}
@@ -215,9 +216,9 @@ def test_an_artifact_with_its_own_nms_is_scored_by_its_boxes(project, monkeypatc
 
     def on_chip(sample):
         image = int(sample.name[-5])
-        return found.b[image], found.a[image], found.c[image]
+        return decoded(found.b[image], found.a[image], found.c[image])
 
-    score_detections(job, Samples.of(job, "holdout"), on_chip, size_bytes=1)
+    scoring.score(job, Samples.of(job, "holdout"), on_chip, size_bytes=1)
     metrics = json.loads((tmp_path / "out/metrics/t.json").read_text())
     assert (metrics["map"], metrics["float_map"], "sqnr_db" in metrics) == (66.67, 100, False)
 
@@ -272,12 +273,12 @@ def test_a_models_boxes_in_other_units_are_named_not_scored_as_zero(project, sca
         ({"out": np.zeros((1, 84, 2100))}, {"format": "yolov5"}, "looks like `task.format: yolov8`"),
         ({"out": np.zeros((1, 2100, 85))}, {"format": "yolov8"}, "looks like `task.format: yolov5`"),
         (heads(SCENES), {"format": "yolov5"}, "reads one output.*`task.outputs`"),
-        (heads(SCENES), {"format": "heads", "anchors": ANCHORS[:1]}, "one list an output"),
+        (heads(SCENES), {"format": "heads", "anchors": ANCHORS[:1]}, "one list for each output"),
         (heads(SCENES), {"format": "heads", "anchors": [[1, 2] * 3] * 2}, "no map of 3 anchors"),
         (yolov5(SCENES), {"format": "detr"}, "Format detr expects"),
         (yolov5(SCENES), {"format": "boxes"}, "Format boxes expects"),
         (yolov5(SCENES), {"format": "yolov5", "outputs": ["ou"]}, "Did you mean 'out'"),
-        (yolov5(SCENES), {"format": "heads"}, "anchors: `heads` needs a list an output"),
+        (yolov5(SCENES), {"format": "heads"}, "anchors: `heads` needs one list of anchors"),
         (yolov5(SCENES), {"format": "yolov5", "anchors": ANCHORS}, "applies only to `format: heads`"),
     ],
 )

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stages.lib.core.errors import UserError
+from stages.lib.core.task import make_task
 from stages.lib.samples.ignored import Ignored
 from stages.lib.scoring.labels import attach_labels
 from stages.tasks.classification import table
@@ -34,7 +35,7 @@ def attach(labels, files, names=NAMES, hidden=(), **task):
         Path(path).write_bytes(content if isinstance(content, bytes) else content.encode())
     samples = [{"path": f"data/val/{name}", "width": 200, "height": 100} for name in names]
     task.setdefault("type", "classification" if labels.endswith((".csv", "folders")) else "detection")
-    summary = attach_labels(labels, task, Path("data/val"), samples, Ignored(hidden))
+    summary = attach_labels(labels, make_task(task), Path("data/val"), samples, Ignored(hidden))
     return [sample.get("label", sample.get("boxes")) for sample in samples], summary
 
 
@@ -245,11 +246,12 @@ CAPPED = """
 import resource, sys
 from pathlib import Path
 from stages.lib.core.errors import UserError
+from stages.lib.core.task import make_task
 from stages.lib.scoring.labels import attach_labels
 resource.setrlimit(resource.RLIMIT_DATA, (100 << 20, 100 << 20))
 samples = [{"path": "data/val/a.jpg", "width": 200, "height": 100}]
 try:
-    attach_labels(sys.argv[1], {"type": sys.argv[2]}, Path("data/val"), samples)
+    attach_labels(sys.argv[1], make_task({"type": sys.argv[2]}), Path("data/val"), samples)
     print(samples[0].get("label", samples[0].get("boxes")))
 except UserError as error:
     print(error)

@@ -9,7 +9,7 @@ from typing import Any
 from edgekiln.errors import UserError, did_you_mean
 from edgekiln.toolchain.spec import Toolchain
 
-PROTOCOL = 1
+PROTOCOL = 2
 CONFIG = "build/config"
 OUTPUT_FOLDERS = ("build", "artifacts", "metrics", "plots", "report")
 
@@ -55,7 +55,7 @@ def find_job(project: Path, stage: str, name: str | None) -> Job:
 def read_job(project: Path, file: Path, label: str) -> Job:
     try:
         record = json.loads(file.read_bytes())
-        if record["protocol"] != PROTOCOL:
+        if record["protocol"] > PROTOCOL:
             raise UserError(
                 f"this project's stages speak protocol {record['protocol']}, and this edgekiln speaks {PROTOCOL}. "
                 "Install the edgekiln that the project was last upgraded with, or a newer one."

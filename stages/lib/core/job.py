@@ -7,11 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+import stages
 from stages.lib.core.console import say
-from stages.lib.core.errors import UserError
+from stages.lib.core.errors import UserError, listing
 from stages.lib.core.files import checked_path, read_json
+from stages.lib.core.plugins import ROOT
+from stages.lib.core.preprocess import Preprocess
+from stages.lib.core.task import Task, load_task
 
-PROTOCOL = 1
+PROTOCOL = 2
 EXIT_USER_ERROR = 3
 EXIT_INTERRUPTED = 130
 
@@ -25,8 +29,10 @@ class Job:
     name: str = ""
     model: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
-    preprocess: dict[str, Any] = field(default_factory=dict)
-    task: dict[str, Any] = field(default_factory=dict)
+    """As the job file holds them. A step reads them through its settings class: `Settings.of(job)`."""
+    preprocess: Preprocess = field(default_factory=lambda: Preprocess.from_json({}))
+    task: Task = field(default_factory=lambda: Task.from_json({}))
+    code: dict[str, Any] = field(default_factory=dict)
     steps: list[dict[str, Any]] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
     """For `plan`: what .dvcignore hides under data/."""
@@ -34,7 +40,14 @@ class Job:
     @classmethod
     def load(cls, job_file: Path, scratch: Path) -> "Job":
         fields = {key: value for key, value in read_json(job_file).items() if key in cls.__dataclass_fields__}
+        for key, load in (("preprocess", Preprocess.from_json), ("task", load_task)):
+            if key in fields:
+                fields[key] = load(fields[key])
         return cls(scratch=scratch, **fields)
+
+    @property
+    def has_task(self) -> bool:
+        return bool(vars(self.task))
 
     @property
     def plan_folder(self) -> Path:
@@ -74,9 +87,13 @@ class Job:
     def out_file(self, path: Path | str) -> Path:
         return self.out_folder(Path(path).parent) / Path(path).name
 
+    def planned(self, key: str) -> dict[str, Any] | None:
+        """What `plan` recorded of the file that this target asked for under `key`."""
+        return read_json(self.plan_folder / "files" / f"{self.name}.json").get(key)
+
     def file(self, key: str) -> Path | None:
         """The file that this target's setting `key` names, checked against the plan."""
-        entry = read_json(self.plan_folder / "files" / f"{self.name}.json").get(key)
+        entry = self.planned(key)
         if entry is None:
             return None
         for sidecar in entry.get("external", []):
@@ -89,6 +106,7 @@ def run(main: Callable[[Job], None]) -> NoReturn:
     job = Job.load(Path(sys.argv[1]), Path(sys.argv[2]))
     try:
         main(job)
+        check_code(job)
     except UserError as error:
         _fail(job, str(error))
     except MemoryError:
@@ -100,6 +118,24 @@ def run(main: Callable[[Job], None]) -> NoReturn:
     except KeyboardInterrupt:
         sys.exit(EXIT_INTERRUPTED)
     sys.exit(0)
+
+
+def check_code(job: Job) -> None:
+    """Raises UserError if the step used a file of the pipeline that its job's hash leaves out."""
+    if not job.code:
+        return
+    imported = {getattr(module, "__file__", None) for name, module in list(sys.modules.items()) if name[:6] == "stages"}
+    root, paths = ROOT.resolve(), {Path(file).resolve() for file in (*imported, *stages.OPENED) if file}
+    used = {
+        f"stages/{path.relative_to(root).as_posix()}"
+        for path in paths
+        if path.is_relative_to(root) and path.suffix != ".pyc" and path.is_file()
+    }
+    if missed := sorted(used - set(job.code["files"])):
+        raise UserError(
+            f"this stage used {listing(missed)}, which edgekiln could not tell from the source, so an edit there would "
+            "not rerun it. Import a module with a plain `import`, or spell out a data file's name where it is read."
+        )
 
 
 def _fail(job: Job, message: str) -> NoReturn:

@@ -23,7 +23,7 @@ def write_provenance(job: Job, folder: Path, *, calibrated: bool, **more: Any) -
         "source": read_json(job.graph_folder / "source.json"),
         "samples": _samples(job) if calibrated else None,
         "settings": job.settings,
-        "preprocess": {**job.preprocess, **_resolved_input(interface)},
+        "preprocess": {**job.preprocess.to_json(), **_resolved_input(interface)},
         "inputs": interface["inputs"],
         "toolchains": {step["toolchain"]["name"]: _pins(step["toolchain"]) for step in job.steps},
         **more,

@@ -1,71 +1,74 @@
-"""What the four target sections share, and the `cut` section, which needs nothing more."""
+"""What a target declares. Each stages/targets/NAME/declaration.py has a subclass of `Target`, named `TARGET`."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
 
-from pydantic import BeforeValidator, Field, model_validator
-
-from stages.config.jobs import JobMaker, JobSpec, Step
+from stages.lib.core.metrics import DIFFERENCES, SIZE, Metric
 from stages.lib.core.model import Model
-from stages.lib.core.settings import Key, Name, Section, expecting
+from stages.lib.core.plugins import target_module
+from stages.lib.core.requests import NamedFile, SampleMinimum
+from stages.lib.core.settings import Key
+from stages.lib.core.stage import Stage, Step, Work
+from stages.lib.core.target_settings import TargetSettings
 
-Ends = Annotated[
-    Literal["auto"] | Annotated[list[str], Field(min_length=1)],
-    BeforeValidator(lambda value: [value] if isinstance(value, str) and value != "auto" else value),
-    expecting("`auto`, or a list of tensor or node names (put numbers in quotes)"),
-]
-
-
-class Cut(Section):
-    inputs: Ends | None = None
-    """Where the body starts: tensor names, node names, or `auto` to peel off in-graph preprocessing."""
-    outputs: Ends | None = None
-    """Where the body ends: tensor names, node names, or `auto` for where decoding begins."""
-
-    @model_validator(mode="after")
-    def _has_an_end(self) -> "Cut":
-        if not self.changed("inputs", "outputs"):
-            raise ValueError("a cut needs `inputs` or `outputs`, such as {outputs: auto}.")
-        return self
+S = TypeVar("S", bound=TargetSettings)
 
 
-class Target(Section):
-    section: ClassVar[str]
+@dataclass(frozen=True)
+class Target(ABC, Generic[S]):
+    """One entry of a target section of params.yaml. The subclass's docstring describes that section."""
 
-    model: Name
-    """The entry of `models` to build from."""
-    cut: Cut | None = None
-    """Build only part of the graph. The rest ships beside it in float, as head.onnx and tail.onnx."""
+    title: ClassVar[str]
+    settings_class: ClassVar[type[TargetSettings]]
+    stages: ClassVar[Sequence[Stage]]
+    reproducible: ClassVar[bool] = True
+    """Whether the same inputs give the same bytes. If not, `edgekiln verify` skips it."""
+    caveat: ClassVar[str] = ""
+    """A sentence for the report on what its scores do not show."""
+    caveat_when: ClassVar[Mapping[str, object]] = {}
+    """The entries of its metrics file for which the caveat holds. Empty: it always does."""
 
-    def files(self) -> dict[str, str]:
-        """The files under data/ that this target reads, by key. The stage gets them from `job.file(key)`."""
+    section: str
+    name: str
+    settings: S
+    model: Model
+
+    @abstractmethod
+    def jobs(self) -> list[Work]:
+        """One for each of `stages`."""
+
+    def metrics(self) -> list[Metric]:
+        """All that it can be measured by. Those that need labels are left out later, if the model has none."""
+        return [*self.model.task.metrics, *DIFFERENCES, SIZE]
+
+    def details(self) -> list[str]:
+        """A few words that tell it from its siblings in the report, such as its precision."""
+        return ["cut"] if self.settings.cut else []
+
+    def files(self) -> dict[str, NamedFile]:
+        """The files under data/ that it reads, by key. A step gets one from `job.file(key)`."""
         return {}
 
     def needs_statistics(self) -> bool:
         return False
 
-    def check(self, model: Model) -> None:
+    def sample_minimum(self) -> SampleMinimum | None:
+        """How many calibration samples `plan` must find."""
+        return None
+
+    def check(self) -> None:
         """Raises KeyProblem where the settings do not fit the model's."""
 
     def warnings(self) -> list[tuple[Key, str]]:
         """What to say before any work is done."""
         return []
 
-    def jobs(self, name: str, model: Model, make: JobMaker) -> list[JobSpec]:
-        raise NotImplementedError
-
-    def settings(self, *only: str) -> dict[str, Any]:
-        """The resolved settings: all of them, or those named."""
-        return self.model_dump(mode="json", include=set(only) or None)
+    def scoring(self, stage: Stage, steps: Sequence[Step], settings: Mapping[str, Any] | None = None) -> Work:
+        """The job of a `scoring_stage`."""
+        return Work(stage, steps, settings or {}, preprocess=True, task=self.model.task.to_json())
 
 
-def scored_outputs(name: str) -> list[str]:
-    """What each of the evaluating stages writes."""
-    return [f"metrics/{name}.json", f"build/results/{name}", f"plots/{name}/outputs.json", f"plots/{name}/classes.json"]
-
-
-class CutTarget(Target):
-    section = "cut"
-
-    def jobs(self, name: str, model: Model, make: JobMaker) -> list[JobSpec]:
-        outputs = [f"artifacts/{name}", f"build/results/{name}", f"metrics/{name}.json"]
-        return [make("cut", [Step("stages.targets.cut.build")], outputs, self.settings(), preprocess=True)]
+def target_class(section: str) -> type[Target[Any]]:
+    return target_module(section, "declaration").TARGET

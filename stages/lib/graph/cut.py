@@ -1,6 +1,6 @@
 """Splits a graph into head, body and tail, and proves that they recompose."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from stages.lib.core.console import say
 from stages.lib.core.errors import UserError, listing
+from stages.lib.core.target_settings import Cut
 from stages.lib.graph import io
 from stages.lib.graph.chain import Chain
 from stages.lib.graph.difference import Difference
@@ -64,12 +65,12 @@ class Parts:
         return Chain(*(Session(model, optimize=optimize) if model else None for model in (self.head, self.tail)))
 
 
-def cut_model(prepared: Prepared, cut: Mapping[str, Any] | None) -> Parts:
+def cut_model(prepared: Prepared, cut: Cut | None) -> Parts:
     """The parts are copies, so a caller may rewrite them."""
     if not cut:
         return Parts(prepared.model.clone())
     parts = split(prepared, cut)
-    if "auto" in cut.values():
+    if "auto" in (cut.inputs, cut.outputs):
         _announce(parts, cut)
     chain, body = parts.chain(optimize=False), Session(parts.body, optimize=False)
     parts.differences = prove_same(
@@ -81,10 +82,10 @@ def cut_model(prepared: Prepared, cut: Mapping[str, Any] | None) -> Parts:
     return parts
 
 
-def split(prepared: Prepared, cut: Mapping[str, Any]) -> Parts:
+def split(prepared: Prepared, cut: Cut) -> Parts:
     model, graph = prepared.model, prepared.model.graph
-    outputs = body_outputs(prepared, cut.get("outputs"))
-    inputs = body_inputs(prepared, cut.get("inputs"), outputs)
+    outputs = body_outputs(prepared, cut.outputs)
+    inputs = body_inputs(prepared, cut.inputs, outputs)
 
     head = ancestors(inputs)
     outside = {*graph.inputs, *(value for node in head for value in node.outputs)}
@@ -138,13 +139,13 @@ def _extract(
     )
 
 
-def _announce(parts: Parts, cut: Mapping[str, Any]) -> None:
+def _announce(parts: Parts, cut: Cut) -> None:
     found = parts.describe()
     for side, verb, part, nothing in (
         ("inputs", "starts", "head", "the graph does no preprocessing of its own"),
         ("outputs", "ends", "tail", "the graph does no decoding"),
     ):
-        if cut.get(side) == "auto":
+        if getattr(cut, side) == "auto":
             count = found[f"{part}_nodes"]
             reason = f"{count} nodes go to {part}.onnx" if count else nothing
             say(f"cut: the body {verb} at {listing(found[side], most=12)}; {reason}")

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import onnx_ir as ir
 
 from stages.lib.core.console import progress
 from stages.lib.core.job import Job
 from stages.lib.core.parallel import ordered_map
+from stages.lib.core.task import Task
 from stages.lib.graph import layers
 from stages.lib.graph.chain import Chain
 from stages.lib.graph.cut import Parts
@@ -33,7 +34,7 @@ class Calibration:
     samples: Samples
     read_statistics: Callable[[], Statistics]
     chain: Chain = field(default_factory=Chain)
-    task: dict[str, Any] = field(default_factory=dict)
+    task: Task | None = None
     picks_rows: bool = False
 
     @classmethod
@@ -41,7 +42,13 @@ class Calibration:
         samples = Samples.of(job, "calibration")
         picks_rows = any(part is not None and has_row_picker(part) for part in (parts.body, parts.tail))
         chain = parts.chain(optimize=False)
-        return cls(samples, lambda: Statistics.load(job.statistics_folder), chain, job.task, picks_rows)
+        return cls(
+            samples,
+            lambda: Statistics.load(job.statistics_folder),
+            chain,
+            job.task if job.has_task else None,
+            picks_rows,
+        )
 
     @cached_property
     def statistics(self) -> Statistics:

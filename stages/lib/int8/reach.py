@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from stages.lib.core.console import progress, say
 from stages.lib.core.errors import UserError
+from stages.lib.core.metrics import DIFFERENCES
 from stages.lib.core.parallel import ordered_map
 from stages.lib.graph import layers
 from stages.lib.graph.runtime import Arrays
@@ -19,7 +20,6 @@ from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.portable import portable_session
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.comparison import Comparison
-from stages.report.gates import LOWER_IS_BETTER
 
 MOST_SAMPLES = 128
 HELD_BYTES = 400_000_000
@@ -67,6 +67,8 @@ class _Trials:
     def __init__(self, draft: Draft, goals: Mapping[str, float], calibration: Calibration) -> None:
         self._draft, self._goals, self._calibration = draft, goals, calibration
         self.work = {name_of(node): layers.multiplications(node) for node in draft.rounded_layers}
+        declared = (*DIFFERENCES, *(calibration.task.metrics if calibration.task else ()))
+        self._lower_is_better = {metric.name for metric in declared if metric.lower_is_better}
         self.results: dict[frozenset[str], Metrics] = {}
         self.cases = self._load_cases()
 
@@ -85,6 +87,7 @@ class _Trials:
 
     def _score(self, model: ir.Model, cases: Sequence[tuple[Sample, Arrays]]) -> Metrics:
         calibration, session = self._calibration, portable_session(model)
+        assert calibration.task is not None
         comparison = Comparison(calibration.task, calibration.samples, picks_rows=calibration.picks_rows)
         for measured in ordered_map(
             lambda case: comparison.measure(*case, calibration.chain.run(session, case[0].feeds)), cases
@@ -107,7 +110,7 @@ class _Trials:
     def _shortfall(self, metrics: Metrics) -> float:
         """Of the figure that is furthest from its goal, as a share of that goal."""
         return max(
-            (goal - metrics[name]) * (-1 if name in LOWER_IS_BETTER else 1) / (abs(goal) or 1)
+            (goal - metrics[name]) * (-1 if name in self._lower_is_better else 1) / (abs(goal) or 1)
             for name, goal in self._goals.items()
         )
 

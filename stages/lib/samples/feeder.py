@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from stages.lib.core.errors import UserError, listing, suggest
+from stages.lib.core.preprocess import Preprocess
 from stages.lib.graph.probes import constant_feeds
 from stages.lib.graph.runtime import Arrays
 from stages.lib.samples.arrays import decode_arrays, fit_to_input
@@ -26,7 +27,7 @@ class Feeder:
     """A graph with a fixed batch gets one sample repeated, so padding can neither skew a histogram nor be scored."""
 
     def __init__(
-        self, interface: Mapping[str, Any], preprocess: Mapping[str, Any], function: Callable[..., Any] | None = None
+        self, interface: Mapping[str, Any], preprocess: Preprocess, function: Callable[..., Any] | None = None
     ) -> None:
         self._preprocess, self._function = preprocess, function
         self._image = interface["image"]
@@ -42,14 +43,14 @@ class Feeder:
         return Fed(feeds, None, Geometry(width, height))
 
     def from_image(self, content: bytes) -> Fed:
-        image = decode_image(content, self._preprocess["exif"])
+        image = decode_image(content, self._preprocess.exif)
         if self._function:
             return self._through_function(self._function, image)
         self._check_takes_images()
         pixels, geometry = fit(image, self._image["size"], self._preprocess)
-        if self._preprocess["color"] == "gray":
+        if self._preprocess.color == "gray":
             pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[..., None]
-        elif self._preprocess["color"] == "bgr":
+        elif self._preprocess.color == "bgr":
             pixels = pixels[..., ::-1]
         return Fed({**self._constants, self._image["name"]: self._normalise(pixels)}, pixels, geometry)
 
@@ -62,8 +63,8 @@ class Feeder:
         tensor = np.empty(spec["shape"], np.float32)
         tensor[...] = ordered
         per_channel = (-1, 1, 1) if channels_first else (-1,)
-        tensor -= np.array(self._preprocess["mean"], np.float32).reshape(per_channel)
-        tensor /= np.array(self._preprocess["std"], np.float32).reshape(per_channel)
+        tensor -= np.array(self._preprocess.mean, np.float32).reshape(per_channel)
+        tensor /= np.array(self._preprocess.std, np.float32).reshape(per_channel)
         return tensor.astype(spec["dtype"], copy=False)
 
     def _through_function(self, function: Callable[..., Any], image: np.ndarray) -> Fed:
@@ -77,7 +78,7 @@ class Feeder:
                 raise BadSample("it is not an array of numbers, nor a dict of them")
             feeds = self._bind(arrays)
         except BadSample as reason:
-            raise UserError(f"what {self._preprocess['function']} returns does not fit: {reason}.") from None
+            raise UserError(f"what {self._preprocess.function} returns does not fit: {reason}.") from None
         height, width = image.shape[:2]
         to_height, to_width = self._image["size"] if self._image else (height, width)
         return Fed(feeds, None, Geometry(width, height, (to_width / width, to_height / height)))
@@ -100,7 +101,7 @@ class Feeder:
                 f"no single input takes an image: those without a value are {shapes}. Give the others a value under "
                 "`inputs`, set `preprocess.function`, or use .npy or .npz samples."
             )
-        name, channels, color = self._image["name"], self._image["channels"], self._preprocess["color"]
+        name, channels, color = self._image["name"], self._image["channels"], self._preprocess.color
         for other in self._unbound:
             if other != name:
                 spec = self._inputs[other]
@@ -111,7 +112,7 @@ class Feeder:
         if channels != (1 if color == "gray" else 3):
             remedy = {1: "`color: gray`", 3: "`color: rgb` or `bgr`"}.get(channels, "`function`")
             raise UserError(f"the input {name!r} has {channels} channel(s). Under `preprocess`, set {remedy}.")
-        scaled = np.any(self._preprocess["mean"]) or not np.isin(self._preprocess["std"], (1, 255)).all()
+        scaled = np.any(self._preprocess.mean) or not np.isin(self._preprocess.std, (1, 255)).all()
         if scaled and np.dtype(self._image["dtype"]).kind != "f":
             raise UserError(
                 f"the input {name!r} is {self._image['dtype']}, so it takes pixels as they are and the graph "

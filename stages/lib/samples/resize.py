@@ -1,14 +1,14 @@
 """Fits an image to the model's input, and remembers how, so that boxes can be mapped back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import cv2
 import numpy as np
 from PIL import Image
 
 from stages.lib.core.errors import UserError
+from stages.lib.core.preprocess import Preprocess
 from stages.lib.samples.decode import MAX_PIXELS, BadSample
 
 _OPENCV = {
@@ -46,38 +46,38 @@ class Geometry:
         return moved.clip(0, [self.width, self.height] * 2)
 
 
-def fit(image: np.ndarray, size: Sequence[int], preprocess: Mapping[str, Any]) -> tuple[np.ndarray, Geometry]:
+def fit(image: np.ndarray, size: Sequence[int], preprocess: Preprocess) -> tuple[np.ndarray, Geometry]:
     (height, width), (to_height, to_width) = image.shape[:2], size
     new_height, new_width = _scaled_size(height, width, size, preprocess)
     if new_height * new_width > MAX_PIXELS:
         raise BadSample(f"at {width} x {height} pixels, it is too narrow to crop")
-    scaled = _resize(image, new_height, new_width, preprocess["interpolation"])
+    scaled = _resize(image, new_height, new_width, preprocess.interpolation)
 
     top = left = 0
-    if preprocess["resize"] == "crop":
+    if preprocess.resize == "crop":
         if new_height < to_height or new_width < to_width:
             raise UserError(
-                f"`preprocess.short_side` is {preprocess['short_side']}, too small to crop {to_height} x {to_width} "
+                f"`preprocess.short_side` is {preprocess.short_side}, too small to crop {to_height} x {to_width} "
                 f"from. Make it at least {max(size)}."
             )
         top, left = -((new_height - to_height) // 2), -((new_width - to_width) // 2)
         scaled = scaled[-top : to_height - top, -left : to_width - left]
-    elif preprocess["resize"] == "letterbox":
-        if preprocess["align"] == "center":
+    elif preprocess.resize == "letterbox":
+        if preprocess.align == "center":
             top, left = (to_height - new_height) // 2, (to_width - new_width) // 2
-        canvas = np.full((to_height, to_width, 3), preprocess["pad"], np.uint8)
+        canvas = np.full((to_height, to_width, 3), preprocess.pad, np.uint8)
         canvas[top : top + new_height, left : left + new_width] = scaled
         scaled = canvas
     return scaled, Geometry(width, height, (new_width / width, new_height / height), (left, top))
 
 
-def _scaled_size(height: int, width: int, size: Sequence[int], preprocess: Mapping[str, Any]) -> tuple[int, int]:
-    if preprocess["resize"] == "stretch":
+def _scaled_size(height: int, width: int, size: Sequence[int], preprocess: Preprocess) -> tuple[int, int]:
+    if preprocess.resize == "stretch":
         return size[0], size[1]
-    if preprocess["resize"] == "letterbox":
+    if preprocess.resize == "letterbox":
         scale = min(size[0] / height, size[1] / width)
         return max(1, round(height * scale)), max(1, round(width * scale))
-    if short_side := preprocess["short_side"]:
+    if short_side := preprocess.short_side:
         return round(height * short_side / min(height, width)), round(width * short_side / min(height, width))
     return max(size[0], height * size[1] // width), max(size[1], width * size[0] // height)
 

@@ -10,6 +10,8 @@ from stages.lib.core.errors import UserError
 from stages.lib.core.files import checked_bytes, read_json
 from stages.lib.core.job import Job
 from stages.lib.core.parallel import ordered_map
+from stages.lib.core.preprocess import Preprocess
+from stages.lib.core.requests import TASK_FUNCTION
 from stages.lib.graph.probes import probe_feeds
 from stages.lib.graph.runtime import Arrays
 from stages.lib.samples.arrays import is_array_file
@@ -40,17 +42,19 @@ class Samples:
         self,
         plan: dict[str, Any],
         interface: dict[str, Any],
-        preprocess: Mapping[str, Any],
+        preprocess: Preprocess,
         limit: int | None = None,
     ) -> None:
         self.plan, self.interface, self.preprocess = plan, interface, preprocess
         self.entries: list[dict[str, Any]] = plan["samples"][:limit]
-        spec = preprocess.get("function")
+        spec = preprocess.function
         self._feeder = Feeder(interface, preprocess, load_function(spec, plan["functions"]) if spec else None)
 
     @classmethod
     def of(cls, job: Job, which: Literal["calibration", "holdout"], limit: int | None = None) -> "Samples":
         plan = read_json(job.plan_folder / f"{which}.json")
+        if which == "calibration" and job.has_task and job.task.function and (entry := job.planned(TASK_FUNCTION)):
+            plan["functions"][entry["path"]] = entry
         return cls(plan, read_json(job.graph_folder / "interface.json"), job.preprocess, limit)
 
     @property

@@ -8,24 +8,14 @@ import cv2
 import numpy as np
 
 from stages.lib.core.errors import UserError, listing
+from stages.lib.core.plugins import task_module
+from stages.lib.core.task import Task
 from stages.lib.graph.difference import Difference
 from stages.lib.samples.functions import load_function
 from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.collapse import CollapseWatch
 from stages.lib.scoring.outputs import Arrays, chosen_names, first_row
 from stages.lib.scoring.scorer import Scorer, Setup
-from stages.tasks.classification.scorer import ClassificationScorer
-from stages.tasks.detection.boxes import Detections
-from stages.tasks.detection.scorer import DetectionScorer
-from stages.tasks.image.scorer import ImageScorer
-from stages.tasks.tensors.scorer import TensorScorer
-
-SCORERS: dict[str, type[Scorer[Any]]] = {
-    "tensors": TensorScorer,
-    "classification": ClassificationScorer,
-    "detection": DetectionScorer,
-    "image": ImageScorer,
-}
 
 
 @dataclass(frozen=True)
@@ -46,7 +36,7 @@ class Comparison:
 
     def __init__(
         self,
-        task: dict[str, Any],
+        task: Task,
         samples: Samples,
         labelled: bool = False,
         *,
@@ -54,24 +44,22 @@ class Comparison:
     ) -> None:
         self._batch = samples.interface["batch"]
         self._names = [output["name"] for output in samples.interface["outputs"]]
-        function = load_function(task["function"], samples.plan["functions"]) if task.get("function") else None
+        function = load_function(task.function, samples.plan["functions"]) if task.function else None
         labels = samples.plan.get("labels") if labelled else None
-        color = samples.preprocess.get("color", "rgb")
+        color = samples.preprocess.color
         setup = Setup(task, samples.interface, chosen_names(task, self._names), labels, function, color, picks_rows)
-        kind = task.get("type", "tensors")
-        self.scorer = SCORERS[kind](setup)
-        self.watch = CollapseWatch(by_channel=kind == "tensors" and not picks_rows)
+        self.scorer: Scorer[Any] = task_module(task.type, "scorer").SCORER(setup)
+        self.watch = CollapseWatch(by_channel=self.scorer.watches_channels and not picks_rows)
         self.count = 0
         self._differences: dict[str, Difference] = {}
 
     def add(self, sample: Sample, reference: Arrays, candidate: Arrays) -> None:
         self.record(self.measure(sample, reference, candidate))
 
-    def measure(self, sample: Sample, reference: Arrays, candidate: Arrays | Detections) -> Measurement:
-        """The candidate is the source's outputs or, from an artifact that decodes for itself, boxes on its input."""
+    def measure(self, sample: Sample, reference: Arrays, candidate: object) -> Measurement:
+        """The candidate is the source's outputs or, from an artifact that decodes for itself, the task's result."""
         reference = first_row(reference, self._batch)
-        if isinstance(candidate, Detections):
-            assert isinstance(self.scorer, DetectionScorer)
+        if not isinstance(candidate, dict):
             return Measurement(sample, {}, {}, {}, self.scorer.measure_decoded(sample, reference, candidate))
         if absent := [name for name in self._names if name not in candidate]:
             raise UserError(f"The artifact lacks the model's outputs {listing(absent)}; it has {listing(candidate)}.")

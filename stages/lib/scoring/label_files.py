@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stages.lib.core.errors import UserError
+from stages.lib.core.task import Task
 
 Sample = dict[str, Any]
 
@@ -27,8 +28,8 @@ def whole_number(text: str) -> int | None:
     return None
 
 
-def class_index(number: int, task: dict[str, Any], where: str) -> int:
-    offset = task.get("label_offset", 0)
+def class_index(number: int, task: Task, where: str) -> int:
+    offset = task.label_offset
     if number + offset < 0:
         shifted = f" with `task.label_offset` {offset}" if offset else ""
         raise UserError(f"{where}: class {number}{shifted} is out of range. Classes count from 0.")

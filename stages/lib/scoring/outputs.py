@@ -1,11 +1,11 @@
 """Which of a model's outputs a task reads."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from stages.lib.core.errors import UserError, listing, suggest
+from stages.lib.core.task import Task
 
 Arrays = dict[str, np.ndarray]
 
@@ -17,13 +17,13 @@ def first_row(outputs: Arrays, batch: int) -> Arrays:
     return {name: value[:1] if value.shape[:1] == (batch,) else value for name, value in outputs.items()}
 
 
-def chosen_names(task: Mapping[str, Any], names: list[str]) -> list[str]:
-    for name in task.get("outputs") or []:
+def chosen_names(task: Task, names: list[str]) -> list[str]:
+    for name in task.outputs or []:
         if name not in names:
             raise UserError(
                 f"task.outputs: the model has no output {name!r}, only {listing(names)}.{suggest(name, names)}"
             )
-    return list(task.get("outputs") or names)
+    return list(task.outputs or names)
 
 
 def only_output(outputs: Arrays, what: str) -> np.ndarray:

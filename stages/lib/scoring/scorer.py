@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from stages.lib.core.errors import UserError
+from stages.lib.core.task import Task
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.outputs import Arrays
 
@@ -17,7 +18,7 @@ ENOUGH_LABELLED = 20
 
 @dataclass(frozen=True)
 class Setup:
-    task: dict[str, Any]
+    task: Task
     interface: dict[str, Any]
     names: list[str]
     labels: dict[str, Any] | None
@@ -60,6 +61,11 @@ class Setup:
 
 
 class Scorer(ABC, Generic[M]):
+    """Each stages/tasks/NAME/scorer.py has a subclass, under the name `SCORER`."""
+
+    watches_channels = False
+    """Whether to call out channels that have gone constant, for want of a better sign of a collapse."""
+
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
 
@@ -72,6 +78,10 @@ class Scorer(ABC, Generic[M]):
     @abstractmethod
     def metrics(self) -> dict[str, float]: ...
 
+    def measure_decoded(self, sample: Sample, reference: Arrays, decoded: Any) -> M:
+        """For an artifact that decodes its outputs itself, and gives this task's own kind of result."""
+        raise UserError(f"This artifact decodes its own outputs, which the task `{self.setup.task.type}` cannot score.")
+
     def aligned(self, reference: Arrays, candidate: Arrays) -> tuple[Arrays, Arrays]:
         """The outputs in a form that can be compared element by element."""
         return reference, candidate
@@ -80,7 +90,7 @@ class Scorer(ABC, Generic[M]):
         """How much worse this sample got. Ties are settled by the error of the raw outputs."""
         return 0.0
 
-    def exhibit(self, sample: Sample, measured: M) -> dict[str, Any]:
+    def example(self, sample: Sample, measured: M) -> dict[str, Any]:
         """What the report shows of a sample that got worse."""
         return {}
 

@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from stages.lib.core.console import progress, say, warn
@@ -16,10 +15,7 @@ from stages.lib.graph.io import load
 from stages.lib.graph.runtime import Session
 from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.comparison import Comparison, Measurement
-from stages.lib.scoring.outputs import Arrays
 from stages.lib.scoring.pictures import input_picture
-from stages.tasks.detection.boxes import Detections
-from stages.tasks.detection.formats import decoded
 
 WORST_SHOWN = 4
 INPUTS_SHOWN = 6
@@ -29,7 +25,7 @@ ROW_PICKERS = {"TopK", "NonMaxSuppression"}
 def score(
     job: Job,
     samples: Samples,
-    run_artifact: Callable[[Sample], Arrays | Detections],
+    run_artifact: Callable[[Sample], object],
     *,
     size_bytes: int,
     extra: dict[str, Any] | None = None,
@@ -55,18 +51,18 @@ def score(
         if comparison.count <= INPUTS_SHOWN and (shown := _shown(measured.sample, samples)):
             inputs.append(shown)
 
-    doubts = _doubts(job, samples, comparison, picks_rows)
+    doubts = _doubts(job, samples, comparison)
     metrics = {"size_bytes": size_bytes, **comparison.metrics(), **(extra or {})}
     say(f"{job.name}: " + ", ".join(f"{key} {value}" for key, value in metrics.items()))
     if collapse := comparison.collapse():
         metrics["collapsed"] = collapse
         warn(f"{job.name} has collapsed: {collapse}. Do not ship it: keep more in float, or cut off its decoder.")
-    exhibits = [
+    examples = [
         {
             "name": measured.sample.name,
             "sqnr_db": None if measured.sqnr_db is None else round(measured.sqnr_db, 1),
             **(_shown(measured.sample, samples) or {}),
-            **comparison.scorer.exhibit(measured.sample, measured.by_task),
+            **comparison.scorer.example(measured.sample, measured.by_task),
         }
         for _, measured in worst
     ]
@@ -78,23 +74,9 @@ def score(
         "outputs": comparison.outputs(),
         "classes": comparison.scorer.classes(),
         "inputs": inputs,
-        "worst": exhibits,
+        "worst": examples,
     }
     _write(job, metrics, details)
-
-
-def score_detections(
-    job: Job,
-    samples: Samples,
-    detect: Callable[[Sample], tuple[np.ndarray, np.ndarray, np.ndarray]],
-    *,
-    size_bytes: int,
-    extra: dict[str, Any] | None = None,
-) -> None:
-    """For an artifact with its own NMS: `detect` gives boxes in the input's pixels, scores and classes."""
-    if job.task["type"] != "detection":
-        raise UserError("This artifact's output is detections, so its model needs `task.type: detection`.")
-    score(job, samples, lambda sample: decoded(*detect(sample)), size_bytes=size_bytes, extra=extra)
 
 
 def has_row_picker(model: ir.Model) -> bool:
@@ -102,22 +84,17 @@ def has_row_picker(model: ir.Model) -> bool:
 
 
 def _shown(sample: Sample, samples: Samples) -> dict[str, Any] | None:
-    picture = input_picture(sample, samples.interface, samples.preprocess.get("color", "rgb"))
+    picture = input_picture(sample, samples.interface, samples.preprocess.color)
     return picture and {"name": sample.name, **picture}
 
 
-def _doubts(job: Job, samples: Samples, comparison: Comparison, picks_rows: bool) -> list[str]:
+def _doubts(job: Job, samples: Samples, comparison: Comparison) -> list[str]:
     """Warns of them, or stops where the labelled score would be meaningless."""
     doubts = comparison.scorer.doubts()
     if samples.synthetic:
         doubts = [f"Scored on synthetic inputs. Set `models.{job.model}.holdout` to learn how it does on real ones."]
     elif comparison.watch.float_is_constant:
         doubts.append("The float model's output is the same for every image. Check `preprocess.mean` and `std`.")
-    if picks_rows and job.task["type"] == "tensors" and not job.task.get("function"):
-        doubts.append(
-            "The model picks rows by score (TopK or NMS), so comparing outputs element by element overstates the "
-            "error. For a detector, set `task.type: detection`, which matches the rows first."
-        )
     if failure := comparison.scorer.float_failure():
         causes = " ".join(doubts) or "Check `preprocess`, `task`, and that the labels number the classes as it does."
         raise UserError(

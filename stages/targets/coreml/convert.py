@@ -4,11 +4,10 @@ import importlib
 import shutil
 import traceback
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import onnx
 
@@ -25,36 +24,43 @@ from stages.targets.coreml.mil.interpreter import Interpreter
 from stages.targets.coreml.package import check_platform, read_spec, write_spec
 from stages.targets.coreml.parity import Parity
 from stages.targets.coreml.precision import choose_fp32
+from stages.targets.coreml.settings import CoremlSettings
 from stages.targets.coreml.tools import Operation, ScopeSource
 
-ROUTES = {"coreml": "stages.targets.coreml.routes.direct", "coreml-torch": "stages.targets.coreml.routes.traced"}
+ROUTES = {"coreml": "direct", "coreml-torch": "traced"}
 ASKED = "listed in `keep_fp32`"
 
 
 def main(job: Job) -> None:
+    settings = CoremlSettings.of(job)
     handoff, folder = Handoff(job.work), job.out_folder(job.artifact_folder)
     parity, features = Parity(handoff), handoff.read_features()
-    kept = build_package(handoff, job.settings, parity, folder / PACKAGE, job.logs)
+    kept = build_package(handoff, settings, parity, folder / PACKAGE, job.logs)
     parity.show()
     write_json(job.out_file(f"build/coreml/{job.name}/parity.json"), parity.record)
 
     image = read_json(job.graph_folder / "interface.json")["image"]
-    preprocess = image and {**job.preprocess, "input": image["name"], "layout": image["layout"], "size": image["size"]}
+    preprocess = image and {
+        **job.preprocess.to_json(),
+        "input": image["name"],
+        "layout": image["layout"],
+        "size": image["size"],
+    }
     spec = read_spec(folder / PACKAGE)
-    describe(spec.description, features, job.settings, read_json(job.graph_folder / "source.json"), preprocess)
+    describe(spec.description, features, settings, read_json(job.graph_folder / "source.json"), preprocess)
     write_spec(folder / PACKAGE, spec)
-    surveyed = _surveys(job.settings) and not parity.record["synthetic"]
+    surveyed = settings.surveys_fp16 and not parity.record["synthetic"]
     write_provenance(job, folder, calibrated=surveyed, features=features.to_json(), kept_fp32=kept)
 
 
 def build_package(
-    handoff: Handoff, settings: Mapping[str, Any], parity: Parity, package: Path, logs: Path
+    handoff: Handoff, settings: CoremlSettings, parity: Parity, package: Path, logs: Path
 ) -> list[dict[str, str]]:
     """Returns the ops that stay in fp32."""
     check_platform()
-    features, target, half = handoff.read_features(), settings["deployment_target"], settings["precision"] == "fp16"
-    other = f"Try `toolchain: {next(name for name in ROUTES if name != settings['toolchain'])}`, or a `cut`."
-    route = importlib.import_module(ROUTES[settings["toolchain"]])
+    features, target, half = handoff.read_features(), settings.deployment_target, settings.precision == "fp16"
+    other = f"Try `toolchain: {next(name for name in ROUTES if name != settings.toolchain)}`, or a `cut`."
+    route = importlib.import_module(f"stages.targets.coreml.routes.{ROUTES[settings.toolchain]}")
     with _converter_errors(logs, other):
         program = route.convert(onnx.load(handoff.graph), features, target, parity)
     interpreter = Interpreter(program)
@@ -72,9 +78,9 @@ def build_package(
         parity.require_close("package", Interpreter.of_package(package).run, _fp16_advice(settings, parity))
     else:
         parity.require_same("package", Interpreter.of_package(package).run, other)
-    if settings["compress"] != "none":
+    if settings.compress != "none":
         with _converter_errors(logs, "Try another `compress`."):
-            compressed = compress(package, settings["compress"])
+            compressed = compress(package, settings.compress)
         shutil.rmtree(package)
         compressed.save(str(package))
         advice = "Check its metrics, and try a milder `compress`."
@@ -82,22 +88,18 @@ def build_package(
     return kept
 
 
-def _surveys(settings: Mapping[str, Any]) -> bool:
-    return settings["precision"] == "fp16" and settings["keep_fp32"] == "auto"
-
-
 def _kept_in_fp32(
-    interpreter: Interpreter, handoff: Handoff, settings: Mapping[str, Any], synthetic: bool
+    interpreter: Interpreter, handoff: Handoff, settings: CoremlSettings, synthetic: bool
 ) -> dict[Operation, str]:
     samples = [partial(handoff.read, "inputs", index) for index in handoff.indices("inputs")]
-    if not _surveys(settings):
+    if not settings.surveys_fp16:
         present = sorted({op.op_type for op in interpreter.ops})
-        for name in settings["keep_fp32"]:
+        for name in settings.keep_fp32:
             if name not in present:
                 raise UserError(
                     f"`keep_fp32`: no op is a {name!r}.{suggest(name, present)} They are {listing(present, 60)}."
                 )
-        chosen = {op: ASKED for op in interpreter.ops if op.op_type in settings["keep_fp32"]}
+        chosen = {op: ASKED for op in interpreter.ops if op.op_type in settings.keep_fp32}
     else:
         if synthetic:
             warn("`keep_fp32: auto` has no samples to find overflows with. Give the model `images`.")
@@ -118,8 +120,8 @@ def _node_of(op: Operation) -> str:
     return str(modules[0] if modules else op.name)
 
 
-def _fp16_advice(settings: Mapping[str, Any], parity: Parity) -> str:
-    if not _surveys(settings):
+def _fp16_advice(settings: CoremlSettings, parity: Parity) -> str:
+    if not settings.surveys_fp16:
         first = "Use `keep_fp32: auto`"
     else:
         first = "Give the model `images`" if parity.record["synthetic"] else "List op types in `keep_fp32`"

@@ -8,6 +8,7 @@ from stages.lib.samples.samples import Samples
 from stages.targets.coreml.features import Features
 from stages.targets.coreml.handoff import Handoff
 from stages.targets.coreml.inputs import package_inputs
+from stages.targets.coreml.settings import CoremlSettings
 
 
 def main(job: Job) -> None:
@@ -18,7 +19,7 @@ def main(job: Job) -> None:
     features = Features.from_json(provenance["features"])
     handoff, chain = Handoff(job.work), Chain.load(job.artifact_folder)
     handoff.write_features(features)
-    samples = Samples.of(job, "holdout", job.settings["holdout_samples"])
+    samples = Samples.of(job, "holdout", CoremlSettings.of(job).holdout_samples)
     for sample in samples:
         handoff.write("inputs", sample.index, package_inputs(sample, samples, chain, features)[1])
 

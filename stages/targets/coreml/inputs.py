@@ -16,7 +16,10 @@ def package_inputs(sample: Sample, samples: Samples, chain: Chain, features: Fea
         return tensors, features.feed(tensors, None)
     channels_first = samples.interface["image"]["layout"].endswith("chw")
     is_float = np.dtype(image.tensor_dtype).kind == "f"
-    mean, std = (np.float32(samples.preprocess[key] if is_float else idle) for key, idle in (("mean", 0), ("std", 1)))
+    mean, std = (
+        np.array(each, np.float32)
+        for each in ((samples.preprocess.mean, samples.preprocess.std) if is_float else (0, 1))
+    )
     if sample.pixels is not None:
         pixels = sample.pixels
     else:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stages.targets.coreml.features import CLASS_LABEL, CLASS_PROBABILITIES, Feature, Features
+from stages.targets.coreml.settings import CoremlSettings
 
 DATE = "com.github.apple.coremltools.conversion_date"
 CUT_OFF = {
@@ -19,24 +20,24 @@ CUT_OFF = {
 def describe(
     description: Any,
     features: Features,
-    settings: Mapping[str, Any],
+    settings: CoremlSettings,
     source: Mapping[str, Any],
     preprocess: Mapping[str, Any] | None,
 ) -> None:
     """Fills in a Core ML ModelDescription. `preprocess` is None for a model that takes no image."""
-    given, metadata = settings["metadata"], description.metadata
+    given, metadata = settings.metadata, description.metadata
     texts = {feature.name: _input_text(feature, preprocess) for feature in features.inputs}
     texts |= {feature.name: f"The ONNX tensor {feature.tensor}." for feature in features.outputs}
     texts |= {CLASS_LABEL: "The most likely class.", CLASS_PROBABILITIES: "The probability of each class."}
     for feature in (*description.input, *description.output):
-        feature.shortDescription = given["descriptions"].get(feature.name, texts[feature.name])
+        feature.shortDescription = given.descriptions.get(feature.name, texts[feature.name])
 
     summary = [f"Converted from {PurePosixPath(source['path']).name} (SHA-256 {source['sha256'][:12]})."]
     summary += [f"{each.name}: {texts[each.name]}" for each in features.inputs if _is_image(each, preprocess)]
-    summary += [text for side, text in CUT_OFF.items() if (settings["cut"] or {}).get(side)]
-    metadata.shortDescription = " ".join(summary) if given["description"] is None else given["description"]
-    metadata.author, metadata.license = given["author"] or "", given["license"] or ""
-    metadata.versionString = given["version"] or ""
+    summary += [text for side, text in CUT_OFF.items() if getattr(settings.cut, side, None)]
+    metadata.shortDescription = " ".join(summary) if given.description is None else given.description
+    metadata.author, metadata.license = given.author or "", given.license or ""
+    metadata.versionString = given.version or ""
 
     fields = {"edgekiln.source": source["path"], "edgekiln.source_sha256": source["sha256"]}
     if preprocess is not None:
@@ -44,7 +45,7 @@ def describe(
     if features.classes:
         fields["classes"] = json.dumps(features.classes, ensure_ascii=False)
     metadata.userDefined.pop(DATE, None)
-    metadata.userDefined.update(fields | given["user"])
+    metadata.userDefined.update(fields | given.user)
 
 
 def _is_image(feature: Feature, preprocess: Mapping[str, Any] | None) -> bool:

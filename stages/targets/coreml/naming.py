@@ -23,19 +23,21 @@ from stages.targets.coreml.features import (
     identifier,
     unused,
 )
+from stages.targets.coreml.settings import CoremlSettings
 
 
 def choose_features(job: Job, body: ir.Graph, interface: Mapping[str, Any]) -> Features:
-    features = name_features(body, job.settings["rename"])
-    if job.settings["input"] == "image":
-        features = _with_image(features, interface["image"], job.preprocess["color"])
+    settings = CoremlSettings.of(job)
+    features = name_features(body, settings.rename)
+    if settings.input == "image":
+        features = _with_image(features, interface["image"], job.preprocess.color)
     if (classes := _classes(job)) is not None:
         features = replace(features, classes=classes, scores=_scores(job, features, interface, len(classes)))
         if features.scores and (twice := [name for name, count in Counter(classes).items() if count > 1]):
             warn(f"{job.name}: {CLASS_PROBABILITIES} has one entry a name, and `classes` repeats {listing(twice)}.")
     known = [feature.name for feature in (*features.inputs, *features.outputs)]
     known += [CLASS_LABEL, CLASS_PROBABILITIES] if features.scores else []
-    for name in job.settings["metadata"]["descriptions"]:
+    for name in settings.metadata.descriptions:
         if name not in known:
             raise UserError(
                 f"`metadata.descriptions`: the package has no {name!r}.{suggest(name, known)} "
@@ -89,7 +91,8 @@ def _with_image(features: Features, image: Mapping[str, Any] | None, color: str)
 
 def _classes(job: Job) -> list[str] | None:
     if (path := job.file("classes")) is None:
-        return job.settings["classes"]
+        listed = CoremlSettings.of(job).classes
+        return listed if isinstance(listed, list) else None
     if not (names := read_lines(path)):
         raise UserError(f"`classes`: {path} is empty. Write one class name a line.")
     return names
@@ -97,11 +100,11 @@ def _classes(job: Job) -> list[str] | None:
 
 def _scores(job: Job, features: Features, interface: Mapping[str, Any], count: int) -> str | None:
     """The output that makes the package a classifier, if it can be one."""
-    wanted = job.task.get("outputs") or [output["name"] for output in interface["outputs"]]
+    wanted = job.task.outputs or [output["name"] for output in interface["outputs"]]
     found = [output for output in features.outputs if output.tensor in wanted]
-    if job.task["type"] != "classification":
+    if job.task.type != "classification":
         return None
-    if job.task.get("function") or len(found) != 1 or interface["batch"] != 1:
+    if job.task.function or len(found) != 1 or interface["batch"] != 1:
         warn(
             f"{job.name}: the package does not end in one row of class scores, so it is not a Core ML classifier. "
             "`classes` goes into its metadata only."

@@ -6,6 +6,7 @@ from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.scoring import score
 from stages.targets.coreml.features import Arrays
 from stages.targets.coreml.handoff import PACKAGE, Handoff
+from stages.targets.coreml.settings import CoremlSettings
 
 
 def main(job: Job) -> None:
@@ -17,7 +18,7 @@ def main(job: Job) -> None:
         return chain.after(sample.feeds, {output.tensor: output.to_tensor(results[output.name]) for output in outputs})
 
     size = sum(path.stat().st_size for path in (job.artifact_folder / PACKAGE).rglob("*") if path.is_file())
-    samples = Samples.of(job, "holdout", job.settings["holdout_samples"])
+    samples = Samples.of(job, "holdout", CoremlSettings.of(job).holdout_samples)
     score(job, samples, source_outputs, size_bytes=size, extra={"runtime": handoff.runtime.read_text()})
 
 

@@ -17,6 +17,7 @@ from stages.targets.coreml.handoff import Handoff
 from stages.targets.coreml.inputs import package_inputs
 from stages.targets.coreml.naming import choose_features
 from stages.targets.coreml.reference import check_rewriting, write_reference
+from stages.targets.coreml.settings import CoremlSettings
 from stages.targets.coreml.support import check_support
 
 PARITY_SAMPLES = 2
@@ -25,27 +26,29 @@ SURVEY_SAMPLES = 8
 
 
 def main(job: Job) -> None:
+    settings = CoremlSettings.of(job)
     prepared = Prepared.load(job.graph_folder)
-    parts = cut_model(prepared, job.settings["cut"])
+    parts = cut_model(prepared, settings.cut)
     parts.save_ends(job.out_folder(job.artifact_folder))
     features = choose_features(job, parts.body.graph, prepared.interface)
     layout = (prepared.interface["image"] or {}).get("layout")
-    adapted = rewrite(parts.body, prepared.model.graph, features, {**job.preprocess, "layout": layout}, job.settings)
+    adapted = rewrite(
+        parts.body, prepared.model.graph, features, {**job.preprocess.to_json(), "layout": layout}, settings
+    )
 
-    surveyed = job.settings["precision"] == "fp16" and job.settings["keep_fp32"] == "auto"
-    samples = Samples.of(job, "calibration", SURVEY_SAMPLES if surveyed else PARITY_SAMPLES)
+    samples = Samples.of(job, "calibration", SURVEY_SAMPLES if settings.surveys_fp16 else PARITY_SAMPLES)
     chain = parts.chain(optimize=False)
     fed = (package_inputs(sample, samples, chain, features) for sample in samples)
     hand_over(Handoff(job.work), parts.body, adapted, features, fed, samples.synthetic)
 
 
 def rewrite(
-    body: ir.Model, source: ir.Graph, features: Features, preprocess: Mapping[str, Any], settings: Mapping[str, Any]
+    body: ir.Model, source: ir.Graph, features: Features, preprocess: Mapping[str, Any], settings: CoremlSettings
 ) -> ir.Model:
     """A half-precision body is widened in place, since its own rounding is no part of what is checked."""
     retype(body.graph, WIDE_FLOATS)
     adapted = adapt(body, features, preprocess)
-    check_support(adapted.graph, source, settings["toolchain"])
+    check_support(adapted.graph, source, settings.toolchain)
     finish(adapted, features)
     return adapted
 

@@ -3,13 +3,14 @@ import shutil
 from stages.lib.core.files import write_json
 from stages.lib.core.job import Job, run
 from stages.lib.core.provenance import write_provenance
+from stages.lib.core.target_settings import Cut, TargetSettings
 from stages.lib.graph import io
 from stages.lib.graph.cut import cut_model
 from stages.lib.graph.prepared import Prepared
 
 
 def main(job: Job) -> None:
-    parts = cut_model(Prepared.load(job.graph_folder), job.settings["cut"] or {"inputs": None, "outputs": None})
+    parts = cut_model(Prepared.load(job.graph_folder), TargetSettings.of(job).cut or Cut())
     out = job.out_folder(job.artifact_folder)
     io.save(parts.body, out / "model.onnx")
     parts.save_ends(out)

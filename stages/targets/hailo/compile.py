@@ -13,12 +13,14 @@ from stages.targets.hailo.folders import HAR, NMS_CONFIG, RECIPE, SCRIPT, copy_p
 from stages.targets.hailo.network import Network
 from stages.targets.hailo.nx import prepare_for_nx
 from stages.targets.hailo.sdk import session
+from stages.targets.hailo.settings import HailoSettings
 
 
 def main(job: Job) -> None:
-    arch, out = job.settings["arch"], job.out_folder(job.artifact_folder)
+    settings = HailoSettings.of(job)
+    arch, out = settings.arch, job.out_folder(job.artifact_folder)
     interface = read_json(job.graph_folder / "interface.json")
-    commands = _compile_commands(job.settings)
+    commands = _compile_commands(settings)
     with session(job) as sdk:
         runner = sdk.open(optimize_folder(job) / HAR, arch)
         copy_present(sdk.project / optimize_folder(job), sdk.folder, NMS_CONFIG)
@@ -30,7 +32,7 @@ def main(job: Job) -> None:
         header = hef.read_header(content)
         hef.check_chip(header, arch)
         (out / "model.hef").write_bytes(content)
-        if job.settings["hailo_onnx"]:
+        if settings.hailo_onnx:
             with sdk.doing("wrapping the HEF in an ONNX", lambda _: "With `hailo_onnx: false` you get the HEF alone."):
                 wrapped = runner.get_hailo_runtime_model()
             onnx.save(prepare_for_nx(wrapped, arch, interface), str(out / "model.onnx"))
@@ -42,10 +44,10 @@ def main(job: Job) -> None:
     _write_provenance(job, sdk.version, header, recipe)
 
 
-def _compile_commands(settings: dict[str, Any]) -> str:
-    effort = settings["compiler_optimization_level"]
+def _compile_commands(settings: HailoSettings) -> str:
+    effort = settings.compiler_optimization_level
     generated = [] if effort is None else [f"performance_param(compiler_optimization_level={effort})"]
-    return "".join(f"{command}\n" for command in (*generated, *settings["compile_commands"]))
+    return "".join(f"{command}\n" for command in (*generated, *settings.compile_commands))
 
 
 def hailort_version(sdk_version: str) -> str:
@@ -55,11 +57,12 @@ def hailort_version(sdk_version: str) -> str:
 
 
 def _write_provenance(job: Job, sdk_version: str, header: hef.Header, recipe: dict[str, Any]) -> None:
+    settings = HailoSettings.of(job)
     network = Network.load(parse_folder(job))
     more: dict[str, Any] = {
         "cut": network.cut,
         "hailo": {
-            "arch": job.settings["arch"],
+            "arch": settings.arch,
             "sdk_version": sdk_version,
             "hailort_version": hailort_version(sdk_version),
             "hef_format": header.format_version,
@@ -68,7 +71,7 @@ def _write_provenance(job: Job, sdk_version: str, header: hef.Header, recipe: di
             "outputs": None if recipe["nms"] else [asdict(port) for port in network.outputs],
         },
     }
-    if image := job.settings["sdk"]["image"]:
+    if image := settings.sdk.image:
         # Our lock says nothing of what the vendor's image holds.
         more["toolchains"] = {"suite": {"image": image}}
     write_provenance(job, job.out_folder(job.artifact_folder), calibrated=True, **more)

@@ -19,6 +19,7 @@ from stages.lib.graph.runtime import Session
 from stages.lib.graph.walk import name_of
 from stages.targets.hailo.folders import parse_folder
 from stages.targets.hailo.preflight import preflight
+from stages.targets.hailo.settings import HailoSettings
 
 # The newest that the SDK's own ONNX Runtime loads.
 NEWEST_LOADABLE_OPSET = 21
@@ -26,7 +27,7 @@ NEWEST_LOADABLE_OPSET = 21
 
 def main(job: Job) -> None:
     prepared = Prepared.load(job.graph_folder)
-    parts = cut_model(prepared, job.settings["cut"])
+    parts = cut_model(prepared, HailoSettings.of(job).cut)
     errors, warnings = preflight(parts.body, parts.body.graph, job.steps[-1]["toolchain"]["name"])
     if errors:
         raise UserError("Hailo's compiler cannot take this graph:" + "".join(f"\n  {error}" for error in errors))

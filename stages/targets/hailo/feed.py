@@ -12,6 +12,7 @@ from stages.lib.graph.chain import Chain
 from stages.lib.samples.samples import Sample, Samples
 from stages.targets.hailo.folders import parse_folder
 from stages.targets.hailo.network import Network, Port
+from stages.targets.hailo.settings import HailoSettings
 from stages.targets.hailo.stacks import Stack
 
 
@@ -25,7 +26,7 @@ class Normalization:
 
 
 def choose_normalization(job: Job, network: Network, samples: Samples) -> Normalization | None:
-    if not job.settings["normalize_on_chip"]:
+    if not HailoSettings.of(job).normalize_on_chip:
         return None
     image, pixels = samples.interface["image"], samples.load(0).pixels
     port = next((port for port in network.inputs if image and port.tensor == image["name"]), None)
@@ -38,7 +39,9 @@ def choose_normalization(job: Job, network: Network, samples: Samples) -> Normal
     elif port.chip_shape != list(pixels.shape):
         reason = f"the compiler lays the input out as {port.chip_shape}, not as an image"
     else:
-        mean, std = (np.broadcast_to(job.preprocess[key], pixels.shape[2]).tolist() for key in ("mean", "std"))
+        mean, std = (
+            np.broadcast_to(amounts, pixels.shape[2]).tolist() for amounts in (job.preprocess.mean, job.preprocess.std)
+        )
         return Normalization(port.layer, mean, std)
     say(f"The HEF adds no normalization: {reason}.")
     return None

@@ -15,17 +15,19 @@ from stages.targets.hailo.levels import too_few_images
 from stages.targets.hailo.network import Network
 from stages.targets.hailo.nms import Nms, plan_nms
 from stages.targets.hailo.script import NMS_COMMAND, find_command, generated_commands, read_own_script
+from stages.targets.hailo.settings import HailoSettings, NmsSettings
 
 
 def main(job: Job) -> None:
+    settings = HailoSettings.of(job)
     samples, network = Samples.of(job, "calibration"), Network.load(parse_folder(job))
-    if warning := too_few_images(len(samples), job.settings["optimization_level"], job.model):
+    if warning := too_few_images(len(samples), settings.optimization_level, job.model):
         warn(warning)
     own_file = job.file("script")
-    own = read_own_script(own_file, has_nms=bool(job.settings["nms"])) if own_file else ""
+    own = read_own_script(own_file, has_nms=bool(settings.nms)) if own_file else ""
     normalization = choose_normalization(job, network, samples)
-    nms = _plan_nms(job, network, samples) if job.settings["nms"] else None
-    commands = generated_commands(job.settings, network, len(samples), normalization, nms, own)
+    nms = _plan_nms(job, settings.nms, network, samples) if settings.nms else None
+    commands = generated_commands(settings, network, len(samples), normalization, nms, own)
     script = "\n".join([*commands, own]).strip() + "\n"
 
     out = job.out_folder(optimize_folder(job))
@@ -41,11 +43,11 @@ def main(job: Job) -> None:
     write_inputs(job, network, samples, normalization)
 
 
-def _plan_nms(job: Job, network: Network, samples: Samples) -> Nms:
+def _plan_nms(job: Job, settings: NmsSettings, network: Network, samples: Samples) -> Nms:
     if (image := samples.interface["image"]) is None:
         raise UserError("`nms` needs a model that takes one image.")
     return plan_nms(
-        job.settings["nms"],
+        settings,
         network,
         image["size"],
         lambda ports: read_anchors(Chain.load(parse_folder(job)), samples.load(0).feeds, ports),

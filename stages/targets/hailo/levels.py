@@ -3,19 +3,18 @@
 With too few the compiler still succeeds, and the HEF is merely wrong.
 """
 
-from stages.lib.core.errors import UserError
+from stages.lib.core.requests import SampleMinimum
 
 # By level: the fewest images accepted, and the fewest accepted without a warning.
 FEWEST_IMAGES = {0: 1, 1: 1, 2: 256, 3: 256, 4: 1024}
 ADVISED_IMAGES = {0: 64, 1: 64, 2: 1024, 3: 256, 4: 1024}
 
 
-def require_images(count: int, level: int, model: str, target: str) -> None:
-    if count < FEWEST_IMAGES[level]:
-        raise UserError(
-            f"optimization level {level} needs at least {FEWEST_IMAGES[level]} images, and there are {count}. "
-            f"{_get_more(model)}, or lower `hailo.{target}.optimization_level`."
-        )
+def sample_minimum(level: int, model: str, target: str) -> SampleMinimum | None:
+    if FEWEST_IMAGES[level] == 1:
+        return None
+    remedy = f"{_get_more(model)}, or lower `hailo.{target}.optimization_level`."
+    return SampleMinimum(count=FEWEST_IMAGES[level], reason=f"optimization level {level}", remedy=remedy)
 
 
 def too_few_images(count: int, level: int, model: str) -> str | None:

@@ -1,7 +1,7 @@
 """The SDK's NMS configuration, worked out from the parsed network, since layer names differ from model to model."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from stages.lib.core.errors import UserError, listing
 from stages.targets.hailo.network import Network, Port
+from stages.targets.hailo.settings import NmsSettings
 
 BOX_SIDES = 4
 USUAL_REGRESSION_LENGTH = 16
@@ -28,23 +29,23 @@ class Nms:
 
 
 def plan_nms(
-    settings: Mapping[str, Any],
+    settings: NmsSettings,
     network: Network,
     size: list[int],
     find_anchors: Callable[[list[Port]], list[list[float]]],
 ) -> Nms:
     """`size` is the image's height and width. `find_anchors` is asked only if the settings give none."""
-    meta_arch = settings["meta_arch"]
+    meta_arch = settings.meta_arch
     scales = _scales(meta_arch, network, size)
     config: dict[str, Any] = {
-        "nms_scores_th": settings["score_threshold"],
-        "nms_iou_th": settings["iou_threshold"],
+        "nms_scores_th": settings.score_threshold,
+        "nms_iou_th": settings.iou_threshold,
         "image_dims": size,
-        "max_proposals_per_class": settings["max_per_class"],
+        "max_proposals_per_class": settings.max_per_class,
     }
     if meta_arch == "yolov5":
         scored = [ports[0] for ports in scales.values()]
-        anchors = sorted(settings["anchors"] or find_anchors(scored), key=np.mean)
+        anchors = sorted(settings.anchors or find_anchors(scored), key=np.mean)
         if len(anchors) != len(scales):
             raise UserError(f"`nms`: the body has {len(scales)} scales, and there are anchors for {len(anchors)}.")
         decoders = [

@@ -8,21 +8,24 @@ import numpy as np
 
 from stages.lib.core.files import read_json
 from stages.lib.core.job import Job, run
+from stages.lib.core.target_settings import Cut
 from stages.targets.hailo.folders import HAR, parse_folder
 from stages.targets.hailo.matching import match_inputs, match_outputs
 from stages.targets.hailo.network import Network, dataset
 from stages.targets.hailo.sdk import session
+from stages.targets.hailo.settings import HailoSettings
 
 # HailoRT has a fixed room for a stream's name, which starts with the network's.
 MAX_NAME_LENGTH = 48
 
 
 def main(job: Job) -> None:
+    settings = HailoSettings.of(job)
     work, out = job.work, job.out_folder(parse_folder(job))
     body = read_json(work / "body.json")
     with session(job) as sdk:
-        with sdk.doing(f"starting for {job.settings['arch']}"):
-            runner = sdk.client.ClientRunner(hw_arch=job.settings["arch"])
+        with sdk.doing(f"starting for {settings.arch}"):
+            runner = sdk.client.ClientRunner(hw_arch=settings.arch)
         with sdk.doing("parsing", lambda message: _advice(job, message)):
             runner.translate_onnx_model(
                 str(work / "model.onnx"),
@@ -58,7 +61,7 @@ def _network_name(target: str) -> str:
 
 
 def _advice(job: Job, message: str) -> str:
-    cut = {key: value for key, value in (job.settings["cut"] or {}).items() if value}
+    cut = {key: value for key, value in (HailoSettings.of(job).cut or Cut()).to_json().items() if value}
     suggested = {
         key: [name.strip() for name in found[1].split(",") if name.strip()]
         for key, side in (("inputs", "start"), ("outputs", "end"))

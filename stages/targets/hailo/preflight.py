@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from stages.lib.core.errors import listing
+from stages.targets.hailo.levels import levels_short_of_images
 
 REJECTED = {"GatherElements", "If", "Loop", "Mod", "NonMaxSuppression", "NonZero", "Scan", "Tile", "TopK"}
 QUANTIZED = {"ConvInteger", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "QuantizeLinear"}
@@ -58,6 +59,14 @@ def preflight(model: ir.Model, body_nodes: Iterable[ir.Node], toolchain: str = "
     if opset > newest:
         warnings.append(f"the opset is {opset}, and the {toolchain} compiler is documented up to {newest}.")
     return errors, warnings
+
+
+def findings(body: ir.Model, size_is_guessed: bool, images: int | None) -> tuple[list[str], list[str]]:
+    """Errors and warnings for `edgekiln inspect`, which has no settings yet."""
+    errors, warnings = preflight(body, body.graph)
+    if size_is_guessed:
+        warnings.append("The input's size is open, and the compiler needs it fixed: set `preprocess.size`.")
+    return errors, warnings + ([] if images is None else levels_short_of_images(images))
 
 
 def _cut_advice(nodes: list[ir.Node]) -> str:

@@ -8,15 +8,17 @@ from stages.lib.core.job import Job, run
 from stages.lib.graph.chain import Chain
 from stages.lib.graph.runtime import Arrays
 from stages.lib.samples.samples import Sample, Samples
-from stages.lib.scoring.scoring import score, score_detections
+from stages.lib.scoring.scoring import score
 from stages.targets.hailo.folders import RECIPE, optimize_folder, parse_folder
 from stages.targets.hailo.network import Network
 from stages.targets.hailo.nms import detections
+from stages.targets.hailo.settings import HailoSettings
 from stages.targets.hailo.stacks import Stack
+from stages.tasks.detection.formats import decoded
 
 
 def main(job: Job) -> None:
-    samples = Samples.of(job, "holdout", job.settings["holdout_samples"])
+    samples = Samples.of(job, "holdout", HailoSettings.of(job).holdout_samples)
     size_bytes = (job.artifact_folder / "model.hef").stat().st_size
     if read_json(optimize_folder(job) / RECIPE)["nms"]:
         _score_detections(job, samples, size_bytes)
@@ -50,7 +52,7 @@ def _score_detections(job: Job, samples: Samples, size_bytes: int) -> None:
             "The HEF is built; to score the network, add a target without NMS."
         )
     size = samples.interface["image"]["size"]
-    score_detections(job, samples, lambda sample: detections(_emulated(stack, sample), size), size_bytes=size_bytes)
+    score(job, samples, lambda sample: decoded(*detections(_emulated(stack, sample), size)), size_bytes=size_bytes)
 
 
 def _sample_shape(stack: Stack) -> list[int] | None:

@@ -1,9 +1,7 @@
 """The model script (.alls). It spells out all that the SDK would otherwise choose by the machine that it runs on."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +12,7 @@ from stages.targets.hailo.feed import Normalization
 from stages.targets.hailo.folders import NMS_CONFIG
 from stages.targets.hailo.network import Network
 from stages.targets.hailo.nms import Nms
+from stages.targets.hailo.settings import HailoSettings
 
 MAX_SCRIPT_BYTES = 1 << 20
 FINE_TUNING_LEVEL = 2
@@ -28,7 +27,7 @@ NMS_COMMAND = r"nms_postprocess\s*\("
 
 
 def generated_commands(
-    settings: Mapping[str, Any],
+    settings: HailoSettings,
     network: Network,
     count: int,
     normalization: Normalization | None,
@@ -43,9 +42,9 @@ def generated_commands(
         if len(network.inputs) > 1:
             arguments += f", {normalization.layer}"
         commands.append(f"input_normalization = normalization({arguments})")
-    level, batch_size = settings["optimization_level"], min(settings["batch_size"], count)
+    level, batch_size = settings.optimization_level, min(settings.batch_size, count)
     commands += [
-        f"model_optimization_flavor(optimization_level={level}, compression_level={settings['compression_level']})",
+        f"model_optimization_flavor(optimization_level={level}, compression_level={settings.compression_level})",
         f"model_optimization_config(calibration, batch_size={batch_size}, calibset_size={count})",
     ]
     if level == FINE_TUNING_LEVEL and not find_command(r"post_quantization_optimization\s*\(\s*finetune\b", own):

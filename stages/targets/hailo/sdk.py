@@ -19,6 +19,7 @@ from stages.lib.core.errors import UserError
 from stages.lib.core.job import Job
 from stages.targets.hailo.folders import SCRIPT, copy_present
 from stages.targets.hailo.logs import console_copied_to, plain_text
+from stages.targets.hailo.settings import HailoSettings
 
 CONSOLE_LOG = "console.log"
 SDK_LOGS = "etc/hailo/dfc"
@@ -92,7 +93,7 @@ def session(job: Job) -> Iterator[Sdk]:
     project, logs, folder, home = Path.cwd(), job.logs, job.work / "sdk", job.work / "sdk-home"
     folder.mkdir()
     _make_home(home)
-    gpu = job.settings.get("gpu", False)
+    gpu = any(step["toolchain"].get("gpu") for step in job.steps)
     variables = {"VIRTUAL_ENV": str(home), "CONDA_PREFIX": str(home), "MPLBACKEND": "Agg"}
     variables |= {"USER": os.environ.get("USER", "edgekiln")} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
     before = dict(os.environ)
@@ -104,7 +105,7 @@ def session(job: Job) -> Iterator[Sdk]:
         with console_copied_to(logs / CONSOLE_LOG):
             with Sdk(None, project, folder, home, logs).doing("loading", lambda _: RELOCK):
                 sdk = Sdk(importlib.import_module("hailo_sdk_client"), project, folder, home, logs)
-            _check_generation(sdk.version, job.settings["arch"])
+            _check_generation(sdk.version, HailoSettings.of(job).arch)
             if gpu:
                 _check_gpu()
             yield sdk

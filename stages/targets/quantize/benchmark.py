@@ -3,6 +3,7 @@ from typing import Any
 from stages.lib.core.console import say, warn
 from stages.lib.core.files import read_json, write_json
 from stages.lib.core.job import Job, run
+from stages.lib.core.notices import speed_notices
 from stages.lib.graph.chain import Chain
 from stages.lib.graph.io import load
 from stages.lib.graph.probes import probe_feeds
@@ -10,7 +11,6 @@ from stages.lib.graph.runtime import Session
 from stages.lib.graph.saturation import can_saturate
 from stages.lib.timing.cpu import cpu_name, int8_kernels_saturate
 from stages.lib.timing.timing import interleaved_medians, slowest_operators
-from stages.report.gates import notices
 
 
 def main(job: Job) -> None:
@@ -31,7 +31,7 @@ def main(job: Job) -> None:
         speed["int8_saturates"] = True
     write_json(job.out_file(f"metrics/{job.name}.speed.json"), speed)
     say(f"{job.name}: {speed['latency_ms']} ms, float {speed['float_latency_ms']} ms, {speed['speedup']}x")
-    for notice in notices(job.name, speed):
+    for notice in speed_notices(job.name, speed):
         warn(f"{job.name}: {notice.message}")
 
 

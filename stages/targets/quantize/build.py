@@ -20,11 +20,13 @@ from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.recipe import Recipe
 from stages.targets.quantize.imported import copy_model
 from stages.targets.quantize.modes import build
+from stages.targets.quantize.settings import QuantizeSettings
 
 
 def main(job: Job) -> None:
+    settings = QuantizeSettings.of(job)
     prepared = Prepared.load(job.graph_folder)
-    parts = cut_model(prepared, job.settings["cut"])
+    parts = cut_model(prepared, settings.cut)
     folder = job.out_folder(job.artifact_folder)
     if (path := job.file("from")) is not None:
         copy_model(path, parts.body, folder)
@@ -36,22 +38,23 @@ def main(job: Job) -> None:
         write_json(folder / "layers.json", result.explanation)
         say(f"{job.name}: {result.summary}")
         calibrated = result.calibrated
-    check_runs(folder / "model.onnx", prepared, parts, job.settings["from"] or "the quantized model")
+    check_runs(folder / "model.onnx", prepared, parts, settings.from_ or "the quantized model")
     parts.save_ends(folder)
-    write_provenance(job, folder, calibrated=calibrated, cut=parts.describe() if job.settings["cut"] else None)
+    write_provenance(job, folder, calibrated=calibrated, cut=parts.describe() if settings.cut else None)
 
 
 def read_recipe(job: Job, prepared: Prepared, body: ir.Model) -> Recipe:
+    settings = QuantizeSettings.of(job)
     present = {node.op_type for node in body.graph.all_nodes()}
-    for op_type in job.settings["op_types"] or []:
+    for op_type in settings.op_types or []:
         if op_type not in present and not onnx.defs.has(op_type):
             raise UserError(f"op_types: ONNX has no operator {op_type!r}.{suggest(op_type, present)}")
-    listed = job.settings["keep_float"]
+    listed = settings.keep_float
     patterns = [] if listed == "auto" else [pattern for pattern in listed if pattern != "auto"]
     kept = prepared.match_nodes(patterns, "keep_float")
     if kept and not kept & {node.name for node in body.graph.all_nodes()}:
         warn("keep_float names only nodes outside the cut, which stay float anyway.")
-    return Recipe.of(job.settings, kept)
+    return Recipe.of(settings.to_json(), kept)
 
 
 def check_runs(path: Path, prepared: Prepared, parts: Parts, label: str) -> None:

@@ -2,15 +2,15 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from stages.lib.core.console import warn
 from stages.lib.core.errors import UserError, listing
+from stages.lib.core.task import Task
 from stages.lib.samples.ignored import Ignored, is_litter
 from stages.lib.scoring.label_files import Labels, Sample, class_index
 
 
-def read_folders(path: Path, task: dict[str, Any], root: Path, samples: list[Sample], ignored: Ignored) -> Labels:
+def read_folders(path: Path, task: Task, root: Path, samples: list[Sample], ignored: Ignored) -> Labels:
     """Folders named by numbers are those classes. Others count from 0 in sorted order, as in torchvision."""
     files = [Path(sample["path"]) for sample in samples]
     if not root.is_dir():
@@ -37,5 +37,5 @@ def read_folders(path: Path, task: dict[str, Any], root: Path, samples: list[Sam
     return Labels(
         {number: indices[home] for number, home in homes.items()},
         names={index: name for name, index in indices.items()},
-        ranked=len(folders) + task.get("label_offset", 0),
+        ranked=len(folders) + task.label_offset,
     )

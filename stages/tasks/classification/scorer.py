@@ -83,7 +83,7 @@ class ClassificationScorer(Scorer[Answers]):
         shared = min(len(measured.reference), len(measured.candidate))
         return float(changed + np.abs(measured.reference[:shared] - measured.candidate[:shared]).sum() / 2)
 
-    def exhibit(self, sample: Sample, measured: Answers) -> dict[str, Any]:
+    def example(self, sample: Sample, measured: Answers) -> dict[str, Any]:
         def top(scores: np.ndarray) -> list[dict[str, Any]]:
             return [
                 {"class": self.setup.class_name(i), "score": round(float(scores[i]), 3), "right": i == measured.label}
@@ -113,7 +113,7 @@ class ClassificationScorer(Scorer[Answers]):
     def _offset_doubt(self) -> str | None:
         for offset, count in self._offsets.most_common(1):
             if offset and count >= max(5, self._labelled / 3, 4 * self._offsets[0]):
-                total = self.setup.task.get("label_offset", 0) + offset
+                total = self.setup.task.label_offset + offset
                 return (
                     f"On {count} of {self._labelled} images the float model's answer is the label {offset:+d}. "
                     f"Set `task.label_offset: {total}`."
@@ -134,3 +134,6 @@ class ClassificationScorer(Scorer[Answers]):
 
 def _best(scores: np.ndarray, count: int) -> list[int]:
     return np.argsort(-scores, kind="stable")[:count].tolist()
+
+
+SCORER = ClassificationScorer

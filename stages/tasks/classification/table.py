@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from stages.lib.core.errors import UserError
+from stages.lib.core.task import Task
 from stages.lib.core.text import read_text
 from stages.lib.scoring.label_files import Labels, Sample, class_index, whole_number
 from stages.lib.scoring.label_matching import base_names, match_names, parts
@@ -21,7 +21,7 @@ NAME_HEADERS = ("classname", "labelname", "name")
 Row = tuple[int, list[str]]
 
 
-def read_table(path: Path, task: dict[str, Any], root: Path, samples: list[Sample]) -> Labels:
+def read_table(path: Path, task: Task, root: Path, samples: list[Sample]) -> Labels:
     text = read_text(path, MAX_BYTES)
     if text.lstrip()[:1] in ("{", "["):
         raise UserError(f"{path} looks like JSON. Class labels are a CSV file: a file name and a class index a row.")
@@ -51,7 +51,7 @@ def read_table(path: Path, task: dict[str, Any], root: Path, samples: list[Sampl
     if name_column is not None:
         for row in _rows(text, delimiter):
             if (index := whole_number(_cell(row, class_column))) is not None and _cell(row, name_column):
-                labels.names.setdefault(index + task.get("label_offset", 0), _cell(row, name_column))
+                labels.names.setdefault(index + task.label_offset, _cell(row, name_column))
     return labels
 
 
@@ -124,7 +124,7 @@ def _class_column(header: dict[str, int], file_column: int, rows: list[Row]) -> 
     return next((column for column in choices if whole_number(_cell(rows[0], column)) is not None), choices[0])
 
 
-def _class(path: Path, row: Row, column: int, task: dict[str, Any]) -> int:
+def _class(path: Path, row: Row, column: int, task: Task) -> int:
     number = whole_number(_cell(row, column))
     if number is None:
         raise UserError(

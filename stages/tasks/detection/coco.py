@@ -9,6 +9,7 @@ from stages.lib.core.errors import UserError, listing
 from stages.lib.core.text import read_text
 from stages.lib.scoring.label_files import Labels, Sample, whole_number
 from stages.lib.scoring.label_matching import match_names
+from stages.tasks.detection.settings import DetectionTask
 
 MAX_BYTES = 1 << 30
 # Outlines are nine tenths of a COCO file, and are dropped as it is parsed.
@@ -18,13 +19,13 @@ KEPT_KEYS |= {"image_id", "category_id", "bbox", "iscrowd"}
 Record = dict[str, Any]
 
 
-def read_coco(path: Path, task: dict[str, Any], root: Path, samples: list[Sample]) -> Labels:
+def read_coco(path: Path, task: DetectionTask, root: Path, samples: list[Sample]) -> Labels:
     document = _parse(path)
     images, annotations, categories = (_records(path, document, key) for key in ("images", "annotations", "categories"))
     names = {
         _category_id(path, category.get("id")): str(category.get("name", category["id"])) for category in categories
     }
-    indices = _class_indices(sorted(names), task.get("category_ids", "ranked"))
+    indices = _class_indices(sorted(names), task.category_ids)
 
     by_image: dict[str, int] = {}
     all_ids = [_image_id(image.get("id")) for image in images]
@@ -53,7 +54,7 @@ def read_coco(path: Path, task: dict[str, Any], root: Path, samples: list[Sample
             labels.by_sample[owner].append([*_corners(annotation.get("bbox"), where), indices[category], int(crowd)])
     _check_units(path, labels, samples)
     labels.names = {index: names[category] for category, index in indices.items() if category in names}
-    labels.ranked = len(names) if task.get("category_ids", "ranked") == "ranked" else None
+    labels.ranked = len(names) if task.category_ids == "ranked" else None
     return labels
 
 

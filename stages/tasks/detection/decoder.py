@@ -1,7 +1,6 @@
 """From a detector's outputs to its final boxes on the source image, and to rows that can be compared."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -12,16 +11,9 @@ from stages.lib.scoring.scorer import Setup
 from stages.tasks.detection import formats
 from stages.tasks.detection.boxes import Detections, pair_up, suppress
 from stages.tasks.detection.heads import heads
+from stages.tasks.detection.settings import DetectionTask
 
-DEFAULTS: dict[str, Any] = {
-    "score_threshold": 0.01,
-    "iou_threshold": 0.6,
-    "max_detections": 100,
-    "confident_threshold": 0.25,
-    "style": "v5",
-    "activation": "sigmoid",
-}
-ONE_ROW_AN_OBJECT = ("detr", "boxes")
+ONE_ROW_PER_OBJECT = ("detr", "boxes")
 _READERS = {"yolov5": formats.yolov5, "yolov8": formats.yolov8, "detr": formats.detr, "boxes": formats.boxes}
 
 
@@ -30,12 +22,13 @@ class Decoder:
         if setup.interface["image"] is None:
             raise UserError("A detection task needs a model with an image input. Set `preprocess.layout`.")
         self._setup = setup
-        self.task: dict[str, Any] = DEFAULTS | {key: value for key, value in setup.task.items() if value is not None}
-        self.format = "function" if setup.function else self.task["format"]
+        assert isinstance(setup.task, DetectionTask)
+        self.task = setup.task
+        self.format = self.task.format or "function"
         height, width = setup.interface["image"]["size"]
-        self.most = self.task["max_detections"]
+        self.most = self.task.max_detections
         self.size = height, width
-        self.frame = self.task.get("box_frame") or ((1, 1) if self.format == "detr" else self.size)
+        self.frame = self.task.box_frame or ((1, 1) if self.format == "detr" else self.size)
         self._to_pixels = np.array([width / self.frame[1], height / self.frame[0]] * 2, np.float32)
 
     def detect(self, outputs: Arrays) -> Detections:
@@ -43,13 +36,13 @@ class Decoder:
         with np.errstate(all="ignore"):
             found = self.sound(self._read(outputs))
         found = replace(found, boxes=found.boxes * self._to_pixels)
-        if self.task.get("nms", self.format not in ONE_ROW_AN_OBJECT):
-            found = suppress(found, self.task["iou_threshold"])
+        if self.format not in ONE_ROW_PER_OBJECT if self.task.nms is None else self.task.nms:
+            found = suppress(found, self.task.iou_threshold)
         return found.best(self.most)
 
     def sound(self, found: Detections) -> Detections:
         """Those that reach the threshold, with numbers that are safe to compute with."""
-        found = found[(found.scores >= self.task["score_threshold"]) & np.isfinite(found.boxes).all(axis=1)]
+        found = found[(found.scores >= self.task.score_threshold) & np.isfinite(found.boxes).all(axis=1)]
         return replace(found, boxes=found.boxes.clip(-1e9, 1e9), scores=found.scores.clip(max=1e9))
 
     def _read(self, outputs: Arrays) -> Detections:
@@ -64,10 +57,10 @@ class Decoder:
 
         A TopK orders rows by score, so the least change of a score swaps them, and the last rows are arbitrary.
         """
-        if self.format not in ONE_ROW_AN_OBJECT and not (self._setup.picks_rows and self.format == "function"):
+        if self.format not in ONE_ROW_PER_OBJECT and not (self._setup.picks_rows and self.format == "function"):
             return reference, candidate
         expected, given = self._rows(reference), self._rows(candidate)
-        confident = max(1, int((expected.scores >= self.task["confident_threshold"]).sum()))
+        confident = max(1, int((expected.scores >= self.task.confident_threshold).sum()))
         rows = np.argsort(-expected.scores, kind="stable")[: min(confident, self.most)]
         partners = pair_up(expected[rows], given)
         if self.format == "detr":

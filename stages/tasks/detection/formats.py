@@ -8,8 +8,7 @@ import numpy as np
 from stages.lib.core.errors import UserError
 from stages.lib.scoring.outputs import Arrays, numbers, only_output, shapes
 from stages.tasks.detection.boxes import Detections, corners
-
-Task = Mapping[str, Any]
+from stages.tasks.detection.settings import DetectionTask
 
 # More numbers a row than any detector has classes: the output is the other way round.
 MAX_ROW_LENGTH = 1300
@@ -19,17 +18,17 @@ def sigmoid(value: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-value.clip(-80, 80)))
 
 
-def yolov5(outputs: Arrays, task: Task) -> Detections:
+def yolov5(outputs: Arrays, task: DetectionTask) -> Detections:
     # Older exports also give the raw maps that the rows were decoded from.
     outputs = {name: value for name, value in outputs.items() if value.ndim != 5} or outputs
     rows = _table(outputs, "yolov5", "[1, boxes, 5 + classes]", least=6)
-    rows = rows[rows[:, 4] >= task["score_threshold"]]
+    rows = rows[rows[:, 4] >= task.score_threshold]
     return best_class(corners(rows), rows[:, 5:] * rows[:, 4:5])
 
 
-def yolov8(outputs: Arrays, task: Task) -> Detections:
+def yolov8(outputs: Arrays, task: DetectionTask) -> Detections:
     rows = _table(outputs, "yolov8", "[1, 4 + classes, boxes]", least=5)
-    rows = rows[rows[:, 4:].max(axis=1) >= task["score_threshold"]]
+    rows = rows[rows[:, 4:].max(axis=1) >= task.score_threshold]
     return best_class(corners(rows), rows[:, 4:])
 
 
@@ -49,12 +48,12 @@ def best_class(boxes: np.ndarray, scores: np.ndarray) -> Detections:
     return Detections(boxes, scores.max(axis=1), scores.argmax(axis=1), scores.shape[1])
 
 
-def detr_queries(outputs: Arrays, task: Task) -> tuple[np.ndarray, np.ndarray]:
+def detr_queries(outputs: Arrays, task: DetectionTask) -> tuple[np.ndarray, np.ndarray]:
     """Each query's box, and its score for each class."""
     names = [name for name, value in outputs.items() if value.ndim == 3]
     four = [name for name in names if outputs[name].shape[2] == 4]
     if len(four) == 2:
-        four = [name for name in four if "box" in name.casefold()] or (four[1:] if task.get("outputs") else [])
+        four = [name for name in four if "box" in name.casefold()] or (four[1:] if task.outputs else [])
     if len(names) != 2 or len(four) != 1 or outputs[names[0]].shape[1] != outputs[names[1]].shape[1]:
         raise UserError(
             f"Format detr expects logits [1, queries, classes] and boxes [1, queries, 4], and the outputs are "
@@ -62,21 +61,21 @@ def detr_queries(outputs: Arrays, task: Task) -> tuple[np.ndarray, np.ndarray]:
         )
     names.remove(four[0])
     logits, boxes = (outputs[name][0].astype(np.float32, copy=False) for name in (names[0], four[0]))
-    if task["activation"] == "softmax":
+    if task.activation == "softmax":
         powers = np.exp(logits - logits.max(axis=1, keepdims=True))
         return corners(boxes), (powers / powers.sum(axis=1, keepdims=True))[:, :-1]
-    return corners(boxes), sigmoid(logits) if task["activation"] == "sigmoid" else logits
+    return corners(boxes), sigmoid(logits) if task.activation == "sigmoid" else logits
 
 
-def detr(outputs: Arrays, task: Task) -> Detections:
+def detr(outputs: Arrays, task: DetectionTask) -> Detections:
     boxes, scores = detr_queries(outputs, task)
-    if task["activation"] == "softmax":
+    if task.activation == "softmax":
         return best_class(boxes, scores)
-    queries, labels = np.nonzero(scores >= task["score_threshold"])
+    queries, labels = np.nonzero(scores >= task.score_threshold)
     return Detections(boxes[queries], scores[queries, labels], labels, scores.shape[1])
 
 
-def box_roles(outputs: Arrays, task: Task) -> tuple[str, str, str]:
+def box_roles(outputs: Arrays, task: DetectionTask) -> tuple[str, str, str]:
     """The names of the labels, the boxes and the scores."""
     deepest = max(value.ndim for value in outputs.values())
     boxes = [name for name, value in outputs.items() if value.shape[-1:] == (4,) and value.ndim == deepest]
@@ -86,7 +85,7 @@ def box_roles(outputs: Arrays, task: Task) -> tuple[str, str, str]:
         ]
         by_type = [name for name in rest if outputs[name].dtype.kind in "iu"]
         by_name = [name for name in rest if "label" in name.casefold() or "class" in name.casefold()]
-        for labels in (by_type, by_name, rest[:1] if task.get("outputs") else []):
+        for labels in (by_type, by_name, rest[:1] if task.outputs else []):
             if len(rest) == 2 and len(labels) == 1:
                 return labels[0], boxes[0], rest[1 - rest.index(labels[0])]
     raise UserError(
@@ -95,7 +94,7 @@ def box_roles(outputs: Arrays, task: Task) -> tuple[str, str, str]:
     )
 
 
-def boxes(outputs: Arrays, task: Task) -> Detections:
+def boxes(outputs: Arrays, task: DetectionTask) -> Detections:
     first = next(iter(outputs.values()))
     if len(outputs) == 1 and first.shape[-1:] == (6,):
         rows = first.reshape(-1, 6)

@@ -1,30 +1,32 @@
-"""Format `heads`: the raw maps of an anchor-based YOLO, one a stride."""
+"""Format `heads`: the raw maps of an anchor-based YOLO, one for each stride."""
 
 import numpy as np
 
 from stages.lib.core.errors import UserError
 from stages.lib.scoring.outputs import Arrays, shapes
 from stages.tasks.detection.boxes import Detections, corners
-from stages.tasks.detection.formats import Task, best_class, sigmoid
+from stages.tasks.detection.formats import best_class, sigmoid
+from stages.tasks.detection.settings import DetectionTask
 
 
-def heads(outputs: Arrays, task: Task, size: tuple[float, float]) -> Detections:
-    if len(outputs) != len(task["anchors"]):
+def heads(outputs: Arrays, task: DetectionTask, size: tuple[float, float]) -> Detections:
+    assert task.anchors is not None
+    if len(outputs) != len(task.anchors):
         raise UserError(
-            f"task.anchors has {len(task['anchors'])} lists, and the outputs are {shapes(outputs)}. "
-            "Give one list an output, or choose the outputs in `task.outputs`."
+            f"task.anchors has {len(task.anchors)} lists, and the outputs are {shapes(outputs)}. "
+            "Give one list for each output, or choose the outputs in `task.outputs`."
         )
     boxes, scores = [], []
-    for (name, value), flat in zip(outputs.items(), task["anchors"], strict=True):
+    for (name, value), flat in zip(outputs.items(), task.anchors, strict=True):
         anchors = np.asarray(flat, np.float32).reshape(-1, 2)
         cells = _cells(name, value, len(anchors), size)
-        anchor, row, column = np.nonzero(sigmoid(cells[..., 4].astype(np.float32)) >= task["score_threshold"])
+        anchor, row, column = np.nonzero(sigmoid(cells[..., 4].astype(np.float32)) >= task.score_threshold)
         raw = cells[anchor, row, column].astype(np.float32)
         squashed = sigmoid(raw)
-        spread = task.get("scale_xy") or (2.0 if task["style"] == "v5" else 1.0)
+        spread = task.scale_xy or (2.0 if task.style == "v5" else 1.0)
         stride = np.array([size[1] / cells.shape[2], size[0] / cells.shape[1]])
         centre = (squashed[:, :2] * spread - (spread - 1) / 2 + np.stack([column, row], axis=1)) * stride
-        growth = np.square(squashed[:, 2:4] * 2) if task["style"] == "v5" else np.exp(raw[:, 2:4].clip(max=20))
+        growth = np.square(squashed[:, 2:4] * 2) if task.style == "v5" else np.exp(raw[:, 2:4].clip(max=20))
         boxes.append(corners(np.concatenate([centre, growth * anchors[anchor]], axis=1, dtype=np.float32)))
         scores.append(squashed[:, 5:] * squashed[:, 4:5])
     if len({each.shape[1] for each in scores}) > 1:

@@ -17,7 +17,7 @@ FEW, MANY = 2, 20
 
 
 @dataclass(frozen=True)
-class Sighting:
+class ImageDetections:
     """One image's detections, on the source image. `reach` is how far the float model's go across the input."""
 
     reference: Detections
@@ -26,7 +26,7 @@ class Sighting:
     reach: float
 
 
-class DetectionScorer(Scorer[Sighting]):
+class DetectionScorer(Scorer[ImageDetections]):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._decoder = Decoder(setup)
@@ -41,15 +41,15 @@ class DetectionScorer(Scorer[Sighting]):
     def aligned(self, reference: Arrays, candidate: Arrays) -> tuple[Arrays, Arrays]:
         return self._decoder.matched(reference, candidate)
 
-    def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> Sighting:
-        return self._sighting(sample, self._decoder.detect(reference), self._decoder.detect(candidate))
+    def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> ImageDetections:
+        return self._detections(sample, self._decoder.detect(reference), self._decoder.detect(candidate))
 
-    def measure_decoded(self, sample: Sample, reference: Arrays, found: Detections) -> Sighting:
-        return self._sighting(
+    def measure_decoded(self, sample: Sample, reference: Arrays, found: Detections) -> ImageDetections:
+        return self._detections(
             sample, self._decoder.detect(reference), self._decoder.sound(found).best(self._decoder.most)
         )
 
-    def _sighting(self, sample: Sample, expected: Detections, given: Detections) -> Sighting:
+    def _detections(self, sample: Sample, expected: Detections, given: Detections) -> ImageDetections:
         truth = None
         if self.setup.labels and "boxes" in sample.entry:
             truth = np.array(sample.entry["boxes"], np.float64).reshape(-1, 6)
@@ -57,9 +57,9 @@ class DetectionScorer(Scorer[Sighting]):
                 self.setup.check_class(sample, int(truth[:, 4].max()), expected.classes)
         centres = (expected.boxes[:1, :2] + expected.boxes[:1, 2:]) / 2
         reach = float((centres / self._decoder.size[::-1]).max(initial=0))
-        return Sighting(on_source(expected, sample), on_source(given, sample), truth, reach)
+        return ImageDetections(on_source(expected, sample), on_source(given, sample), truth, reach)
 
-    def record(self, measured: Sighting) -> None:
+    def record(self, measured: ImageDetections) -> None:
         image, truth = len(self._labelled), measured.truth
         self._labelled.append(truth is not None)
         self._reference.add(image, measured.reference)
@@ -79,7 +79,7 @@ class DetectionScorer(Scorer[Sighting]):
     @property
     def _confident(self) -> float:
         """A model that is never sure is held to what it is surest of."""
-        threshold = self._decoder.task["confident_threshold"]
+        threshold = self._decoder.task.confident_threshold
         return threshold if self._best_score >= threshold else self._best_score / 2
 
     def _by_class(self) -> dict[str, dict[int, np.ndarray]]:
@@ -124,15 +124,15 @@ class DetectionScorer(Scorer[Sighting]):
             for label, ap in (tables["ap"] or tables["agreement"]).items()
         ]
 
-    def loss(self, measured: Sighting) -> float:
+    def loss(self, measured: ImageDetections) -> float:
         """The confidence that the two do not share: boxes lost, gained, moved or weakened."""
         expected, given = (self._shown(found) for found in (measured.reference, measured.candidate))
         return _unmatched(expected, measured.candidate) + _unmatched(given, measured.reference)
 
     def _shown(self, found: Detections) -> Detections:
-        return found[found.scores >= self._decoder.task["confident_threshold"]]
+        return found[found.scores >= self._decoder.task.confident_threshold]
 
-    def exhibit(self, sample: Sample, measured: Sighting) -> dict[str, Any]:
+    def example(self, sample: Sample, measured: ImageDetections) -> dict[str, Any]:
         def drawn(found: Detections, others: Detections) -> list[dict[str, Any]]:
             boxes = np.asarray(sample.geometry.to_input(found.boxes), np.float64).round(1).tolist()
             columns = boxes, found.labels.tolist(), found.scores.tolist(), map(any, _same(found, others))
@@ -187,3 +187,6 @@ def _same(found: Detections, others: Detections) -> np.ndarray:
 
 def _unmatched(shown: Detections, others: Detections) -> float:
     return float((shown.scores - (_same(shown, others) * others.scores).max(axis=1, initial=0)).clip(0).sum())
+
+
+SCORER = DetectionScorer

@@ -3,10 +3,10 @@
 import math
 import re
 from pathlib import Path
-from typing import Any
 
 from stages.lib.core.console import warn
 from stages.lib.core.errors import UserError, listing
+from stages.lib.core.task import Task
 from stages.lib.core.text import read_lines, read_text
 from stages.lib.samples.ignored import Ignored
 from stages.lib.scoring.label_files import Labels, Sample, class_index
@@ -17,7 +17,7 @@ MAX_BYTES = 16 << 20
 SLACK = 0.05
 
 
-def read_yolo(path: Path, task: dict[str, Any], root: Path, samples: list[Sample], ignored: Ignored) -> Labels:
+def read_yolo(path: Path, task: Task, root: Path, samples: list[Sample], ignored: Ignored) -> Labels:
     """An image with no file has no objects, as the format has it."""
     texts = (file for file in path.rglob("*") if file.suffix.casefold() == ".txt" and file.name[0] != ".")
     files = sorted(file for file in texts if file.is_file() and file not in ignored)
@@ -40,11 +40,11 @@ def read_yolo(path: Path, task: dict[str, Any], root: Path, samples: list[Sample
         )
     for file in files:
         if file.parent == path and file.name.casefold() == "classes.txt":
-            labels.names = dict(enumerate(read_lines(file, MAX_BYTES), task.get("label_offset", 0)))
+            labels.names = dict(enumerate(read_lines(file, MAX_BYTES), task.label_offset))
     return labels
 
 
-def _boxes(file: Path, sample: Sample, task: dict[str, Any]) -> list[list[float]]:
+def _boxes(file: Path, sample: Sample, task: Task) -> list[list[float]]:
     if not sample.get("width"):
         raise UserError(f"{file}: {sample['path']} is not an image, so it has no size to place boxes by.")
     boxes = []

@@ -12,6 +12,7 @@ from stages.lib.samples.samples import Sample
 from stages.lib.scoring.outputs import Arrays, numbers, only_output
 from stages.lib.scoring.pictures import as_picture, channels_last, data_uri
 from stages.lib.scoring.scorer import Scorer, Setup
+from stages.tasks.image.settings import ImageTask
 
 MAX_PSNR_DB = 100.0
 SSIM_WINDOW = 11
@@ -49,7 +50,7 @@ def ssim(reference: np.ndarray, candidate: np.ndarray) -> float:
 
 
 @dataclass(frozen=True)
-class Likeness:
+class PicturePair:
     psnr_db: float
     ssim: float
     clipped: float
@@ -57,20 +58,21 @@ class Likeness:
     candidate: np.ndarray
 
 
-class ImageScorer(Scorer[Likeness]):
+class ImageScorer(Scorer[PicturePair]):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._low, self._high = map(float, setup.task.get("range", (0, 1)))
+        assert isinstance(setup.task, ImageTask)
+        self._low, self._high = map(float, setup.task.range)
         self._count = 0
         self._psnr_db = self._ssim = self._clipped = 0.0
 
-    def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> Likeness:
+    def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> PicturePair:
         expected, given = self._picture(reference), self._picture(candidate)
         if expected.shape != given.shape:
             raise UserError(f"The artifact's picture has shape {given.shape}, and the float model's {expected.shape}.")
         clipped = float((np.abs(expected[::4, ::4] - 0.5) > 0.6).mean())
         expected, given = np.clip(expected, 0, 1), np.clip(given, 0, 1)
-        return Likeness(psnr(expected, given), ssim(expected, given), clipped, expected, given)
+        return PicturePair(psnr(expected, given), ssim(expected, given), clipped, expected, given)
 
     def _picture(self, outputs: Arrays) -> np.ndarray:
         if self.setup.function:
@@ -86,7 +88,7 @@ class ImageScorer(Scorer[Likeness]):
         scaled = (picture.astype(np.float32, copy=False) - self._low) / (self._high - self._low)
         return scaled if np.isfinite(scaled).all() else np.nan_to_num(scaled)
 
-    def record(self, measured: Likeness) -> None:
+    def record(self, measured: PicturePair) -> None:
         self._count += 1
         self._psnr_db += measured.psnr_db
         self._ssim += measured.ssim
@@ -95,10 +97,10 @@ class ImageScorer(Scorer[Likeness]):
     def metrics(self) -> dict[str, float]:
         return {"psnr_db": round(self._psnr_db / self._count, 2), "ssim": round(self._ssim / self._count, 4)}
 
-    def loss(self, measured: Likeness) -> float:
+    def loss(self, measured: PicturePair) -> float:
         return -measured.psnr_db
 
-    def exhibit(self, sample: Sample, measured: Likeness) -> dict[str, Any]:
+    def example(self, sample: Sample, measured: PicturePair) -> dict[str, Any]:
         difference = np.abs(measured.reference - measured.candidate) * DIFFERENCE_GAIN
         pictures = {
             "float": measured.reference,
@@ -118,3 +120,6 @@ class ImageScorer(Scorer[Likeness]):
             f"{share:.0%} of the float model's values lie well outside `task.range` [{self._low:g}, {self._high:g}]. "
             "They are clipped, which flatters PSNR and SSIM: set the range that the model writes."
         ]
+
+
+SCORER = ImageScorer

@@ -8,6 +8,8 @@ from stages.lib.scoring.scorer import Scorer
 
 
 class TensorScorer(Scorer[None]):
+    watches_channels = True
+
     def aligned(self, reference: Arrays, candidate: Arrays) -> tuple[Arrays, Arrays]:
         return self._read(reference), self._read(candidate)
 
@@ -27,3 +29,14 @@ class TensorScorer(Scorer[None]):
 
     def metrics(self) -> dict[str, float]:
         return {}
+
+    def doubts(self) -> list[str]:
+        if not self.setup.picks_rows or self.setup.function:
+            return []
+        return [
+            "The model picks rows by score (TopK or NMS), so comparing outputs element by element overstates the "
+            "error. For a detector, set `task.type: detection`, which matches the rows first."
+        ]
+
+
+SCORER = TensorScorer

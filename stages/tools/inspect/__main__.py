@@ -7,15 +7,18 @@ import onnx_ir as ir
 from stages.lib.core.errors import UserError
 from stages.lib.core.files import write_json
 from stages.lib.core.job import Job, run
+from stages.lib.core.plugins import target_module, target_names
+from stages.lib.core.preprocess import Preprocess
+from stages.lib.core.target import target_class
+from stages.lib.core.target_settings import Cut
 from stages.lib.graph import io
-from stages.lib.graph.cut import split
+from stages.lib.graph.cut import Parts, split
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.runtime import RuntimeRefusal
 from stages.lib.graph.walk import shape_of
 from stages.lib.samples.listing import find_samples
 from stages.prepare.canonical import prepare
-from stages.targets.hailo.levels import levels_short_of_images
-from stages.targets.hailo.preflight import preflight
+from stages.prepare.settings import PrepareSettings
 from stages.tools.inspect.guessing import Guess
 from stages.tools.inspect.trials import try_preprocessing
 
@@ -27,17 +30,17 @@ def main(job: Job) -> None:
     found = _facts(model, path)
     try:
         guess.feed(model.graph, job.settings.get("size"))
-        settings = {"size": None, "layout": None, **guess.preprocess, "channels": 3, "inputs": guess.inputs}
-        prepared = prepare(model, settings, path.name)
-        found |= _proposal(prepared, guess) | {"problem": None}
+        prepared = prepare(model, PrepareSettings.for_model(Preprocess(**guess.preprocess), guess.inputs), path.name)
+        parts = split(prepared, Cut(inputs="auto", outputs="auto"))
+        found |= _proposal(prepared, parts, guess) | {"problem": None}
     except UserError as error:
         problem = str(error)
         if isinstance(error, RuntimeRefusal) and "preprocess.size" in guess.notes:
             problem += f". The size {guess.preprocess['size']} was a guess: give yours with `--size HEIGHT WIDTH`."
-        found |= {"image": None, "cut": None, "hailo": {"errors": [], "warnings": []}, "problem": problem}
+        found |= {"image": None, "cut": None, "problem": problem} | _preflights(None, guess, None)
     else:
-        if folder := job.settings.get("calibration"):
-            found["hailo"]["warnings"] += levels_short_of_images(len(find_samples(Path(folder), "--images")))
+        folder = job.settings.get("calibration")
+        found |= _preflights(parts.body, guess, len(find_samples(Path(folder), "--images")) if folder else None)
         if job.settings.get("labels"):
             found["trials"] = try_preprocessing(prepared, guess, Path(job.settings["images"]), job.settings["labels"])
     write_json(job.out_file("inspect.json"), found | {"guess": vars(guess)})
@@ -62,20 +65,26 @@ def _declared(value: ir.Value) -> dict[str, Any]:
     return {"name": value.name, "dtype": dtype, "shape": None if value.shape is None else sides}
 
 
-def _proposal(prepared: Prepared, guess: Guess) -> dict[str, Any]:
-    parts = split(prepared, {"inputs": "auto", "outputs": "auto"})
+def _proposal(prepared: Prepared, parts: Parts, guess: Guess) -> dict[str, Any]:
     cut = parts.describe()
     cut["output_shapes"] = [shape_of(value) for value in parts.body.graph.outputs]
     scales = any(node.op_type in ("Mul", "Div", "Sub") for node in parts.head.graph) if parts.head else False
     guess.meaning(prepared.interface, normalises_itself=scales, decodes=cut["tail_nodes"] > 0)
-    errors, warnings = preflight(parts.body, parts.body.graph)
-    if "preprocess.size" in guess.notes:
-        warnings.append("The input's size is open, and the compiler needs it fixed: set `preprocess.size`.")
     return {
         "image": prepared.interface["image"],
         "cut": cut if cut["head_nodes"] or cut["tail_nodes"] else None,
-        "hailo": {"errors": errors, "warnings": warnings},
     }
+
+
+def _preflights(body: ir.Model | None, guess: Guess, images: int | None) -> dict[str, Any]:
+    """What stands in the way of each target that has a `preflight` module, under the name of its section."""
+    found: dict[str, Any] = {"preflights": {}}
+    for section in target_names():
+        if module := target_module(section, "preflight"):
+            errors, warnings = module.findings(body, "preprocess.size" in guess.notes, images) if body else ([], [])
+            found["preflights"][section] = target_class(section).title
+            found[section] = {"errors": errors, "warnings": warnings}
+    return found
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ from typing import Any
 
 from stages.lib.core.console import progress
 from stages.lib.core.parallel import ordered_map
+from stages.lib.core.preprocess import Preprocess
+from stages.lib.core.task import make_task
 from stages.lib.graph import layers
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.runtime import Session
@@ -25,17 +27,6 @@ CONTENDER_SHARE, MOST_CONTENDERS = 0.7, 4
 # A model of more multiplications than this gets fewer images, down to a third, or it would be tried for many minutes.
 LIGHT_MODEL = 2 * 10**9
 METRICS = {"classification": "top1", "detection": "map"}
-# params.yaml's own, which a test holds these to: the schema needs pydantic, which no toolchain has.
-PREPROCESS_DEFAULTS = {
-    **{"resize": "stretch", "size": None, "short_side": None, "align": "center", "pad": 114, "interpolation": "linear"},
-    **{"color": "rgb", "mean": 0, "std": 255, "exif": True, "layout": None, "function": None},
-}
-TASK_DEFAULTS = {
-    **dict.fromkeys(("outputs", "function", "format", "anchors", "nms", "box_frame", "scale_xy")),
-    **{"type": "tensors", "range": [0, 1], "style": "v5", "activation": "sigmoid", "category_ids": "ranked"},
-    **{"score_threshold": 0.01, "iou_threshold": 0.6, "max_detections": 100, "confident_threshold": 0.25},
-    "label_offset": 0,
-}
 
 _SCALINGS: dict[str, dict[str, Any]] = {
     "0 to 1": {"mean": 0, "std": 255},
@@ -52,7 +43,7 @@ def try_preprocessing(prepared: Prepared, guess: Guess, images: Path, labels: st
     image, metric = prepared.interface["image"], METRICS.get(guess.task["type"])
     if image is None or metric is None:
         return []
-    task = TASK_DEFAULTS | guess.task
+    task = make_task(guess.task)
     work = layers.work(layers.layers(prepared.model.graph))
     few, most = (round(count / min(max(work / LIGHT_MODEL, 1), 3)) for count in (FIRST_ROUND, SAMPLES))
     picked = pick(ranked(find_samples(images, "images"), "holdout"), most, "trial", skip_bad=True, exif=True)
@@ -60,7 +51,7 @@ def try_preprocessing(prepared: Prepared, guess: Guess, images: Path, labels: st
     session = Session(prepared.model)
 
     def trial(name: str, preprocess: dict[str, Any], limit: int) -> Trial:
-        samples = Samples(plan, prepared.interface, PREPROCESS_DEFAULTS | preprocess, limit)
+        samples = Samples(plan, prepared.interface, Preprocess(**preprocess), limit)
         comparison = Comparison(task, samples, labelled=True)
         for sample, outputs in ordered_map(lambda sample: (sample, session.run(sample.feeds)), samples):
             comparison.add(sample, outputs, outputs)

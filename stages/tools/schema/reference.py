@@ -11,14 +11,13 @@ Schema = dict[str, Any]
 _INTRODUCTION = """\
 # params.yaml
 
-<!-- Written by `make docs` from stages/config. Edit the fields' docstrings there. -->
+<!-- Written by `make docs` from the settings classes under stages/. Edit the fields' docstrings there. -->
 
-The one file that you edit. All six sections must be present; write `{}` for one that you don't use. It is read as
-YAML 1.2, as DVC reads it: `no` is text and `1e-5` a number. An unknown key is an error, and a default spelt out
-rebuilds nothing.
+This is the one file that you edit. Only `models` is required. It is read as YAML 1.2, as DVC reads it: `no` is text
+and `1e-5` is a number. An unknown key is an error, and a default that is spelt out rebuilds nothing.
 
-- **Names** hold letters, digits, `-`, `_` and `.`, and are unique across `cut`, `quantize`, `coreml` and `hailo`.
-  Quote one that looks like a number.
+- **Names** hold letters, digits, `-`, `_` and `.`. A target's name is unique across all the sections. Quote a name
+  that looks like a number.
 - **Paths** are relative to the project and lie under `data/`, where DVC tracks them.
   [Inputs](inputs.md) has the formats.
 """
@@ -35,7 +34,11 @@ def _tables(section: Schema, path: str, definitions: Schema, seen: dict[str, str
     rows, nested = ["| Key | Takes | Default | Meaning |", "|---|---|---|---|"], []
     for key, field in section["properties"].items():
         takes = _takes(field)
-        if found := _section_of(field):
+        if tasks := _tasks_of(field, definitions):
+            inner = f"{path}.{key}"
+            nested += _task_sections(tasks, inner)
+            takes = f"[keys](#{inner.replace('.', '').lower()})"
+        elif found := _section_of(field):
             name, suffix = found
             inner = f"{path}.{key}{suffix}".removeprefix(".")
             if seen.setdefault(name, inner) == inner:
@@ -44,9 +47,28 @@ def _tables(section: Schema, path: str, definitions: Schema, seen: dict[str, str
         default = "required" if key in section.get("required", ()) else _shown(field.get("default"))
         meaning = " ".join(field["description"].split()).replace("|", "\\|")
         rows.append(f"| `{key}` | {takes} | {default} | {meaning} |")
-    yield (f"\n## {path}\n\n" if path else "\n") + "\n".join(rows) + "\n"
+    about = [section["description"]] if path and "description" in section else []
+    parts = [*([f"## {path}"] if path else []), *about, *(["\n".join(rows)] if section["properties"] else [])]
+    yield "".join(f"\n{part}\n" for part in parts)
     for definition, inner in nested:
         yield from _tables(definition, inner, definitions, seen)
+
+
+def _tasks_of(field: Schema, definitions: Schema) -> dict[str, Schema]:
+    """For the field that holds a task: the definition of each type."""
+    options = [definitions[found[0]] for option in field.get("anyOf", ()) if (found := _section_of(option))]
+    return {option["properties"]["type"]["const"]: option for option in options if "type" in option["properties"]}
+
+
+def _task_sections(tasks: dict[str, Schema], path: str) -> list[tuple[Schema, str]]:
+    """One table of the keys that all tasks have, then one table for each task."""
+    default = next(task["properties"] for task in tasks.values() if "default" in task["properties"]["type"])
+    common = {key: field for key, field in default.items() if all(key in task["properties"] for task in tasks.values())}
+    sections = [({"properties": common | {"type": common["type"] | {"enum": list(tasks)}}}, path)]
+    for name, task in tasks.items():
+        own = {key: field for key, field in task["properties"].items() if key not in common}
+        sections.append((task | {"properties": own}, f"{path}: {name}"))
+    return sections
 
 
 def _section_of(field: Any) -> tuple[str, str] | None:

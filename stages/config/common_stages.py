@@ -1,0 +1,63 @@
+"""The stages that every project has, whatever its targets."""
+
+from typing import Any
+
+from stages.config.gates import measured
+from stages.config.params import Params
+from stages.lib.core.stage import CALIBRATION, GRAPH, SOURCE, STATISTICS, Stage, Step, Work
+from stages.lib.core.target import Target
+from stages.plan.settings import PlanSettings
+from stages.prepare.settings import PrepareSettings
+from stages.report.settings import ModelEntry, ReportSettings, TargetEntry
+
+DATA = "data"
+PLAN = Stage("plan", [DATA], ["build/models/{model}/plan"])
+PREPARE = Stage("prepare", [SOURCE], [GRAPH])
+CALIBRATE = Stage("calibrate", [GRAPH, CALIBRATION], [STATISTICS])
+MODEL_STAGES = (PLAN, PREPARE, CALIBRATE)
+REPORT = Stage("report", ["build/results", "metrics"], ["report"])
+
+
+def model_work(params: Params, name: str) -> list[Work]:
+    model, preprocess = params.models[name], params.models[name].preprocess
+    targets = {key: target for key, target in sorted(params.targets.items()) if target.settings.model == name}
+    plan = PlanSettings(
+        **{key: value for key, value in vars(model).items() if key not in ("preprocess", "inputs", "task")},
+        exif=preprocess.exif,
+        functions={str(key[0]): path for key, path in model.functions().items()},
+        files={key: target.files() for key, target in targets.items()},
+        sample_minimums={key: least for key, target in targets.items() if (least := target.sample_minimum())},
+    )
+    prepare = PrepareSettings.for_model(preprocess, model.inputs)
+    calibrated = any(target.needs_statistics() for target in targets.values())
+    return [
+        Work(PLAN, [Step("stages.plan")], plan.to_json(), task=model.task.for_labels() if model.labels else None),
+        Work(PREPARE, [Step("stages.prepare")], prepare.to_json()),
+        Work(CALIBRATE, [Step("stages.calibrate")] if calibrated else [], preprocess=calibrated),
+    ]
+
+
+def report_work(params: Params) -> Work:
+    models = {name: ModelEntry(task={"type": model.task.type}, metrics={}) for name, model in params.models.items()}
+    for target in params.targets.values():
+        models[target.settings.model].metrics.update({metric.name: metric for metric in measured(target)})
+    settings = ReportSettings(
+        models=models,
+        targets={name: _target_entry(target) for name, target in params.targets.items()},
+        gates=params.gates,
+    )
+    return Work(REPORT, [Step("stages.report")], settings.to_json())
+
+
+def _target_entry(target: Target[Any]) -> TargetEntry:
+    return TargetEntry(
+        section=target.section,
+        model=target.settings.model,
+        title=target.title,
+        details=target.details(),
+        reproducible=target.reproducible,
+        caveat=target.caveat,
+        caveat_when=dict(target.caveat_when),
+        metrics=[metric.name for metric in measured(target)],
+        metric_files=[path.format(name=target.name) for stage in target.stages for path in stage.metrics],
+    )

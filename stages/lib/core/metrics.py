@@ -1,0 +1,72 @@
+"""How a metric is declared, and the metrics that do not belong to one task or one target."""
+
+from collections.abc import Iterable
+
+from stages.lib.core.settings import Section
+
+
+class Metric(Section):
+    name: str
+    title: str
+    unit: str = ""
+    digits: int = 2
+    """How many decimals the report shows."""
+    lower_is_better: bool = False
+    needs_labels: bool = False
+    measured_on_float: bool = False
+    """Whether the float model gets the same measurement, as `float_NAME`. That holds for all that need labels."""
+    of_float: float | None = None
+    """For a comparison with the float model: what that model would score against itself."""
+    meaning: str = ""
+    """A sentence for the report."""
+    is_cost: bool = False
+    """Whether it measures size or time, as opposed to accuracy."""
+    in_report: bool = True
+    in_summary: bool = False
+    """Whether it is in the short tables that `edgekiln check` and the build print."""
+
+    @property
+    def names(self) -> list[str]:
+        """Its keys in a file under metrics/."""
+        return [self.name, f"float_{self.name}"] if self.needs_labels or self.measured_on_float else [self.name]
+
+
+AGREEMENT = Metric(
+    name="agreement",
+    title="Agreement",
+    of_float=100.0,
+    meaning="Agreement takes the float model's answers as the truth.",
+    in_summary=True,
+)
+SQNR = Metric(
+    name="sqnr_db",
+    title="SQNR",
+    unit="dB",
+    digits=1,
+    meaning="SQNR is signal over error in the worst output; 6 dB is one bit.",
+    in_summary=True,
+)
+COSINE = Metric(name="cosine", title="Cosine", digits=4, of_float=1.0, in_report=False)
+MAX_ABS_DIFF = Metric(
+    name="max_abs_diff", title="Largest difference", digits=6, lower_is_better=True, of_float=0.0, in_report=False
+)
+SIZE = Metric(name="size_bytes", title="Size", unit="bytes", is_cost=True, lower_is_better=True, in_summary=True)
+LATENCY = Metric(
+    name="latency_ms",
+    title="Latency",
+    unit="ms",
+    is_cost=True,
+    lower_is_better=True,
+    measured_on_float=True,
+    in_summary=True,
+)
+SPEEDUP = Metric(name="speedup", title="Speed", is_cost=True, of_float=1.0, in_report=False, in_summary=True)
+
+DIFFERENCES = (SQNR, COSINE, MAX_ABS_DIFF)
+TIMINGS = (LATENCY, SPEEDUP)
+
+
+def in_order(metrics: Iterable[Metric]) -> list[Metric]:
+    """As tables show them: the tasks' own first, then those above, then the costs that a target adds."""
+    shared = [metric.name for metric in (AGREEMENT, *DIFFERENCES, SIZE, *TIMINGS)]
+    return sorted(metrics, key=lambda m: shared.index(m.name) if m.name in shared else len(shared) if m.is_cost else -1)

@@ -1,0 +1,70 @@
+"""A model's `preprocess`."""
+
+from typing import Annotated, Literal
+
+from stages.lib.core.settings import Before, Expecting, Key, KeyProblem, Limits, Section
+from stages.lib.core.values import Function
+
+MAX_SIDE = 16384
+
+Side = Annotated[int, Limits(gt=0, le=MAX_SIDE)]
+Size = Annotated[
+    list[Side], Limits(min_length=2, max_length=2), Expecting(f"[height, width], each from 1 to {MAX_SIDE}")
+]
+PerChannel = Annotated[
+    float | Annotated[list[float], Limits(min_length=1)],
+    Expecting("a number, or a list with one number for each channel"),
+]
+Layout = Annotated[
+    Literal["nchw", "nhwc", "chw", "hwc"], Before(lambda value: value.lower() if isinstance(value, str) else value)
+]
+
+
+class Preprocess(Section):
+    resize: Literal["stretch", "letterbox", "crop"] = "stretch"
+    """Fit the image to the input: stretch it, scale and pad it, or scale it and take the middle."""
+    size: Size | None = None
+    """Height and width. Needed only where the graph leaves them open."""
+    short_side: Side | None = None
+    """For `crop`: the length that the short side is scaled to first. Absent: just enough to cover the input."""
+    align: Literal["center", "top-left"] = "center"
+    """For `letterbox`: where the image lies."""
+    pad: Annotated[int, Limits(ge=0, le=255)] = 114
+    """For `letterbox`: the grey level of the padding."""
+    interpolation: Literal[
+        "nearest", "linear", "area", "cubic", "lanczos", "pil-bilinear", "pil-bicubic", "pil-lanczos"
+    ] = "linear"
+    """OpenCV's filters, or with `pil-` Pillow's, which torchvision and timm use."""
+    color: Literal["rgb", "bgr", "gray"] = "rgb"
+    """The channels that the model expects."""
+    mean: PerChannel = 0.0
+    """The input is (pixel - mean) / std, with pixels in 0-255, in the order of `color`."""
+    std: PerChannel = 255.0
+    """See `mean`. An input of integers takes the pixels as they are."""
+    exif: bool = True
+    """Turn a photo upright by its EXIF orientation."""
+    layout: Layout | None = None
+    """The order of the input's axes, where the graph leaves a doubt."""
+    function: Function | None = None
+    """`FILE.py:NAME`, in place of the keys above: from an RGB uint8 array to the input, or to a dict of inputs."""
+
+    def validate(self) -> None:
+        for resize, keys in (("crop", ["short_side"]), ("letterbox", ["align", "pad"])):
+            if self.resize != resize and (idle := self.changed(*keys)):
+                raise KeyProblem(idle[0], f"this applies only to `resize: {resize}`. Set that, or remove this key.")
+        if self.function and (idle := self.changed("resize", "interpolation", "mean", "std")):
+            raise KeyProblem(idle[0], "`function` does all the preprocessing, so this would be ignored. Remove one.")
+        channels = 1 if self.color == "gray" else 3
+        for key, value in (("mean", self.mean), ("std", self.std)):
+            if isinstance(value, list) and len(value) not in (1, channels):
+                raise KeyProblem(key, f"`color: {self.color}` has {channels} channel(s), and this has {len(value)}.")
+        if 0 in (self.std if isinstance(self.std, list) else [self.std]):
+            raise KeyProblem("std", "pixels are divided by this, so it cannot be 0. Use 1 to leave them as they are.")
+
+    def warnings(self) -> list[tuple[Key, str]]:
+        std = self.std if isinstance(self.std, list) else [self.std]
+        if max(std) < 1:
+            return [
+                (("std",), "`mean` and `std` apply to pixels in 0-255. If these are for 0-1, multiply both by 255.")
+            ]
+        return []

@@ -1,0 +1,70 @@
+"""How a stage is declared. dvc.yaml and the job files are both made from these declarations."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+# In a path, {name} stands for the target or the model that a job is for, and {model} for the model.
+SOURCE = "build/models/{model}/plan/source.json"
+CALIBRATION = "build/models/{model}/plan/calibration.json"
+HOLDOUT = "build/models/{model}/plan/holdout.json"
+NAMED_FILES = "build/models/{model}/plan/files/{name}.json"
+GRAPH = "build/models/{model}/graph"
+STATISTICS = "build/models/{model}/statistics"
+ARTIFACT = "artifacts/{name}"
+RESULTS = "build/results/{name}"
+METRICS = "metrics/{name}.json"
+SPEED = "metrics/{name}.speed.json"
+
+
+@dataclass(frozen=True)
+class Plot:
+    path: str
+    x: str
+    y: str
+
+
+@dataclass(frozen=True)
+class Stage:
+    """DVC caches `outputs`, and git keeps `metrics` and `plots`."""
+
+    name: str
+    inputs: Sequence[str]
+    outputs: Sequence[str] = ()
+    metrics: Sequence[str] = ()
+    plots: Sequence[Plot] = ()
+    quiet: bool = False
+    """It takes timings, so it needs the machine to itself."""
+
+    @property
+    def written(self) -> list[str]:
+        return [*self.outputs, *self.metrics, *(plot.path for plot in self.plots)]
+
+
+@dataclass(frozen=True)
+class Step:
+    """`python -m MODULE`, in a toolchain under docker/."""
+
+    module: str
+    toolchain: str = "onnx"
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """What the host needs to know: `sdk` and `gpu`."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """One run of a stage. It reruns when anything here changes, so give it only the settings that it reads."""
+
+    stage: Stage
+    steps: Sequence[Step]
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    preprocess: bool = False
+    """Whether it gets the model's `preprocess`."""
+    task: Mapping[str, Any] | None = None
+    """The keys of the model's `task` that it gets."""
+
+
+def scoring_stage(name: str, *inputs: str) -> Stage:
+    """A stage that scores the artifact on the holdout with stages.lib.scoring."""
+    plots = Plot("plots/{name}/outputs.json", "sqnr_db", "output"), Plot("plots/{name}/classes.json", "ap", "class")
+    return Stage(name, (ARTIFACT, *inputs, GRAPH, HOLDOUT), [RESULTS], [METRICS], plots)

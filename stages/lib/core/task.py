@@ -1,0 +1,60 @@
+"""What a task declares. Each stages/tasks/NAME/settings.py has a subclass of `Task`, under the name `TASK`."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from stages.lib.core.metrics import Metric
+from stages.lib.core.plugins import task_module
+from stages.lib.core.settings import KeyProblem, Section, default_of, fields_of
+from stages.lib.core.values import Function
+
+
+class Task(Section):
+    metrics: ClassVar[tuple[Metric, ...]] = ()
+    """The most telling one first."""
+    is_default: ClassVar[bool] = False
+    """Whether a model with no `task` has this one."""
+    label_keys: ClassVar[tuple[str, ...]] = ("label_offset",)
+    """The keys that reading the labels needs. A change to any other key does not rerun `plan`."""
+    scoring_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys, such as thresholds, that only scoring uses. A change to one rebuilds no artifact."""
+
+    type: str
+    """What the outputs mean."""
+    outputs: list[str] | None = None
+    """The outputs to decode, where the graph leaves a doubt."""
+    function: Function | None = None
+    """`FILE.py:NAME`: your own decoder."""
+    label_offset: int = 0
+    """Added to each class of CSV, folder and YOLO labels: -1 if they count from 1, 1 for a background class."""
+
+    def validate(self) -> None:
+        if self.outputs is not None and not 0 < len(set(self.outputs)) == len(self.outputs):
+            raise KeyProblem("outputs", "name at least one output, and each only once.")
+
+    def takes_labels(self) -> bool:
+        return any(metric.needs_labels for metric in self.metrics)
+
+    def for_labels(self) -> dict[str, Any]:
+        return self.to_json("type", *self.label_keys)
+
+    def for_building(self) -> dict[str, Any] | None:
+        """The task as a recipe may see it: with default thresholds, and not at all if the user's code decodes."""
+        if self.function:
+            return None
+        fields = fields_of(type(self))
+        return self.to_json() | {name: default_of(fields[name]) for name in (*self.label_keys, *self.scoring_keys)}
+
+
+def task_class(task_type: str) -> type[Task]:
+    return task_module(task_type, "settings").TASK
+
+
+def load_task(values: Mapping[str, Any]) -> Task:
+    """From a job file."""
+    return task_class(values["type"]).from_json(values)
+
+
+def make_task(values: Mapping[str, Any]) -> Task:
+    """From the keys that differ from their defaults."""
+    return task_class(values["type"])(**values)

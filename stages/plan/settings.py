@@ -1,0 +1,23 @@
+"""What `plan` is told: the model's own keys, and what its targets ask for."""
+
+from typing import Literal
+
+from stages.lib.core.requests import NamedFile, SampleMinimum
+from stages.lib.core.settings import Section
+
+
+class PlanSettings(Section):
+    onnx: str
+    images: str | None
+    samples: int | Literal["all"]
+    seed: int
+    bad_images: Literal["error", "skip"]
+    holdout: str | None
+    holdout_samples: int | Literal["all"]
+    labels: str | None
+    exif: bool
+    functions: dict[str, str]
+    """The user's Python files, by the section that names each: `preprocess` or `task`."""
+    files: dict[str, dict[str, NamedFile]]
+    """By target, then by key."""
+    sample_minimums: dict[str, SampleMinimum]

@@ -1,0 +1,50 @@
+"""The gates, and what the targets and the tasks declare, as the report and `edgekiln check` get them."""
+
+from typing import Any
+
+from stages.lib.core.metrics import Metric
+from stages.lib.core.settings import KeyProblem, Section
+
+
+class Gate(Section):
+    min: float | None = None
+    """The lowest value that passes."""
+    max: float | None = None
+    """The highest value that passes."""
+    max_drop: float | None = None
+    """How much worse than the float model's value the metric may be, in its own units."""
+
+    def validate(self) -> None:
+        if not self.changed("min", "max", "max_drop"):
+            raise ValueError("a gate needs `min`, `max` or `max_drop`.")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise KeyProblem("min", "this is above `max`, so nothing could pass.")
+
+
+class ModelEntry(Section):
+    task: dict[str, str]
+    metrics: dict[str, Metric]
+    """Those of all its targets."""
+
+
+class TargetEntry(Section):
+    section: str
+    model: str
+    title: str
+    details: list[str]
+    reproducible: bool
+    caveat: str
+    caveat_when: dict[str, Any]
+    metrics: list[str]
+    metric_files: list[str]
+    """The files that its stages write. Any other file of its name is left over from another kind of target."""
+
+
+class ReportSettings(Section):
+    models: dict[str, ModelEntry]
+    targets: dict[str, TargetEntry]
+    gates: dict[str, dict[str, Gate]]
+
+    def metrics_of(self, name: str) -> dict[str, Metric]:
+        target = self.targets[name]
+        return {metric: self.models[target.model].metrics[metric] for metric in target.metrics}

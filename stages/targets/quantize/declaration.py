@@ -1,0 +1,95 @@
+"""The `quantize` target: its stages, its metrics, and how its settings must fit the model's."""
+
+from stages.lib.core.errors import suggest
+from stages.lib.core.metrics import DIFFERENCES, TIMINGS, Metric
+from stages.lib.core.requests import TASK_FUNCTION, NamedFile
+from stages.lib.core.settings import Key, KeyProblem
+from stages.lib.core.stage import (
+    ARTIFACT,
+    CALIBRATION,
+    GRAPH,
+    NAMED_FILES,
+    SPEED,
+    STATISTICS,
+    Stage,
+    Step,
+    Work,
+    scoring_stage,
+)
+from stages.lib.core.target import Target
+from stages.targets.quantize.settings import QuantizeSettings
+
+QUANTIZE = Stage("quantize", [GRAPH, STATISTICS, CALIBRATION, NAMED_FILES], [ARTIFACT])
+EVALUATE = scoring_stage("evaluate")
+BENCHMARK = Stage("benchmark", [ARTIFACT, GRAPH], metrics=[SPEED], quiet=True)
+
+_STATIC_KEYS = ("method", "format", "activations")
+_INTEGER_KEYS = (*_STATIC_KEYS, "weights", "per_channel", "reduce_range")
+_RECIPE_KEYS = ("mode", *_INTEGER_KEYS, "op_types", "keep_float")
+_UNUSED_KEYS = {"static": (), "dynamic": _STATIC_KEYS, "fp16": _INTEGER_KEYS}
+
+
+class QuantizeTarget(Target[QuantizeSettings]):
+    """INT8 and fp16 ONNX artifacts."""
+
+    title = "ONNX"
+    settings_class = QuantizeSettings
+    stages = (QUANTIZE, EVALUATE, BENCHMARK)
+
+    def jobs(self) -> list[Work]:
+        task = self.model.task.to_json() if self.settings.reach else None
+        return [
+            Work(
+                QUANTIZE, [Step("stages.targets.quantize.build")], self.settings.to_json(), preprocess=True, task=task
+            ),
+            self.scoring(EVALUATE, [Step("stages.targets.quantize.evaluate")]),
+            Work(BENCHMARK, [Step("stages.targets.quantize.benchmark")]),
+        ]
+
+    def metrics(self) -> list[Metric]:
+        return [*super().metrics(), *TIMINGS]
+
+    def details(self) -> list[str]:
+        if self.settings.from_:
+            return ["made elsewhere"]
+        by_mode = {"static": ["INT8", self.settings.method], "dynamic": ["INT8 dynamic"], "fp16": ["fp16"]}
+        return [*by_mode[self.settings.mode], *super().details()]
+
+    def files(self) -> dict[str, NamedFile]:
+        if self.settings.from_:
+            return {"from": NamedFile(path=self.settings.from_, is_onnx=True)}
+        if self.settings.reach and self.model.task.function:
+            return {TASK_FUNCTION: NamedFile(path=self.model.task.function.rpartition(":")[0])}
+        return {}
+
+    def needs_statistics(self) -> bool:
+        return self.settings.is_static
+
+    def check(self) -> None:
+        settings, task = self.settings, self.model.task
+        if settings.is_static and not self.model.images:
+            raise KeyProblem("model", f"static INT8 calibrates on real samples. Set `models.{settings.model}.images`.")
+        known = [metric.name for metric in (*DIFFERENCES, *task.metrics) if not metric.needs_labels]
+        for metric in settings.reach or {}:
+            if metric not in known:
+                choices = f"For the task `{task.type}` it takes {', '.join(known)}."
+                problem = f"`reach` sees no labels, and cannot tune for {metric!r}.{suggest(metric, known)} {choices}"
+                raise KeyProblem(("reach", metric), problem)
+
+    def warnings(self) -> list[tuple[Key, str]]:
+        settings = self.settings
+        cause = "`from`" if settings.from_ else f"`mode: {settings.mode}`"
+        unused = _RECIPE_KEYS if settings.from_ else _UNUSED_KEYS[settings.mode]
+        found: list[tuple[Key, str]] = [
+            ((key,), f"this has no effect with {cause}.") for key in settings.changed(*unused)
+        ]
+        if settings.is_static and (settings.format, settings.activations) == ("qoperator", "int8"):
+            message = (
+                "QOperator with int8 activations is slow on x86, often several times slower than float. "
+                "For x86, use `activations: uint8`."
+            )
+            found.append((("format",), message))
+        return found
+
+
+TARGET = QuantizeTarget

@@ -1,0 +1,12 @@
+"""`task: {type: tensors}`, which has no keys and no metrics of its own."""
+
+from stages.lib.core.task import Task
+
+
+class TensorsTask(Task):
+    """The raw outputs are compared, and nothing is assumed about their meaning."""
+
+    is_default = True
+
+
+TASK = TensorsTask

@@ -1,0 +1,64 @@
+"""`python -m stages.tools.schema.dvc_yaml` prints dvc.yaml, from the stages that the targets declare."""
+
+import textwrap
+from collections.abc import Iterator
+
+from stages.config.common_stages import MODEL_STAGES, REPORT
+from stages.lib.core.plugins import target_names
+from stages.lib.core.stage import Stage
+from stages.lib.core.target import target_class
+
+TEMPLATE = "stages/report/bars.vega.json"
+_HEADER = """\
+# Generated, and the same in every edgekiln project. Edit params.yaml, not this file.
+#
+# `configure` resolves params.yaml into one small job file for each stage, so a stage reruns only when its own settings
+# change. A job file also holds the hashes of the code and the toolchains that the stage runs, which is how it depends
+# on them. Names stay out of the commands, which a shell runs: `edgekiln run` reads them from DVC_STAGE.
+"""
+_CONFIGURE = """\
+  configure:
+    cmd: edgekiln run configure
+    deps: [docker, stages]
+    params:
+      - params.yaml:
+    outs: [build/config, build/results/_index.json]
+"""
+
+
+def dvc_yaml() -> str:
+    blocks = [_CONFIGURE, *(_for_each(stage, "models", "${key}") for stage in MODEL_STAGES)]
+    for section in target_names():
+        blocks += [_for_each(stage, section, "${item.model}") for stage in target_class(section).stages]
+    blocks.append(f"  {REPORT.name}:\n" + _definition(REPORT, f"build/config/{REPORT.name}.json", "", 4))
+    optional = "".join(f"  - {section}: {{}}\n" for section in target_names())
+    return f"{_HEADER}\n# These sections may be left out of params.yaml.\nvars:\n{optional}\nstages:\n" + "\n".join(
+        blocks
+    )
+
+
+def _for_each(stage: Stage, section: str, model: str) -> str:
+    definition = _definition(stage, f"build/config/{stage.name}/{{name}}.json", model, 6)
+    return f"  {stage.name}:\n    foreach: ${{{section}}}\n    do:\n{definition}"
+
+
+def _definition(stage: Stage, job_file: str, model: str, indent: int) -> str:
+    def listed(key: str, entries: list[tuple[str, str]]) -> Iterator[str]:
+        if entries:
+            yield f"{key}:\n"
+        for path, options in entries:
+            yield f"  - {path.format(name='${key}', model=model)}{options}\n"
+
+    plots = [(plot.path, f": {{cache: false, template: {TEMPLATE}, x: {plot.x}, y: {plot.y}}}") for plot in stage.plots]
+    lines = [
+        f"cmd: edgekiln run {stage.name}\n",
+        *listed("deps", [(path, "") for path in (job_file, *stage.inputs)]),
+        *listed("outs", [(path, "") for path in stage.outputs]),
+        *listed("metrics", [(path, ": {cache: false}") for path in stage.metrics]),
+        *listed("plots", plots),
+    ]
+    return textwrap.indent("".join(lines), " " * indent)
+
+
+if __name__ == "__main__":
+    print(dvc_yaml(), end="")
