@@ -13,13 +13,15 @@ from edgekiln.errors import AlreadyReported, UserError
 
 COMMANDS = {
     "init": "start a project from a model and its images",
+    "add": "add a model to the project, with its first targets",
     "inspect": "show a model's inputs, outputs, operators and likely settings",
-    "build": "build what has changed, like `dvc repro`, but side by side",
-    "check": "hold the metrics against the gates, and exit 1 if one fails",
+    "build": "build what has changed, like `dvc repro`, but several stages at once",
+    "check": "check the metrics against the gates, and exit 1 if one fails",
     "verify": "rebuild with no cache in another folder, and compare the bytes",
     "doctor": "check the engine, disk, config and remote",
-    "prune": "clear what removed models and targets left behind",
-    "upgrade": "refresh dvc.yaml, stages/ and docker/, keeping your edits",
+    "prune": "delete what removed models and targets left behind",
+    "upgrade": "bring the project's pipeline up to this edgekiln's, keeping your edits",
+    "eject": "unpack the pipeline's code into stages/, so that you can edit it",
     "toolchain": "list, build and share the toolchains' images",
     "run": "run one stage in its toolchain; dvc.yaml calls this",
 }
@@ -40,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as error:
         say(f"error: {error}")
     except KeyboardInterrupt:
-        say("Interrupted. Nothing half-made was kept: run the same command to go on.")
+        say("Interrupted. No partial output was kept. Run the same command again to continue.")
         return 130
     except BrokenPipeError:
         return 141
@@ -77,10 +79,10 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 
 def _explain(error: OSError) -> str:
-    """The machine's faults get a message. Any other OSError is a bug, and keeps its traceback."""
+    """A full disk or a missing permission gets a message. Any other OSError is a bug, and keeps its traceback."""
     where = f" ({error.filename})" if error.filename else ""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return f"the disk is full{where}. Free some space (`edgekiln prune`, `dvc gc`), then run the command again."
     if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
-        return f"{error.strerror}{where}. Check who owns it, and that it may be written."
+        return f"{error.strerror}{where}. Check who owns it, and that you may read and write it."
     raise error

@@ -5,7 +5,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from edgekiln.console import say
@@ -61,6 +61,14 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
 
 
+def remove_empty_folders(folder: Path, below: Path) -> None:
+    """Removes `folder` and then its parents for as long as they are empty, but never `below`."""
+    with suppress(OSError):
+        while below in folder.parents:
+            folder.rmdir()
+            folder = folder.parent
+
+
 def link_or_copy(source: Path, target: Path) -> None:
     """For files that are only ever read."""
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -81,3 +89,17 @@ def write_whole(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def kept_on_failure(file: Path) -> Iterator[None]:
+    """For a file that is rewritten in place. If the disk fills, the old content still fits where it was."""
+    old = file.read_bytes() if file.is_file() else None
+    try:
+        yield
+    except BaseException:
+        if old is None:
+            file.unlink(missing_ok=True)
+        else:
+            file.write_bytes(old)
+        raise

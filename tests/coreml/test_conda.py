@@ -4,6 +4,7 @@ import pytest
 
 from edgekiln.errors import UserError
 from edgekiln.toolchain import conda
+from edgekiln.toolchain.spec import Toolchain
 from tests.support.project import REPOSITORY
 
 FOLDER = REPOSITORY / "docker/coreml-torch"
@@ -30,4 +31,5 @@ def test_a_bad_line_is_named(tmp_path, line):
 
 def test_without_micromamba_the_message_says_how_to_get_it(monkeypatch):
     monkeypatch.setenv("PATH", "")
-    assert "Install it" in conda.diagnose()
+    message = conda.diagnose(Toolchain.named(REPOSITORY, "coreml-torch"))
+    assert "Install it" in message and "`toolchain: coreml`" in message

@@ -21,7 +21,7 @@ TOOLCHAINS = ("coreml", "coreml-torch")
 def python_of(name):
     toolchain = Toolchain.named(REPOSITORY, name)
     if toolchain.uses_conda:
-        need(conda.diagnose() is None, "micromamba")
+        need(conda.diagnose(toolchain) is None, "micromamba")
     return ensure_environment(toolchain) / "bin/python"
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 from edgekiln.commands.options import add_jobs
 from edgekiln.project.config import read_config
@@ -21,6 +22,9 @@ def run(args: argparse.Namespace) -> int:
     if args.list:
         print(json.dumps(list(read_config(project).targets)))
         return 0
-    from edgekiln.parallel.build import build
+    with ThreadPoolExecutor(1) as pool:
+        # Reading params.yaml and importing DVC each take most of a second, so they overlap.
+        config = pool.submit(read_config, project)
+        from edgekiln.parallel.build import build
 
-    return 0 if build(project, args.names, args.jobs, pull=args.pull, push=args.push) else 1
+    return 0 if build(project, config.result(), args.names, args.jobs, pull=args.pull, push=args.push) else 1

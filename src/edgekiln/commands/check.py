@@ -2,25 +2,25 @@
 
 import argparse
 import json
-import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
+from edgekiln import released
 from edgekiln.console import print_table
 from edgekiln.errors import UserError, did_you_mean
+from edgekiln.packed import code_root
 from edgekiln.project.root import find_project
 from edgekiln.project.staleness import stale_targets
 from edgekiln.run.configure import configure_job, resolve_params
 from edgekiln.run.job import CONFIG
 from edgekiln.run.scratch import temporary_scratch
-from edgekiln.run.step import FIXED_VARIABLES, check_status
+from edgekiln.run.step import check_status, host_variables
 
 FORMAT = 1
 VERDICT_HEADER = ("target", "metric", "value", "float", "gate", "verdict", "")
-SUMMARY_METRICS = ("top1", "map", "psnr_db", "agreement", "sqnr_db", "size_bytes", "latency_ms", "speedup")
 
 Review = dict[str, Any]
 
@@ -51,10 +51,11 @@ def _review(project: Path) -> Review:
     """Judges the metrics by params.yaml as it is now, with the project's own code, and changes nothing."""
     with temporary_scratch(configure_job(project)) as scratch:
         resolve_params(project, scratch)
+        module = released.module_in(code_root(project), "stages.report.gates")
         done = subprocess.run(
-            [sys.executable, "-m", "stages.report.gates", str(scratch / "out" / CONFIG / "report.json")],
+            [sys.executable, "-m", module, str(scratch / "out" / CONFIG / "report.json")],
             cwd=project,
-            env={**os.environ, **FIXED_VARIABLES, "PYTHONSAFEPATH": ""},
+            env=host_variables(project),
             stdout=subprocess.PIPE,
         )
         check_status("check", done.returncode, scratch)
@@ -74,6 +75,7 @@ def _only(review: Review, names: list[str]) -> Review:
             raise UserError(f"params.yaml has no target {name!r}. {did_you_mean(name, review['metrics'])}")
     kept = names or list(review["metrics"])
     return {
+        "summary": review.get("summary", released.SUMMARY_METRICS),
         "metrics": {name: review["metrics"][name] for name in kept},
         **{key: [each for each in review[key] if each["target"] in kept] for key in ("verdicts", "notices")},
     }
@@ -97,7 +99,7 @@ def _markdown(review: Review) -> str:
         )
     if review["notices"]:
         parts.append("\n".join(f"- ⚠️ **{_text(n['target'])}**: {_text(n['message'])}" for n in review["notices"]))
-    if columns := [key for key in SUMMARY_METRICS if any(key in found for found in review["metrics"].values())]:
+    if columns := [key for key in review["summary"] if any(key in found for found in review["metrics"].values())]:
         rows = [(name, *(_beside_float(found, key) for key in columns)) for name, found in review["metrics"].items()]
         parts.append(_table([("target", *columns), *rows]))
     return "\n\n".join(parts)

@@ -5,11 +5,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+from edgekiln import bundled, released
 from edgekiln.commands.options import add_size
 from edgekiln.console import human_size, print_table
+from edgekiln.errors import UserError
 from edgekiln.project.inspection import inspect_model
 from edgekiln.project.params_file import guessed_lines, print_trials
-from edgekiln.project.pipeline import pipeline_root
 from edgekiln.project.root import enclosing_project
 from edgekiln.project.sources import Sources
 
@@ -17,16 +18,16 @@ from edgekiln.project.sources import Sources
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL.onnx", type=Path)
     add_size(parser)
-    parser.add_argument(
-        "--images", metavar="DIR", type=Path, help="images to count for Hailo, and to score with --labels"
-    )
+    parser.add_argument("--images", metavar="DIR", type=Path, help="images to count, and to score with --labels")
     parser.add_argument("--labels", metavar="PATH", help="score the common preprocessing choices on these labels")
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
 
 
 def run(args: argparse.Namespace) -> int:
     sources = Sources.gather(args.model, args.images, labels=args.labels)
-    facts = inspect_model(enclosing_project() or pipeline_root(), sources, args.size, count=True)
+    facts = inspect_model(enclosing_project() or bundled.pipeline_root(), sources, args.size, count=True)
+    if facts.get("labels_problem"):
+        raise UserError(facts["labels_problem"])
     if args.json:
         print(json.dumps(facts, indent=2))
         return 0
@@ -41,7 +42,8 @@ def run(args: argparse.Namespace) -> int:
         print(f"\nIt cannot be built as it is\n  {facts['problem']}")
     else:
         _print_cut(facts["cut"])
-        _print_hailo(facts["hailo"])
+        for section, title in facts.get("preflights", released.PREFLIGHTS).items():
+            _print_preflight(title, facts[section])
     print_trials(facts)
     print("\nSettings for params.yaml")
     print("\n".join(guessed_lines(facts, "  ")))
@@ -63,8 +65,8 @@ def _print_cut(cut: dict[str, Any] | None) -> None:
     print_table(starts + ends, "  ")
 
 
-def _print_hailo(findings: dict[str, list[str]]) -> None:
-    print("\nHailo")
+def _print_preflight(title: str, findings: dict[str, list[str]]) -> None:
+    print(f"\n{title}")
     lines = [f"{kind[:-1]}: {text}" for kind in ("errors", "warnings") for text in findings[kind]]
-    for line in lines or ["Nothing is known to stand in the way. Only Hailo's compiler can say for sure."]:
+    for line in lines or ["Nothing is known to stand in the way. Only a build can say for sure."]:
         print(f"  {line}")

@@ -14,12 +14,14 @@ def run(args: argparse.Namespace) -> int:
     project = find_project()
     from edgekiln.project.prune import prune
 
-    paths, entries = prune(project, args.dry_run)
-    verb = "Would remove" if args.dry_run else "Removed"
-    shown = [str(path) for path in paths if path.suffix != ".lock"] + [f"{name} from dvc.lock" for name in entries]
-    for item in shown:
-        print(f"{verb} {item}")
-    if not shown:
+    pruned = prune(project, args.dry_run)
+    removed = [str(path.relative_to(project)) for path in pruned.removed]
+    removed += [f"{label} from dvc.lock" for label in pruned.lock_entries]
+    for item in removed:
+        print(f"{'Would remove' if args.dry_run else 'Removed'} {item}")
+    for path in pruned.kept:
+        print(f"{'Would keep' if args.dry_run else 'Kept'} {path.relative_to(project)}: dvc.lock does not record it.")
+    if not removed:
         print("Nothing to prune.")
     elif not args.dry_run:
         print("DVC's cache still holds the outputs; `dvc gc --workspace` frees that space.")

@@ -1,4 +1,4 @@
-"""edgekiln toolchain list|build|push|pull|save|load|lock"""
+"""edgekiln toolchain list|build|push|pull|save|load|lock|pin"""
 
 import argparse
 import os
@@ -8,9 +8,10 @@ from edgekiln.console import print_table, say
 from edgekiln.errors import UserError
 from edgekiln.project.config import read_config
 from edgekiln.project.root import find_project
-from edgekiln.toolchain import local, transfer
+from edgekiln.toolchain import local, sdk, transfer
 from edgekiln.toolchain.engine import current_engine, required_engine
 from edgekiln.toolchain.image import ensure_image
+from edgekiln.toolchain.sdk_image import content_pin
 from edgekiln.toolchain.spec import Toolchain, toolchain_names
 
 
@@ -18,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
 
     def add(name: str, summary: str) -> argparse.ArgumentParser:
-        action = actions.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        action = actions.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         action.set_defaults(action=name)
         return action
 
@@ -29,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     save = add("save", "write images to a file, building them first if need be")
     save.add_argument("file", metavar="FILE", type=Path)
     add("load", "read images from a file").add_argument("file", metavar="FILE", type=Path)
-    add("lock", "lock the Hailo toolchain to your own SDK").add_argument("wheel", metavar="WHEEL", type=Path)
+    add("lock", "lock a toolchain to your own copy of its SDK").add_argument("wheel", metavar="WHEEL", type=Path)
+    add("pin", "print the setting that pins an SDK's ready-made image").add_argument("image", metavar="IMAGE")
     for action in (build, push, pull, save):
         action.add_argument("names", metavar="NAME", nargs="*", help="default: those that params.yaml uses")
     for action in (push, pull):
@@ -40,13 +42,15 @@ def run(args: argparse.Namespace) -> int:
     if args.action == "load":
         transfer.load(required_engine("`toolchain load`"), args.file)
         return 0
+    if args.action == "pin":
+        pin = content_pin(required_engine("`toolchain pin`"), args.image)
+        print(f'    sdk: {{image: "{pin}"}}')
+        return 0
     project = find_project()
     if args.action == "list":
         _list(project)
     elif args.action == "lock":
-        from edgekiln.toolchain import vendor
-
-        vendor.lock(project, args.wheel)
+        sdk.lock(project, args.wheel)
     elif args.action == "build":
         return _build(_chosen(project, args.names))
     else:
@@ -73,15 +77,13 @@ def _list(project: Path) -> None:
 
 
 def _build(toolchains: list[Toolchain]) -> int:
-    """One that cannot be built does not hold up the others."""
+    """A toolchain that cannot be built does not stop the others."""
     engine, status = current_engine(), 0
     for toolchain in toolchains:
         try:
             if toolchain.is_licensed and toolchain.sdk is None:
-                raise UserError(
-                    "it is built around the `sdk` of a Hailo target, and params.yaml has none that uses it."
-                )
-            toolchain.check_sdk()
+                raise UserError("it is built around a target's `sdk`, and no target in params.yaml uses it.")
+            sdk.check(toolchain)
             if engine:
                 ensure_image(engine, toolchain)
                 print(f"{toolchain.name}: {toolchain.tag}")

@@ -7,7 +7,7 @@ from edgekiln.project.root import find_project
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("names", metavar="NAME", nargs="*", help="targets (default: all but Hailo's)")
+    parser.add_argument("names", metavar="NAME", nargs="*", help="targets (default: all that promise the same bytes)")
     add_jobs(parser)
     parser.add_argument("--keep", action="store_true", help="keep the rebuild, and say where it is")
 
@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
             print("  An earlier stage differs already:")
             _print(verdict.origin, "    ")
     if status:
-        print("If `dvc status` shows changes, the project's artifacts are merely out of date.")
+        print("If `dvc status` shows changes, the project's artifacts may only be out of date.")
     return status
 
 

@@ -5,29 +5,20 @@ import subprocess
 import sys
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
-import networkx
-from dvc.exceptions import DvcException
-from dvc.stage import Stage
-
-from edgekiln.parallel.ledger import Ledger, Outcome, run_arguments
+from edgekiln.dvc_adapter import Ledger, Outcome, Stage, StageError
 from edgekiln.parallel.view import View
-from edgekiln.project.repository import describe
-
-TIMED_STAGE = "benchmark"
-
-
-def label_of(stage: Stage) -> str:
-    return str(getattr(stage, "name", None) or stage.addressing)
+from edgekiln.run.job import Job
 
 
 class Scheduler:
     """Only the calling thread touches DVC. The others each wait for one process and pass on its output."""
 
-    def __init__(self, order: list[Stage], graph: networkx.DiGraph, ledger: Ledger, view: View, jobs: int) -> None:
+    def __init__(self, order: list[Stage], job_of: dict[Stage, Job], ledger: Ledger, view: View, jobs: int) -> None:
         self.outcomes: dict[Stage, Outcome] = {}
-        self._graph, self._ledger, self._view, self._jobs = graph, ledger, view, jobs
-        # What the most stages wait for goes first, so that no core idles at the end.
-        self._waiting = sorted(order, key=lambda stage: -len(networkx.ancestors(graph, stage)))
+        self._ledger, self._view, self._jobs = ledger, view, jobs
+        self._timed = {stage for stage, job in job_of.items() if job.needs.quiet}
+        # The stage that most others wait for goes first, so that no core is idle at the end.
+        self._waiting = sorted(order, key=lambda stage: -len(stage.dependents))
         self._running: dict[Future[int], tuple[Stage, subprocess.Popen[str]]] = {}
 
     def run(self) -> None:
@@ -44,27 +35,27 @@ class Scheduler:
 
     def _next(self) -> Stage | None:
         """A timed stage waits until nothing else can run, and then has the machine to itself."""
-        if len(self._running) >= self._jobs or any(_is_timed(stage) for stage, _ in self._running.values()):
+        if len(self._running) >= self._jobs or any(stage in self._timed for stage, _ in self._running.values()):
             return None
-        ready = [stage for stage in self._waiting if all(need in self.outcomes for need in self._graph[stage])]
-        untimed = [stage for stage in ready if not _is_timed(stage)]
+        ready = [stage for stage in self._waiting if all(need in self.outcomes for need in stage.needs)]
+        untimed = [stage for stage in ready if stage not in self._timed]
         return next(iter(untimed if untimed or self._running else ready), None)
 
     def _begin(self, stage: Stage, pool: ThreadPoolExecutor) -> None:
         self._waiting.remove(stage)
-        if any(self.outcomes[need] in (Outcome.FAILED, Outcome.SKIPPED) for need in self._graph[stage]):
+        if any(self.outcomes[need] in (Outcome.FAILED, Outcome.SKIPPED) for need in stage.needs):
             return self._end(stage, Outcome.SKIPPED)
         try:
-            outcome = self._ledger.settle(stage)
-        except DvcException as error:
+            outcome = self._ledger.finish_without_running(stage)
+        except StageError as error:
             return self._fail(stage, error)
         if outcome is not None:
             return self._end(stage, outcome)
-        self._view.started(label_of(stage))
+        self._view.started(stage.label)
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "edgekiln", *(run_arguments(stage) or [])],
-            cwd=stage.wdir,
-            env={**os.environ, "DVC_STAGE": stage.name},
+            [sys.executable, "-P", "-m", "edgekiln", *(stage.arguments or [])],
+            cwd=stage.folder,
+            env={**os.environ, "DVC_STAGE": stage.label},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -72,7 +63,7 @@ class Scheduler:
             # Ctrl-C then reaches it once, from `run`, and not a second time while it clears up.
             start_new_session=True,
         )
-        self._running[pool.submit(self._follow, label_of(stage), process)] = (stage, process)
+        self._running[pool.submit(self._follow, stage.label, process)] = (stage, process)
 
     def _follow(self, label: str, process: subprocess.Popen[str]) -> int:
         with process:
@@ -88,19 +79,15 @@ class Scheduler:
                 continue
             try:
                 self._ledger.record(stage)
-            except DvcException as error:
+            except StageError as error:
                 self._fail(stage, error)
             else:
                 self._end(stage, Outcome.BUILT)
 
-    def _fail(self, stage: Stage, error: DvcException) -> None:
-        self._view.line(label_of(stage), f"error: {describe(error)}{self._ledger.advice_for(stage)}")
+    def _fail(self, stage: Stage, error: StageError) -> None:
+        self._view.line(stage.label, f"error: {error}")
         self._end(stage, Outcome.FAILED)
 
     def _end(self, stage: Stage, outcome: Outcome) -> None:
         self.outcomes[stage] = outcome
-        self._view.finished(label_of(stage), outcome)
-
-
-def _is_timed(stage: Stage) -> bool:
-    return label_of(stage).partition("@")[0] == TIMED_STAGE
+        self._view.finished(stage.label, outcome)

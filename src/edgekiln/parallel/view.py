@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from edgekiln.parallel.ledger import Outcome
+from edgekiln.dvc_adapter import Outcome
 
 STYLES = {Outcome.BUILT: "green", Outcome.FAILED: "bold red", Outcome.SKIPPED: "yellow"}
 
@@ -45,7 +45,7 @@ class View:
         self._progress.update(self._bar, description=", ".join(self._running))
 
     def line(self, label: str, text: str) -> None:
-        """A line of a stage's output. Each toolchain's runtime is said once, not once a stage."""
+        """A line of a stage's output. Each toolchain's runtime is printed once, not for every stage."""
         own = text.removeprefix(f"{label}: ")
         with self._lock:
             if own == text or " toolchain, " not in own:

@@ -1,4 +1,4 @@
-"""The checks of `edgekiln doctor`. Each finding that is not well names its remedy."""
+"""The checks of `edgekiln doctor`. Every warning and problem says what to do about it."""
 
 import json
 import platform
@@ -12,13 +12,15 @@ from typing import Literal
 
 from ruamel.yaml import YAML, YAMLError
 
+from edgekiln import bundled
 from edgekiln.console import human_size
 from edgekiln.errors import UserError
 from edgekiln.files import cache_root
 from edgekiln.project.config import Config, read_config
-from edgekiln.project.pipeline import pipeline_root, read_originals, read_pipeline, refuse_downgrade
-from edgekiln.toolchain import local
-from edgekiln.toolchain.engine import Engine, current_engine, wanted_runtime
+from edgekiln.project.pipeline import read_originals, read_pipeline, refuse_downgrade
+from edgekiln.toolchain import conda, local, sdk
+from edgekiln.toolchain.engine import Engine, current_engine, required_engine, wanted_runtime
+from edgekiln.toolchain.sdk_image import find_sdk_image
 from edgekiln.toolchain.spec import Toolchain
 
 LOW_DISK_BYTES = 5_000_000_000
@@ -44,7 +46,7 @@ def examine(project: Path | None) -> Iterator[Finding]:
         yield Finding("runtime", "problem", str(error))
     yield from _disks(project)
     if project is None:
-        yield Finding("project", "warning", "this folder is in none. `edgekiln init` starts one.")
+        yield Finding("project", "warning", "this folder is not in a project. `edgekiln init` starts one.")
         return
     try:
         config = read_config(project)
@@ -104,20 +106,15 @@ def _config(config: Config) -> Finding:
 
 def _toolchain(toolchain: Toolchain, engine: Engine | None) -> Finding:
     try:
-        toolchain.check_sdk()
+        sdk.check(toolchain)
+        if toolchain.sdk_image:
+            find_sdk_image(engine or required_engine("`sdk.image`"), toolchain)
     except UserError as error:
         return Finding("toolchain", "problem", f"{toolchain.name}: {error}")
-    if engine.has(toolchain.tag) if engine else local.is_ready(toolchain):
+    if toolchain.sdk_image or (engine.has(toolchain.tag) if engine else local.is_ready(toolchain)):
         return Finding("toolchain", "ok", f"{toolchain.name} is built")
-    if toolchain.suite_image:
-        from edgekiln.toolchain import vendor
-
-        return Finding("toolchain", "problem", vendor.suite_missing(toolchain))
-    if toolchain.uses_conda:
-        from edgekiln.toolchain import conda
-
-        if trouble := conda.diagnose():
-            return Finding("toolchain", "problem", trouble)
+    if toolchain.uses_conda and (trouble := conda.diagnose(toolchain)):
+        return Finding("toolchain", "problem", trouble)
     return Finding("toolchain", "ok", f"{toolchain.name} builds on first use, or now with `edgekiln toolchain build`")
 
 
@@ -128,14 +125,13 @@ def _pipeline(project: Path) -> Iterator[Finding]:
     except UserError as error:
         yield Finding("pipeline", "warning", str(error))
         return
-    if originals and originals != read_pipeline(pipeline_root()):
-        yield Finding(
-            "pipeline", "warning", "this edgekiln carries another. `edgekiln upgrade --dry-run` compares them."
-        )
+    if originals and originals != read_pipeline(bundled.pipeline_root()):
+        text = "this edgekiln comes with a different pipeline. `edgekiln upgrade --dry-run` shows what would change."
+        yield Finding("pipeline", "warning", text)
 
 
 def _dvc_records(project: Path) -> Iterator[Finding]:
-    """DVC rewrites these in place, so a full disk or a crash can leave half of one. So can a merge, of dvc.lock."""
+    """DVC rewrites these in place, so a full disk or a crash can leave half of one. A merge can break dvc.lock."""
     rwlock = next((file for folder in (project, *project.parents) if (file := folder / RWLOCK).is_file()), None)
     try:
         if rwlock:
@@ -161,20 +157,14 @@ def _remote(project: Path) -> Finding:
 
 
 def _reach_remote(project: Path) -> Finding:
-    from edgekiln.project.repository import opened, remote_errors
+    from edgekiln.dvc_adapter import Repository
 
     try:
-        with opened(project) as repo:
-            name = repo.config["core"].get("remote")
+        with Repository.opened(project) as repository:
+            name = repository.default_remote()
             if not name:
                 return Finding("remote", "warning", "none, so nothing is shared. Add one: dvc remote add -d NAME URL")
-            with remote_errors("Check `dvc remote list` and your credentials. For S3, install edgekiln[s3]."):
-                store = repo.cloud.get_remote(name)
-                # Nothing need have been pushed yet, but the bucket or the parent folder must be there.
-                if not store.fs.exists(store.path):
-                    store.fs.ls(
-                        store.fs.parent(store.path) if store.fs.protocol == "local" else store.fs.parts(store.path)[0]
-                    )
+            repository.check_remote("Check `dvc remote list` and your credentials. For S3, install edgekiln[s3].")
             return Finding("remote", "ok", f"{name} answers")
     except UserError as error:
         return Finding("remote", "problem", str(error))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from edgekiln import released
 from edgekiln.errors import AlreadyReported, UserError
 from edgekiln.run.configure import configure_job, resolve_params
 from edgekiln.run.job import CONFIG, Job, read_job
@@ -28,12 +29,15 @@ class Config:
         return list(self.report["models"])
 
     @property
-    def targets(self) -> dict[str, dict[str, str]]:
-        """Name -> its `section` and `model`."""
-        return dict(self.report["targets"])
+    def targets(self) -> dict[str, dict[str, Any]]:
+        """Name -> its `section`, `model`, `title`, `reproducible` and `caveat`."""
+        targets = self.report["targets"]
+        if self.jobs["report"].record["protocol"] == released.PROTOCOL:
+            return {name: released.described_target(target) for name, target in targets.items()}
+        return dict(targets)
 
     def toolchains(self) -> list[Toolchain]:
-        """Those that some stage runs in."""
+        """The toolchains that at least one stage runs in."""
         used = {
             (step.toolchain.name, step.toolchain.tag): step.toolchain
             for job in self.jobs.values()

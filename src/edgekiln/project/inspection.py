@@ -10,7 +10,7 @@ from edgekiln.run.tool import run_tool
 def inspect_model(pipeline: Path, sources: Sources, size: list[int] | None, *, count: bool = False) -> dict[str, Any]:
     """With labels, the result also holds `trials`: the common preprocessing choices, best first.
 
-    With `count`, the Hailo findings also say whether the images are too few.
+    With `count`, the targets' findings also say whether the images are too few.
     """
     given = sources.settings
     settings = {"onnx": given["onnx"], "size": size}

@@ -1,71 +1,124 @@
 """Merges a new pipeline into a project's, against the originals that the project was given."""
 
+import difflib
 import re
 import subprocess
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from edgekiln.project import dvc_yaml, moves
 from edgekiln.project.pipeline import Files
 
-# Two locks merged line by line are no longer a lock that anything solved.
+# Merging two locks line by line would give versions that were never resolved together.
 LOCK = re.compile(r"docker/[^/]+/(requirements[^/]*\.txt|conda\.lock|[^/]+\.in)")
-SIDES = {"mine": ["--ours"], "new": ["--theirs"]}
+SIDES = {"mine": "--ours", "new": "--theirs"}
+UNMERGED = ".edgekiln/unmerged"
 
 
 @dataclass
 class Merge:
-    """`files` is the pipeline afterwards. `notes` says what happened to a path; `conflicts` shows why it could not."""
+    """`prefer` settles conflicts: `mine`, `new`, or `mark` for git's markers in the file."""
 
+    prefer: str | None = None
     files: Files = field(default_factory=dict)
+    """The pipeline afterwards."""
     notes: dict[str, str] = field(default_factory=dict)
+    """What happened to each file that the user edited, added or deleted, by its path before."""
     conflicts: dict[str, str] = field(default_factory=dict)
+    """What could not be merged, by the path that needs the user's attention."""
+    patches: Files = field(default_factory=dict)
+    """Edits to files that the pipeline no longer has, by the path to save each under."""
 
 
 def merge_pipeline(original: Files, mine: Files, new: Files, prefer: str | None = None) -> Merge:
-    """`prefer` settles conflicts: `mine`, `new`, or `mark` for git's markers in the file."""
-    merge = Merge()
-    for path in sorted({*original, *mine, *new}):
-        content = _merge_file(merge, path, original.get(path), mine.get(path), new.get(path), prefer)
-        if content is not None:
-            merge.files[path] = content
+    merge = Merge(prefer, dict(new))
+    moved = moves.find_moves(original, new)
+    # A file that is at its new path already, after an upgrade that was interrupted, is merged against its old self.
+    original = original | {moved[path]: original[path] for path in moved if moved[path] in mine}
+    own = [path for path in mine if path not in original and path not in new]
+    moved |= {path: to for path, to in moves.moves_of_own_files(own, moved, new).items() if to not in mine | new}
+    modules = moves.renamed_modules(moved, new)
+
+    def updated(path: str, content: bytes) -> bytes:
+        return moves.with_new_imports(content, modules) if path.endswith(".py") else content
+
+    edited = [
+        path for path in mine if not _same(mine[path], original.get(path)) and not _same(mine[path], new.get(path))
+    ]
+    # A file that moves is merged last, so that it meets an edited file that is at its destination already.
+    for path in sorted(edited, key=lambda path: path in moved):
+        to = moved.get(path, path)
+        if path in own:
+            merge.files[to], note = updated(path, mine[path]), "kept: it is your own file"
+        elif to not in new:
+            note = _merge_removed(merge, path, original[path], mine[path])
+        else:
+            note = _merge_file(merge, to, updated(path, original.get(path, b"")), updated(path, mine[path]))
+        merge.notes[path] = note if to == path else f"moved to {to}; {note}"
+    for path in edited:
+        _check_imports(merge, path, moved.get(path, path), new)
+    merge.notes |= {path: "restored" for path in original if path in new and path not in mine}
     return merge
 
 
-def _merge_file(
-    merge: Merge, path: str, original: bytes | None, mine: bytes | None, new: bytes | None, prefer: str | None
-) -> bytes | None:
-    if mine == new or (original is None and new is None):
-        return mine
-    if mine is None:
-        merge.notes[path] = "added" if original is None else "restored"
-        return new
-    if _with_line_feeds(mine) in (original, new) or mine == original:
-        merge.notes[path] = "removed" if new is None else "updated"
-        return new
+def _merge_file(merge: Merge, path: str, original: bytes, mine: bytes) -> str:
+    new, prefer = merge.files[path], merge.prefer
     if new == original:
-        merge.notes[path] = "kept, with your edits"
-        return mine
+        merge.files[path] = mine
+        return "kept, with your edits"
     if LOCK.fullmatch(path):
-        merge.notes[path] = "replaced" if prefer == "new" else "kept: it is your own lock (--conflicts new replaces it)"
-        return new if prefer == "new" else mine
-    if new is None:
-        merge.notes[path] = (
-            "removed" if prefer == "new" else "kept, with your edits, though the pipeline has dropped it"
-        )
-        return None if prefer == "new" else mine
+        merge.files[path] = new if prefer == "new" else mine
+        return "replaced" if prefer == "new" else "kept: it is your own lock (--conflicts new replaces it)"
 
-    sides = (_with_line_feeds(mine), original or b"", new)
-    merged, clean = _git_merge(*sides)
-    if clean:
-        merge.notes[path] = "merged with your edits"
-    elif prefer in SIDES:
-        merged, _ = _git_merge(*sides, *SIDES[prefer])
-        merge.notes[path] = f"merged, taking {'your' if prefer == 'mine' else 'the new'} side of each conflict"
+    sides = (_with_line_feeds(mine), original, new)
+    merged, is_clean = _git_merge(*sides)
+    if not is_clean and path == "dvc.yaml" and (by_key := dvc_yaml.merged_by_key(original, mine, new)):
+        merged, is_clean = by_key, True
+    if not is_clean and prefer in SIDES:
+        merge.files[path] = _git_merge(*sides, SIDES[prefer])[0] or (mine if prefer == "mine" else new)
+        return f"merged, taking {'your' if prefer == 'mine' else 'the new'} side of each conflict"
+    merge.files[path] = merged or mine
+    if is_clean:
+        return "merged with your edits"
+    hunks = re.findall(rb"^<{7} yours$.*?^>{7} new$", merged, re.MULTILINE | re.DOTALL)
+    merge.conflicts[path] = b"\n".join(hunks).decode(errors="replace") or "(not a text file)"
+    return "it has conflicts"
+
+
+def _merge_removed(merge: Merge, path: str, original: bytes, mine: bytes) -> str:
+    """Nothing would import a file that stayed under stages/, so the edit would silently stop working."""
+    if merge.prefer == "new":
+        return "removed, with your edits"
+    if not path.startswith("stages/"):
+        merge.files[path] = mine
+        return "kept, with your edits, though the pipeline has dropped it"
+    lines = (side.decode(errors="surrogateescape").splitlines(True) for side in (original, _with_line_feeds(mine)))
+    patch = "".join(difflib.unified_diff(*lines, f"a/{path}", f"b/{path}")).encode(errors="surrogateescape")
+    saved = f"{UNMERGED}/{path}.patch"
+    merge.patches[saved] = patch
+    if merge.prefer != "mine":
+        about = "The new pipeline has no file like this one, so make this edit again where its code went:"
+        merge.conflicts[saved if merge.prefer else path] = f"{about}\n{patch.decode(errors='replace').rstrip()}"
+    return f"removed; your edit is not applied, and is saved as {saved}"
+
+
+def _check_imports(merge: Merge, path: str, to: str, new: Files) -> None:
+    if not to.endswith(".py") or to not in merge.files or to in merge.conflicts:
+        return
+    if not (broken := moves.broken_imports(merge.files[to], merge.files)):
+        return
+    problem = f"imports {', '.join(broken)}, which the new pipeline does not have"
+    if merge.prefer == "new" and to in new:
+        merge.files[to], merge.notes[path] = new[to], f"replaced by {to}, since your edit {problem}"
+    elif merge.prefer in SIDES:
+        merge.notes[path] += f", but it {problem}"
     else:
-        hunks = re.findall(rb"^<{7} yours$.*?^>{7} new$", merged, re.MULTILINE | re.DOTALL)
-        merge.conflicts[path] = b"\n".join(hunks).decode(errors="replace") or "(not a text file)"
-    return merged or mine
+        merge.conflicts[to] = f"Your code {problem}."
+
+
+def _same(mine: bytes, other: bytes | None) -> bool:
+    return other in (mine, _with_line_feeds(mine))
 
 
 def _with_line_feeds(content: bytes) -> bytes:

@@ -1,35 +1,20 @@
-"""Writes a first params.yaml from what `inspect` found, marking what it had to guess."""
+"""Writes a model's entry in params.yaml from what `inspect` found, marking what it had to guess."""
 
 import json
 import re
 from collections.abc import Mapping
-from string import Template
 from typing import Any
 
 from edgekiln.console import print_table
-from edgekiln.project.pipeline import SCHEMA, template
 
 # Words that YAML 1.1, which some editors and tools still read, takes for something other than text.
 RESERVED = ("true", "false", "null", "yes", "no", "on", "off", "y", "n")
 
 
-def params_text(name: str, settings: Mapping[str, str], facts: dict[str, Any] | None) -> str:
-    """With no facts, every section is empty."""
-    sections = {"models": " {}", "cut": " {}", "quantize": " {}"}
-    if facts is not None:
-        lines = [f"    {key}: {flow(path)}" for key, path in settings.items()]
-        sections["models"] = "\n".join(["", f"  {flow(name)}:", *lines, *guessed_lines(facts, "    ")])
-        if cut := facts["guess"].get("cut"):
-            sections["cut"] = f"\n  {flow(f'{name}-body')}: {flow({'model': name, 'cut': cut})}"
-        # Static quantization calibrates, and so needs images.
-        recipe = {"model": name} if "images" in settings else {"model": name, "mode": "fp16"}
-        sections["quantize"] = f"\n  {flow(first_target(name, settings))}: {flow(recipe)}"
-    names = {"name": name, "model": flow(name), "target": first_target(name, settings)}
-    return Template(template("params.yaml")).substitute(sections, schema=SCHEMA, **names)
-
-
-def first_target(name: str, settings: Mapping[str, str]) -> str:
-    return f"{name}-int8" if "images" in settings else f"{name}-fp16"
+def model_lines(name: str, settings: Mapping[str, str], facts: dict[str, Any]) -> list[str]:
+    """The model's entry under `models`, not indented. `settings` holds the paths of its files."""
+    paths = [f"  {key}: {flow(path)}" for key, path in settings.items()]
+    return [f"{flow(name)}:", *paths, *guessed_lines(facts, "  ")]
 
 
 def guessed_lines(facts: dict[str, Any], indent: str) -> list[str]:

@@ -1,99 +1,91 @@
-"""The pipeline that this edgekiln carries, and the record of what it has copied into a project."""
+"""The pipeline as a set of files, and the two forms that it takes in a project: packed, or with stages/ unpacked."""
 
 import io
-import re
 import sys
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from packaging.version import InvalidVersion, Version
-from ruamel.yaml import YAML, YAMLError
 
+from edgekiln import bundled
 from edgekiln.errors import UserError
-from edgekiln.files import write_whole
+from edgekiln.files import remove, write_whole
+from edgekiln.packed import ARCHIVE, is_packed, read_archive
 from edgekiln.programs import capture
+from edgekiln.project import dvc_yaml
 
 Files = dict[str, bytes]
 
-PACKAGE = Path(__file__).parents[1]
-PARTS = ("dvc.yaml", "stages", "docker")
-# Unedited copies of the pipeline's files, which are the common ancestor when `upgrade` merges.
+# The pipeline as edgekiln gave it, which `upgrade` merges against. In a packed project, ARCHIVE serves for this too.
 ORIGINALS = ".edgekiln/originals.zip"
 SCHEMA = ".edgekiln/params.schema.json"
 
 
-def pipeline_root() -> Path:
-    """In an editable install, that is the checkout."""
-    carried = PACKAGE / "pipeline"
-    return carried if carried.is_dir() else PACKAGE.parents[1]
-
-
-def template(name: str) -> str:
-    return (PACKAGE / "templates" / name).read_text(encoding="utf-8")
-
-
 def read_pipeline(root: Path) -> Files:
-    paths = [root / "dvc.yaml", *(root / "stages").rglob("*"), *(root / "docker").rglob("*")]
+    """dvc.yaml, stages/ and docker/. For a packed project, they are what it would have after `eject`."""
+    folders = ("docker",) if is_packed(root) else ("stages", "docker")
+    paths = [root / "dvc.yaml", *(path for folder in folders for path in (root / folder).rglob("*"))]
     found = {path.relative_to(root): path for path in paths if path.is_file()}
-    return {
-        relative.as_posix(): found[relative].read_bytes()
-        for relative in sorted(found)
+    files = {
+        relative.as_posix(): path.read_bytes()
+        for relative, path in found.items()
         if "__pycache__" not in relative.parts and not relative.name.startswith((".DS_Store", "._"))
+    }
+    if is_packed(root):
+        archived = read_archive(root, ARCHIVE)
+        files |= code_of(archived)
+        files["dvc.yaml"] = dvc_yaml.for_own_code(files["dvc.yaml"], dvc_yaml.packed_templates(archived))
+    return dict(sorted(files.items()))
+
+
+def code_of(pipeline: Files) -> Files:
+    return {path: content for path, content in pipeline.items() if path.startswith("stages/")}
+
+
+def project_files(pipeline: Files, originals: Files, *, packed: bool) -> Files:
+    """What a project holds for this pipeline. The archive comes last, and a packed project's code is in it alone."""
+    if not packed:
+        return pipeline | {ORIGINALS: archive(originals)}
+    templates = dvc_yaml.packed_templates(originals)
+    return {
+        **{path: content for path, content in pipeline.items() if not path.startswith("stages/")},
+        **{copy: originals[path] for path, copy in templates.items()},
+        "dvc.yaml": dvc_yaml.for_packed_code(pipeline["dvc.yaml"], templates),
+        ARCHIVE: archive(originals),
     }
 
 
-def stage_definitions(dvc_yaml: bytes) -> dict[str, Any]:
-    try:
-        return dict(YAML(typ="safe").load(dvc_yaml)["stages"])
-    except (YAMLError, KeyError, TypeError, ValueError) as error:
-        raise UserError(f"dvc.yaml cannot be read: {error}") from None
+def archive(pipeline: Files) -> bytes:
+    """The same bytes for the same pipeline: dates are fixed, and nothing is compressed, since zlib's builds differ."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as files:
+        files.comment = version("edgekiln").encode()
+        for path in sorted(pipeline):
+            files.writestr(zipfile.ZipInfo(path), pipeline[path])
+    return content.getvalue()
 
 
-def is_our_command(command: object) -> bool:
-    """As against that of a stage which the user has added to dvc.yaml."""
-    return isinstance(command, str) and re.fullmatch(r"edgekiln run [\w-]+", command) is not None
-
-
-def write_files(root: Path, files: Mapping[str, bytes]) -> None:
-    for path, content in files.items():
-        write_whole(root / path, content)
-
-
-def records(pipeline: Files, root: Path) -> Files:
-    """What a project keeps beside the pipeline: the originals, and the schema that the stages in `root` print."""
-    archive = io.BytesIO()
-    with zipfile.ZipFile(archive, "w") as originals:
-        originals.comment = version("edgekiln").encode()
-        for path, content in pipeline.items():
-            # A bare ZipInfo has a fixed date, so the same pipeline gives the same archive.
-            originals.writestr(zipfile.ZipInfo(path), content, zipfile.ZIP_DEFLATED)
-    schema = capture([sys.executable, "-B", "-m", "stages.tools.schema"], cwd=root)
+def schema_file() -> Files:
+    """The JSON Schema of params.yaml for the bundled pipeline, which editors read."""
+    schema = capture([sys.executable, "-B", "-m", "stages.tools.schema"], cwd=bundled.pipeline_root())
     if schema.returncode:
-        raise UserError(f"stages/config could not print its schema:\n{schema.stderr.rstrip()}")
-    return {ORIGINALS: archive.getvalue(), SCHEMA: schema.stdout.encode()}
+        raise UserError(f"the pipeline could not print the schema of params.yaml:\n{schema.stderr.rstrip()}")
+    return {SCHEMA: schema.stdout.encode()}
 
 
 def read_originals(project: Path) -> Files:
     """Empty in a project that `init` did not make."""
-    try:
-        with zipfile.ZipFile(project / ORIGINALS) as originals:
-            names = [
-                name for name in originals.namelist() if name.split("/")[0] in PARTS and ".." not in name.split("/")
-            ]
-            return {name: originals.read(name) for name in names}
-    except FileNotFoundError:
-        return {}
-    except zipfile.BadZipFile:
-        raise UserError(f"{ORIGINALS} is damaged. Restore it with `git checkout -- {ORIGINALS}`.") from None
+    name = _archive_name(project)
+    return read_archive(project, name) if (project / name).is_file() else {}
 
 
 def refuse_downgrade(project: Path) -> None:
-    """A teammate's older edgekiln must not take the pipeline back."""
+    """A teammate's older edgekiln must not replace the pipeline with an older one."""
     try:
-        with zipfile.ZipFile(project / ORIGINALS) as originals:
+        with zipfile.ZipFile(project / _archive_name(project)) as originals:
             theirs = Version(originals.comment.decode(errors="replace"))
     except (FileNotFoundError, zipfile.BadZipFile, InvalidVersion):
         return
@@ -101,14 +93,20 @@ def refuse_downgrade(project: Path) -> None:
         raise UserError(f"the pipeline comes from edgekiln {theirs}, and this is {installed}. Install the newer one.")
 
 
-def extended_rules(project: Path) -> Files:
-    """The project's ignore and attribute files, where they lack a line that the pipeline needs."""
-    changed = {}
-    for name in (".gitignore", ".dvcignore", ".gitattributes"):
-        old = (project / name).read_bytes() if (project / name).is_file() else b""
-        present = {line.strip() for line in old.splitlines()}
-        missing = [line for line in template(name[1:]).encode().splitlines() if line not in present]
-        if any(not line.startswith(b"#") for line in missing):
-            gap = b"\n" if old and not old.endswith(b"\n") else b""
-            changed[name] = old + gap + b"".join(line + b"\n" for line in missing)
-    return changed
+def write_files(root: Path, files: Mapping[str, bytes]) -> None:
+    for path, content in files.items():
+        write_whole(root / path, content)
+
+
+def remove_files(root: Path, paths: Iterable[str]) -> None:
+    """Also removes the folders that this leaves with nothing but Python's cache."""
+    for path in paths:
+        (root / path).unlink(missing_ok=True)
+        for folder in (root / parent for parent in Path(path).parents[:-1]):
+            with suppress(OSError):
+                if {entry.name for entry in folder.iterdir()} <= {"__pycache__", ".DS_Store"}:
+                    remove(folder)
+
+
+def _archive_name(project: Path) -> str:
+    return ARCHIVE if (project / ARCHIVE).is_file() else ORIGINALS

@@ -1,71 +1,75 @@
-"""Finds what removed models and targets left behind."""
+"""Removes what removed models and targets left behind: only files that dvc.lock records, with the recorded content."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from dvc.utils.serialize import load_yaml, modify_yaml
-
-from edgekiln.files import overlap, remove
+from edgekiln.dvc_adapter import Repository
+from edgekiln.files import overlap, remove, remove_empty_folders
+from edgekiln.project import dvc_yaml
 from edgekiln.project.config import read_config
-from edgekiln.project.pipeline import is_our_command
-from edgekiln.project.repository import exclusive, kept_on_failure, project_stages
+from edgekiln.run.claims import release_claims
 from edgekiln.run.job import OUTPUT_FOLDERS
-from edgekiln.run.scratch import LOGS, SCRATCH_ROOT
-
-LOCK = "dvc.lock"
-BY_NAME = ("build/models", "build/coreml", "build/hailo", "build/results")
+from edgekiln.run.scratch import LOGS, SCRATCH_ROOT, logs_folder
 
 
-def prune(project: Path, dry_run: bool) -> tuple[list[Path], list[str]]:
-    """The paths and the entries of dvc.lock that were removed. DVC's cache keeps the content until `dvc gc`."""
-    # A slip in params.yaml must not read as a removed target.
-    config = read_config(project)
-    with exclusive(project) as repo:
-        stages = project_stages(repo, project)
-        names = {stage.name for stage in stages}
-        locked = load_yaml(project / LOCK).get("stages", {}) if (project / LOCK).is_file() else {}
-        stale = [name for name in locked if name not in names]
+@dataclass
+class Pruned:
+    removed: list[Path] = field(default_factory=list)
+    kept: list[Path] = field(default_factory=list)
+    """Files in a removed output's place that edgekiln did not write, or that were edited since."""
+    lock_entries: list[str] = field(default_factory=list)
 
-        ours = [locked[name] for name in stale if is_our_command(locked[name].get("cmd"))]
-        recorded = [Path(out["path"]) for entry in ours for out in entry.get("outs", [])]
-        live = {Path(entry.fs_path) for stage in repo.index.stages for entry in stage.outs}
-        candidates = {
-            *(project / path for path in recorded if path.parts[0] in OUTPUT_FOLDERS and ".." not in path.parts),
-            *_by_name(project, set(config.targets)),
-            *(path for folder in (SCRATCH_ROOT, LOGS) for path in _idle(project / folder, names)),
-        }
-        paths = _outermost(
-            {path for path in candidates if path.exists() and not any(overlap(path, kept) for kept in live)}
-        )
+
+def prune(project: Path, dry_run: bool) -> Pruned:
+    """DVC's cache keeps the content until `dvc gc`."""
+    # A mistake in params.yaml must not be taken for a removed target.
+    read_config(project)
+    with Repository.locked(project) as repository:
+        labels, locked = {stage.label for stage in repository.project_stages()}, repository.lock_entries()
+        pruned = Pruned(lock_entries=[label for label in locked if label not in labels])
+        outputs = _unused_outputs(repository, [locked[label] for label in pruned.lock_entries])
+        files = {file for output in outputs for file in repository.files_as_recorded(output)}
+        paths = sorted({project / output["path"] for output in outputs})
+        for path in paths:
+            present = {file for file in (path, *path.rglob("*")) if file.is_file()}
+            pruned.kept += sorted(present - files)
+            pruned.removed += [path] if present and present <= files else sorted(present & files)
+        leftovers = sorted(_scratch_and_logs(project, labels))
+        pruned.removed += [path for path in leftovers if path.is_dir()]
+
         if not dry_run:
-            for path in paths:
+            for path in (*files, *leftovers):
                 remove(path)
-                if path.parent.parent == project / "plots" and not any(path.parent.iterdir()):
-                    path.parent.rmdir()
-            if stale:
-                with kept_on_failure(project / LOCK), modify_yaml(project / LOCK) as lock:
-                    for name in stale:
-                        del lock["stages"][name]
-    return [path.relative_to(project) for path in paths], stale
+                remove_empty_folders(path.parent, below=project / path.relative_to(project).parts[0])
+            release_claims(project, [output["path"] for output in outputs])
+            if pruned.lock_entries:
+                repository.drop_lock_entries(pruned.lock_entries)
+    return pruned
 
 
-def _by_name(project: Path, targets: set[str]) -> Iterator[Path]:
-    """artifacts/, metrics/ and plots/ may also hold the user's files, so a name must be known as a target's."""
-    for folder in BY_NAME:
-        yield from project.glob(f"{folder}/*")
-    built = {path.parent.name for path in project.glob("artifacts/*/provenance.json")}
-    scored = {path.name for path in project.glob("build/results/*") if path.is_dir()}
-    for name in (built | scored) - targets:
-        patterns = ("artifacts/{}", "metrics/{}.json", "metrics/{}.speed.json", "plots/{}")
-        yield from (project / pattern.format(name) for pattern in patterns)
+def _unused_outputs(repository: Repository, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The outputs of edgekiln's stages among these entries of dvc.lock, unless another stage now has the path."""
+    in_use = repository.tracked_paths()
+
+    def is_unused(path: Path) -> bool:
+        is_ours = path.parts[0] in OUTPUT_FOLDERS and ".." not in path.parts
+        return is_ours and not any(overlap(repository.project / path, used) for used in in_use)
+
+    ours = (entry for entry in entries if dvc_yaml.is_our_command(entry.get("cmd")))
+    return [output for entry in ours for output in entry.get("outs", []) if is_unused(Path(output["path"]))]
 
 
-def _idle(folder: Path, stages: set[str]) -> Iterator[Path]:
-    """Scratch that a killed stage left, and the locks and logs of stages that are gone."""
-    for path in folder.glob("*"):
-        if path.name.removesuffix(".lock") not in stages or (folder.name == SCRATCH_ROOT.name and path.is_dir()):
+def _scratch_and_logs(project: Path, labels: set[str]) -> Iterator[Path]:
+    """The scratch folders that killed stages left, and the locks and logs of stages that are gone."""
+    definitions = dvc_yaml.parse((project / "dvc.yaml").read_bytes())["stages"]
+    stages = {name for name, stage in definitions.items() if dvc_yaml.is_our_command(stage.get("do", stage).get("cmd"))}
+    for path in (project / SCRATCH_ROOT).glob("*"):
+        label = path.name.removesuffix(".lock")
+        if label.partition("@")[0] in stages and (path.is_dir() or label not in labels):
             yield path
-
-
-def _outermost(paths: set[Path]) -> list[Path]:
-    return sorted(path for path in paths if paths.isdisjoint(path.parents))
+    current = {project / logs_folder(label) for label in labels}
+    for path in (project / LOGS).glob("*@*"):
+        if path.is_dir() and path.name.partition("@")[0] in stages and path not in current:
+            yield path

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from edgekiln.errors import UserError
+from edgekiln.packed import ARCHIVE
 
 
 def is_project(folder: Path) -> bool:
-    return (folder / "dvc.yaml").is_file() and (folder / "stages/config").is_dir()
+    return (folder / "dvc.yaml").is_file() and ((folder / "stages/config").is_dir() or (folder / ARCHIVE).is_file())
 
 
 def enclosing_project() -> Path | None:

@@ -1,20 +1,23 @@
-"""The user's files from outside a project, and the place of each under data/."""
+"""The user's model, images and labels, and the place of each under a project's data/."""
 
 import os
-import shutil
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from edgekiln.errors import UserError
+from edgekiln.files import overlap
 from edgekiln.project.sidecars import sidecars
 
 
 @dataclass
 class Sources:
-    """`settings` holds the keys of params.yaml. `files` maps each place under data/ to where it comes from."""
-
     settings: dict[str, str] = field(default_factory=dict)
+    """The model's keys in params.yaml."""
     files: dict[str, Path] = field(default_factory=dict)
+    """Each place under data/, with the file or folder that it comes from."""
+    left_out: set[str] = field(default_factory=set)
+    """Files inside those places that are not to be copied."""
 
     @classmethod
     def gather(
@@ -48,17 +51,32 @@ class Sources:
         return sources
 
     def to_copy(self, project: Path) -> dict[str, Path]:
+        """The places whose content is not in the project yet."""
         return {
             place: source for place, source in self.files.items() if (project / place).resolve() != source.resolve()
         }
 
-    def copy_into(self, project: Path) -> None:
-        for place, source in self.to_copy(project).items():
-            (project / place).parent.mkdir(parents=True, exist_ok=True)
-            if source.is_dir():
-                _copy_folder(source, project / place)
-            else:
-                shutil.copyfile(source, project / place)
+    def files_in(self, place: str) -> dict[str, Path]:
+        """Each file that the place will hold, by its path in the project. UserError if one cannot be read."""
+        source = self.files[place]
+        found = _files_under(source, ()) if source.is_dir() else [source]
+        paths = {Path(place, file.relative_to(source)).as_posix(): file for file in found}
+        return {path: file for path, file in paths.items() if path not in self.left_out}
+
+    def avoid(self, project: Path, tracked: Sequence[Path], folder: str) -> None:
+        """If a copy would replace a file or land in a `tracked` one, all the copies go to data/FOLDER/ instead."""
+        copies = self.to_copy(project)
+        paths = [project / place for place in copies]
+        if not any(os.path.lexists(path) or any(overlap(path, other) for other in tracked) for path in paths):
+            return
+        moved = {place: f"data/{folder}/{place.removeprefix('data/')}" for place in copies}
+
+        def new_place(path: str) -> str:
+            old = next((place for place in moved if Path(path).is_relative_to(place)), None)
+            return path if old is None else moved[old] + path.removeprefix(old)
+
+        self.settings = {key: new_place(path) for key, path in self.settings.items()}
+        self.files = {new_place(place): source for place, source in self.files.items()}
 
     def _add(self, key: str, source: Path, place: str, project: Path | None) -> None:
         located = source.resolve() if source.is_dir() else source.parent.resolve() / source.name
@@ -70,12 +88,19 @@ class Sources:
         self.files[place] = source
 
 
-def _copy_folder(source: Path, target: Path) -> None:
-    """Content only: a read-only source must not give a folder that DVC cannot manage."""
-    for parent, _, names in os.walk(source, followlinks=True):
-        folder = target / Path(parent).relative_to(source)
-        folder.mkdir(parents=True, exist_ok=True)
-        for name in names:
-            if not Path(parent, name).is_file():
-                raise UserError(f"{Path(parent, name)} is a broken link, or not a file. Remove it.")
-            shutil.copyfile(Path(parent, name), folder / name)
+def _files_under(folder: Path, parents: tuple[Path, ...]) -> Iterator[Path]:
+    """Follows links. A folder that cannot be listed is an error, or its images would silently be missing."""
+    if (real := folder.resolve()) in parents:
+        raise UserError(f"{folder} is a link to a folder that contains it. Remove the link.")
+    try:
+        for entry in sorted(folder.iterdir()):
+            if entry.is_dir():
+                yield from _files_under(entry, (*parents, real))
+            elif not entry.is_file():
+                raise UserError(f"{entry} is a broken link, or not a file. Remove it.")
+            elif not entry.name.endswith(".dvc"):  # DVC refuses a folder that has .dvc files inside.
+                yield entry
+    except OSError as error:
+        raise UserError(
+            f"{error.filename} cannot be read: {error.strerror}. Fix its permissions, or move it."
+        ) from None

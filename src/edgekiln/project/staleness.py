@@ -8,11 +8,12 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
+from edgekiln import released
 from edgekiln.run.job import CONFIG
 
 MODEL_STAGES = ("plan", "prepare", "calibrate")
 # A model's plan also lists its targets, and a change to one of them concerns no other.
-OF_TARGETS = ("files", "hailo_levels")
+OF_TARGETS = ("files", "sample_minimums", *released.PLAN_KEYS_OF_TARGETS)
 
 Locked = dict[str, dict[str, str]]
 

@@ -1,109 +1,89 @@
 """Starts a project: git, DVC, the pipeline, the data and a first params.yaml."""
 
 import os
-import re
-import sys
-import unicodedata
 from pathlib import Path
 
+from edgekiln import bundled
 from edgekiln.console import say
 from edgekiln.errors import UserError
-from edgekiln.files import remove
-from edgekiln.programs import Command, capture
-from edgekiln.project import pipeline
-from edgekiln.project.config import read_config
-from edgekiln.project.inspection import inspect_model
-from edgekiln.project.params_file import params_text, print_trials
+from edgekiln.programs import capture
+from edgekiln.project import ignore_files, pipeline
+from edgekiln.project.additions import Additions, copy_place
+from edgekiln.project.holdout_overlap import separate_holdout
+from edgekiln.project.new_model import NewModel, empty_params, resolve
 from edgekiln.project.root import is_project
-from edgekiln.project.sources import Sources
+from edgekiln.project.tracking import DVC, DataTracking, files_that_dvc_writes, run
 from edgekiln.project.workflow import git_top, workflow_files
+from edgekiln.run.claims import claim_outputs, occupied
+from edgekiln.run.scratch import SCRATCH_ROOT
 
-DVC = (sys.executable, "-P", "-m", "dvc")
-MAX_NAME = 60
-
-
-def model_name(file: Path) -> str:
-    plain = unicodedata.normalize("NFKD", file.stem).encode("ascii", "ignore").decode()
-    return re.sub(r"[^A-Za-z0-9_]+", "-", plain)[:MAX_NAME].strip("-_") or "model"
+# `configure` writes these. The other stages' outputs depend on params.yaml.
+CONFIGURE_OUTPUTS = ("build/config", "build/results/_index.json")
 
 
-def start_project(project: Path, sources: Sources, name: str, size: list[int] | None, github: bool) -> bool:
-    """Whether the project was committed. If anything fails, the folder is left as it was."""
-    carried = pipeline.read_pipeline(pipeline.pipeline_root())
-    files = carried | pipeline.records(carried, pipeline.pipeline_root())
-    _refuse_to_overwrite(project, [*files, "params.yaml", "dvc.lock", *sources.to_copy(project)])
-    _check_data_folder(project)
+def start_project(project: Path, model: NewModel, *, github: bool, is_resumed: bool) -> bool:
+    """Whether the project was committed. If anything fails, the folder is left as it was.
+
+    `is_resumed` says that an earlier run was killed here, so an empty git repository may be edgekiln's own.
+    """
+    root, sources = bundled.pipeline_root(), model.sources
+    bundled_files = pipeline.read_pipeline(root)
+    files = pipeline.project_files(bundled_files, bundled_files, packed=True) | pipeline.schema_file()
+    _refuse_to_overwrite(project, [*files, "params.yaml", "dvc.lock", "stages/__init__.py", "stages.py"])
+    _refuse_outputs(project, ["artifacts", *CONFIGURE_OUTPUTS])
+    tracking = DataTracking.find(project)
+    tracking.check_can_track_whole()
     if github:
         files |= workflow_files(project)
-    facts = inspect_model(pipeline.pipeline_root(), sources, size) if sources.files else None
-    if facts and facts.get("problem"):
-        say(f"warning: `dvc repro` will stop at this, so mend it first: {facts['problem']}")
-    print_trials(facts or {})
-    files["params.yaml"] = params_text(name, sources.settings, facts).encode()
-    rules = pipeline.extended_rules(project)
+    sources.avoid(project, tracking.pieces, model.name)
+    separate_holdout(sources, project)
+    copies = {place: sources.files_in(place) for place in sources.to_copy(project)}
+    _refuse_to_overwrite(project, list(copies))
 
-    undo = _Undo(
-        project, [*files, *sources.to_copy(project), *rules, "data.dvc", "data", ".git", ".dvc"], [*rules, "data.dvc"]
-    )
-    try:
-        project.mkdir(parents=True, exist_ok=True)
-        pipeline.write_files(project, files)
+    text = empty_params(model.name)
+    text, config = model.added_to(text, root) if sources.files else (text, resolve(text, root))
+    outputs = [path for job in config.jobs.values() for path in job.outputs]
+    _refuse_outputs(project, outputs)
+    if config.warnings:
+        say(config.warnings)
+
+    files["params.yaml"] = text.encode()
+    tracked = tracking.targets(list(sources.files))
+    of_dvc = files_that_dvc_writes(tracked)
+    copied = {path: source for place in copies.values() for path, source in place.items()}
+    additions = Additions.of(project, files, copied, of_dvc)
+    with additions.undone_on_failure(project, [*ignore_files.NAMES, *of_dvc], [".git", ".dvc", str(SCRATCH_ROOT)]):
         (project / "data").mkdir(exist_ok=True)
-        sources.copy_into(project)
-        if warnings := read_config(project).warnings:
-            say(warnings)
-        is_new = _start_repositories(project)
-        pipeline.write_files(project, pipeline.extended_rules(project))
-        _run([*DVC, "add", "data"], project)
-    except BaseException:
-        undo.run()
-        raise
-    return is_new and _commit(project, [*files, *rules, "data.dvc", ".dvc"])
+        for place, content in copies.items():
+            copy_place(project, place, content)
+        is_new = _start_repositories(project) or (is_resumed and _is_empty_repository(project))
+        pipeline.write_files(project, ignore_files.with_missing_lines(project))
+        tracking.add(tracked)
+        claim_outputs(project, outputs)
+        # A folder is a project once it has dvc.yaml, so that comes last.
+        pipeline.write_files(project, dict(sorted(files.items(), key=lambda item: item[0] == "dvc.yaml")))
+    return is_new and _commit(project, [*files, *ignore_files.NAMES, *of_dvc, ".dvc"])
 
 
 def _refuse_to_overwrite(project: Path, paths: list[str]) -> None:
     if project.exists() and not project.is_dir():
         raise UserError(f"{project} is a file. Name a folder for the project.")
     if is_project(project):
-        raise UserError(f"{project} is a project already. Add models in params.yaml; `edgekiln upgrade` refreshes it.")
-    taken = [path for path in paths if (project / path).exists() or (project / path).is_symlink()]
-    taken += [folder for folder in ("report", "artifacts") if (project / folder).exists()]
-    taken += [name for name in ("stages", "docker") if (project / name).is_file()]
+        raise UserError(f"{project} is a project already. `edgekiln add` adds a model to it.")
+    taken = [path for path in paths if os.path.lexists(project / path)]
+    taken += [name for name in ("docker", "data", "build", "metrics", "plots") if (project / name).is_file()]
     if taken:
         shown = ", ".join(taken[:5])
         raise UserError(f"{project} already has {shown}, and nothing is overwritten. {_elsewhere(project)}")
 
 
-def _check_data_folder(project: Path) -> None:
-    """All of data/ is about to be tracked as one folder, which must lose nothing that is tracked now."""
-    if not project.is_dir():
-        return
-    if capture(["git", "ls-files", "data"], cwd=project).stdout:
-        raise UserError(f"git tracks files in {project / 'data'}, which DVC must track whole. {_elsewhere(project)}")
-    if (project / "data.dvc").is_file() and capture([*DVC, "status", "--quiet", "data.dvc"], cwd=project).returncode:
-        raise UserError("data/ is not what data.dvc records. Run `dvc pull data.dvc` or `dvc add data` first.")
+def _refuse_outputs(project: Path, outputs: list[str]) -> None:
+    if taken := occupied(project, outputs):
+        raise UserError(f"{project} already has {', '.join(taken)}, which a build would replace. {_elsewhere(project)}")
 
 
 def _elsewhere(project: Path) -> str:
     return f"Start the project in a subfolder, such as `edgekiln init {project / 'edge'}`."
-
-
-class _Undo:
-    """Takes back what `init` made: the outermost of each path that was not there before, and its edits."""
-
-    def __init__(self, project: Path, paths: list[str], edited: list[str]) -> None:
-        places = (Path(os.path.normpath(project / path)) for path in paths)
-        chains = ([*reversed(place.parents), place] for place in places)
-        self._new = {
-            next((step for step in chain if not step.exists() and not step.is_symlink()), None) for chain in chains
-        }
-        self._old = {project / path: (project / path).read_bytes() for path in edited if (project / path).is_file()}
-
-    def run(self) -> None:
-        for path in filter(None, self._new):
-            remove(path)
-        for path, content in self._old.items():
-            path.write_bytes(content)
 
 
 def _start_repositories(project: Path) -> bool:
@@ -111,19 +91,19 @@ def _start_repositories(project: Path) -> bool:
     found = git_top(project)
     top = found or project
     if found is None:
-        _run(["git", "init"], project)
+        run(["git", "init"], project)
     if not any((folder / ".dvc").is_dir() for folder in (project, *project.parents) if folder.is_relative_to(top)):
-        _run([*DVC, "init", *([] if top == project else ["--subdir"])], project)
+        run([*DVC, "init", *([] if top == project else ["--subdir"])], project)
     return found is None
+
+
+def _is_empty_repository(project: Path) -> bool:
+    return (
+        git_top(project) == project and capture(["git", "rev-parse", "--verify", "HEAD"], cwd=project).returncode != 0
+    )
 
 
 def _commit(project: Path, paths: list[str]) -> bool:
     """`dvc exp run` and `dvc metrics diff` need a commit to start from. With no git identity, the user makes it."""
     capture(["git", "add", "--", *paths], cwd=project)
     return capture(["git", "commit", "--quiet", "--message", "Start an edgekiln project"], cwd=project).returncode == 0
-
-
-def _run(command: Command, project: Path) -> None:
-    answer = capture(command, cwd=project)
-    if answer.returncode:
-        raise UserError(answer.stderr.strip().removeprefix("ERROR: "))

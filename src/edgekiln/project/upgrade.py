@@ -1,69 +1,124 @@
-"""Brings a project's pipeline up to the one that this edgekiln carries."""
+"""Brings a project's pipeline up to the one that comes with this edgekiln."""
 
-import os
+import json
 import tempfile
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+from edgekiln import bundled
 from edgekiln.errors import UserError
-from edgekiln.project import pipeline
+from edgekiln.packed import code_root, is_packed
+from edgekiln.project import dvc_yaml, ignore_files, pipeline
 from edgekiln.project.config import read_config
 from edgekiln.project.merge import Merge, merge_pipeline
+from edgekiln.project.moves import broken_imports
 from edgekiln.project.pipeline import Files
 
 
 @dataclass(frozen=True)
 class Upgrade:
+    """`mine` is the project's pipeline now, and `originals` is what edgekiln last gave it."""
+
     project: Path
+    originals: Files
     mine: Files
     new: Files
     merge: Merge
+    packed: bool
+    """Whether the project is packed afterwards."""
 
     @classmethod
-    def plan(cls, project: Path, prefer: str | None = None) -> "Upgrade":
+    def plan(cls, project: Path, prefer: str | None = None, pack: bool = False) -> "Upgrade":
         pipeline.refuse_downgrade(project)
-        mine, new = pipeline.read_pipeline(project), pipeline.read_pipeline(pipeline.pipeline_root())
-        return cls(project, mine, new, merge_pipeline(pipeline.read_originals(project), mine, new, prefer))
+        code_root(project)
+        originals, mine = pipeline.read_originals(project), pipeline.read_pipeline(project)
+        new = pipeline.read_pipeline(bundled.pipeline_root())
+        merge = merge_pipeline(originals, mine, new, prefer)
+        upgrade = cls(project, originals, mine, new, merge, pack or is_packed(project))
+        if pack and not upgrade.can_pack:
+            edited = ", ".join(path for path in merge.notes if path.startswith("stages/"))
+            reason = f"you have edited {edited}" if edited else f"{pipeline.ORIGINALS} is not there to compare it with"
+            raise UserError(f"only an unedited stages/ can be packed, and {reason}. Run `upgrade` without --pack.")
+        if upgrade.packed and "dvc.yaml" in merge.conflicts and prefer == "mark":
+            raise UserError(
+                f"your edits to dvc.yaml conflict with the upgrade:\n{merge.conflicts['dvc.yaml']}\n"
+                "In a packed project, take one side with `--conflicts mine` or `--conflicts new`, then edit the file."
+            )
+        return upgrade
 
     @property
-    def changed(self) -> list[str]:
-        return sorted(
-            path for path in {*self.mine, *self.merge.files} if self.mine.get(path) != self.merge.files.get(path)
-        )
+    def can_pack(self) -> bool:
+        """Whether packing would lose nothing of the user's."""
+        is_unedited = pipeline.code_of(self.merge.files) == pipeline.code_of(self.new) and not self.merge.patches
+        return bool(self.originals) and is_unedited
+
+    @cached_property
+    def changes(self) -> dict[str, list[str]]:
+        """The pipeline's files that are added, updated and removed."""
+        after = self.merge.files
+        return {
+            "added": [path for path in after if path not in self.mine],
+            "updated": [path for path in after if self.mine.get(path, after[path]) != after[path]],
+            "removed": [path for path in self.mine if path not in after],
+        }
 
     def reruns(self) -> list[str]:
-        """The stages whose code, definition or job changes. UserError if the new pipeline refuses params.yaml."""
+        """The stages whose job, command or dependencies change. UserError if the new pipeline refuses params.yaml."""
         with tempfile.TemporaryDirectory(prefix="edgekiln-") as folder:
             carried = [name for name in ("params.yaml", ".dvcignore") if (self.project / name).is_file()]
-            pipeline.write_files(
-                Path(folder), self.merge.files | {name: (self.project / name).read_bytes() for name in carried}
-            )
+            files = self.merge.files | {name: (self.project / name).read_bytes() for name in carried}
+            pipeline.write_files(Path(folder), files)
             after = {label: job.record for label, job in read_config(Path(folder)).jobs.items()}
         try:
             before = {label: job.record for label, job in read_config(self.project).jobs.items()}
         except UserError:
             before = {}
-        old, new = (pipeline.stage_definitions(files["dvc.yaml"]) for files in (self.mine, self.merge.files))
-        changed, rerun = self.changed, []
+        old, new = (dvc_yaml.parse(files["dvc.yaml"])["stages"] for files in (self._before, self._after))
+        changed = [path for path in {*self._before, *self._after} if self._before.get(path) != self._after.get(path)]
+        rerun = []
         for stage, definition in new.items():
             deps = definition.get("do", definition).get("deps", [])
-            touched = definition != old.get(stage) or any(
+            touched = not _tracked(definition) <= _tracked(old.get(stage, {})) or any(
                 Path(path).is_relative_to(dep) for path in changed for dep in deps
             )
-            labels = (
-                [stage] if "foreach" not in definition else [label for label in after if label.startswith(f"{stage}@")]
-            )
+            is_ours = dvc_yaml.is_our_command(definition.get("do", definition).get("cmd"))
+            has_many = is_ours and "foreach" in definition
+            labels = [label for label in after if label.startswith(f"{stage}@")] if has_many else [stage]
             rerun += [label for label in labels if touched or before.get(label) != after.get(label)]
         return rerun
 
+    def broken_functions(self) -> dict[str, list[str]]:
+        """The user's Python files under data/ that import what the new pipeline lacks. They are DVC's, so stay."""
+        files = (file for file in (self.project / "data").rglob("*.py") if file.is_file())
+        found = {file: broken_imports(file.read_bytes(), self.merge.files) for file in sorted(files)}
+        return {file.relative_to(self.project).as_posix(): names for file, names in found.items() if names}
+
     def apply(self) -> None:
-        """The originals are written last, so an upgrade that is cut short can be run again."""
-        records = pipeline.records(self.new, pipeline.pipeline_root())
-        for path in self.changed:
-            if path in self.merge.files:
-                pipeline.write_files(self.project, {path: self.merge.files[path]})
-            else:
-                (self.project / path).unlink()
-                if not any((self.project / path).parent.iterdir()):
-                    os.removedirs((self.project / path).parent)
-        pipeline.write_files(self.project, pipeline.extended_rules(self.project) | records)
+        """The archive is written after the other files, so an upgrade that is interrupted can be run again."""
+        written = {path: content for path, content in self._after.items() if self._before.get(path) != content}
+        archive = {path: written.pop(path) for path in list(written) if path.startswith(".edgekiln/")}
+        others = self.merge.patches | ignore_files.with_missing_lines(self.project) | pipeline.schema_file()
+        gone = [path for path in self._before if path not in self._after]
+        pipeline.write_files(self.project, others | written | (archive if self.packed else {}))
+        pipeline.remove_files(self.project, gone)
+        pipeline.write_files(self.project, archive)
+
+    @cached_property
+    def _before(self) -> Files:
+        paths = pipeline.project_files(self.mine, self.originals, packed=is_packed(self.project))
+        return {path: (self.project / path).read_bytes() for path in paths if (self.project / path).is_file()}
+
+    @cached_property
+    def _after(self) -> Files:
+        return pipeline.project_files(self.merge.files, self.new, packed=self.packed)
+
+
+def _tracked(definition: dict[str, Any]) -> set[str]:
+    """What dvc.lock records of a stage. DVC reruns it for a new entry here, but not for one that is taken away."""
+    stage = definition.get("do", definition)
+    entries = {f"cmd {stage.get('cmd')}", *(f"params {json.dumps(entry)}" for entry in stage.get("params", []))}
+    entries |= {f"dep {path}" for path in stage.get("deps", [])}
+    outputs = [entry for key in ("outs", "metrics", "plots") for entry in stage.get(key, [])]
+    return entries | {f"out {entry if isinstance(entry, str) else next(iter(entry))}" for entry in outputs}

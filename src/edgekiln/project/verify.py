@@ -8,18 +8,14 @@ from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from dvc.repo import Repo
-
 from edgekiln.console import say
+from edgekiln.dvc_adapter import make_throwaway_repository
 from edgekiln.errors import UserError, did_you_mean
 from edgekiln.files import cache_folder, remove
 from edgekiln.parallel.build import build
-from edgekiln.project import pipeline
+from edgekiln.project import dvc_yaml, pipeline
 from edgekiln.project.config import Config, read_config
 from edgekiln.project.differences import folder_differences
-
-# What Hailo's SDK writes is exempt from the promise.
-EXEMPT_SECTION = "hailo"
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ def verify(project: Path, names: Sequence[str], jobs: int | None, keep: bool) ->
     stages = [label for label, job in config.jobs.items() if outputs.intersection(job.outputs)]
     with _other_folder(project, config, keep) as other:
         with chdir(other):
-            if not build(other, stages, jobs):
+            if not build(other, config, stages, jobs):
                 raise UserError("the rebuild failed, so nothing was compared.")
         for name in names:
             differences = folder_differences(project, other, f"artifacts/{name}")
@@ -51,9 +47,9 @@ def _targets(project: Path, config: Config, names: Sequence[str]) -> list[str]:
     for name in names:
         if name not in config.targets:
             raise UserError(f"params.yaml has no target {name!r}. {did_you_mean(name, config.targets)}")
-    exempt = [] if names else [name for name, target in config.targets.items() if target["section"] == EXEMPT_SECTION]
+    exempt = [] if names else [name for name, target in config.targets.items() if not target["reproducible"]]
     if exempt:
-        say(f"Skipped {', '.join(exempt)}: Hailo's SDK does not promise the same bytes. Name one to try it anyway.")
+        say(f"Skipped {', '.join(exempt)}: the toolchain does not promise the same bytes. Name a target to try it.")
     chosen = list(dict.fromkeys(names or (name for name in config.targets if name not in exempt)))
     if not chosen:
         raise UserError("there is no target to verify.")
@@ -78,7 +74,7 @@ def _other_folder(project: Path, config: Config, keep: bool) -> Iterator[Path]:
             if not (other / name).exists() and (project / name).exists():
                 (other / name).parent.mkdir(parents=True, exist_ok=True)
                 (other / name).symlink_to((project / name).resolve())
-        _start_dvc(other)
+        make_throwaway_repository(other)
         yield other
     finally:
         if keep:
@@ -89,17 +85,12 @@ def _other_folder(project: Path, config: Config, keep: bool) -> Iterator[Path]:
 
 def _drop_users_stages(file: Path) -> None:
     """data/ is the source here. A stage of the user's that writes into it would reach the project through the link."""
-    stages = pipeline.stage_definitions(file.read_bytes())
-    ours = {name: stage for name, stage in stages.items() if pipeline.is_our_command(stage.get("do", stage).get("cmd"))}
-    file.write_text(json.dumps({"stages": ours}), encoding="utf-8")
-
-
-def _start_dvc(folder: Path) -> None:
-    """Its cache is named outright, because the user's global settings may name a shared one."""
-    (folder / Repo.DVC_DIR).mkdir()
-    (folder / Repo.DVC_DIR / "config").write_text(
-        f'[core]\nno_scm = true\nsite_cache_dir = "{folder / Repo.DVC_DIR / "site"}"\n[cache]\ndir = cache\n'
-    )
+    document = dvc_yaml.parse(file.read_bytes())
+    stages = document["stages"].items()
+    ours = {name: stage for name, stage in stages if dvc_yaml.is_our_command(stage.get("do", stage).get("cmd"))}
+    # Only `vars` that are written out come along. Those from a file serve the user's own stages.
+    variables = [entry for entry in document.get("vars") or [] if isinstance(entry, dict)]
+    file.write_text(json.dumps({"vars": variables, "stages": ours}, default=str), encoding="utf-8")
 
 
 def _origin(project: Path, other: Path, model: str) -> dict[str, list[str]]:

@@ -4,9 +4,10 @@ import json
 import os
 from pathlib import Path
 
+from edgekiln.bundled import template
 from edgekiln.errors import UserError
 from edgekiln.programs import capture
-from edgekiln.project.pipeline import Files, template
+from edgekiln.project.pipeline import Files
 
 WORKFLOW = ".github/workflows/edgekiln.yml"
 
@@ -24,5 +25,10 @@ def workflow_files(project: Path) -> Files:
     if (top / WORKFLOW).exists():
         raise UserError(f"{top / WORKFLOW} is there already, and nothing is overwritten. Rename or remove it first.")
     folder = json.dumps(project.relative_to(top).as_posix(), ensure_ascii=False)
+    if "${{" in folder:
+        raise UserError(
+            f"GitHub would run the ${{{{ in the folder name {folder} as an expression, and it cannot be escaped there. "
+            "Rename the folder, or leave out --github."
+        )
     text = template("workflow.yml").replace("working-directory: .\n", f"working-directory: {folder}\n")
     return {os.path.relpath(top / WORKFLOW, project): text.encode()}

@@ -1,14 +1,14 @@
 """`configure`, the one stage that runs on the host's own Python."""
 
-import os
 import sys
 from pathlib import Path
 from typing import Any
 
+from edgekiln.run.claims import claim_outputs, job_outputs
 from edgekiln.run.job import CONFIG, PROTOCOL
 from edgekiln.run.process import run_tethered
 from edgekiln.run.scratch import publish, stage_scratch
-from edgekiln.run.step import FIXED_VARIABLES, check_status, step_command
+from edgekiln.run.step import check_status, host_variables, step_command
 from edgekiln.toolchain.spec import folder_hash, toolchain_names
 
 STAGE = "configure"
@@ -18,6 +18,7 @@ def configure(project: Path) -> None:
     with stage_scratch(project, STAGE, configure_job(project)) as scratch:
         resolve_params(project, scratch)
         out = scratch / "out"
+        claim_outputs(project, job_outputs(out))
         # Other stages' outputs share these files' folders, so each is moved by itself.
         others = [path for path in out.rglob("*") if path.is_file() and not path.is_relative_to(out / CONFIG)]
         publish(project, STAGE, scratch, [CONFIG, *(path.relative_to(out).as_posix() for path in others)])
@@ -30,7 +31,6 @@ def configure_job(project: Path) -> dict[str, Any]:
 
 
 def resolve_params(project: Path, scratch: Path, output: int | None = None) -> None:
-    """Writes the job files under scratch/out. The caller's environment stays: it is how Python finds pydantic."""
-    variables = {**os.environ, **FIXED_VARIABLES, "PYTHONSAFEPATH": ""}
+    """Writes the job files under scratch/out."""
     command = step_command(sys.executable, "stages.config", str(scratch))
-    check_status(STAGE, run_tethered(["/bin/sh"], command, project, variables, output), scratch)
+    check_status(STAGE, run_tethered(["/bin/sh"], command, project, host_variables(project), output), scratch)

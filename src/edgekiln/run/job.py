@@ -2,10 +2,11 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from edgekiln import released
 from edgekiln.errors import UserError, did_you_mean
 from edgekiln.toolchain.spec import Toolchain
 
@@ -21,12 +22,25 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Needs:
+    """What a job needs beyond its toolchain."""
+
+    gpu: bool = False
+    sdk: bool = False
+    quiet: bool = False
+    """It measures time, so nothing else may run on the machine."""
+    data: bool = False
+    """It looks through data/, so it must be told what DVC ignores there."""
+
+
+@dataclass(frozen=True)
 class Job:
     """`label` is DVC's name for the stage. `record` is the whole file, which only the steps understand."""
 
     label: str
     steps: list[Step]
     outputs: list[str]
+    needs: Needs
     record: dict[str, Any]
 
 
@@ -55,10 +69,10 @@ def find_job(project: Path, stage: str, name: str | None) -> Job:
 def read_job(project: Path, file: Path, label: str) -> Job:
     try:
         record = json.loads(file.read_bytes())
-        if record["protocol"] > PROTOCOL:
+        if record["protocol"] not in (released.PROTOCOL, PROTOCOL):
             raise UserError(
-                f"this project's stages speak protocol {record['protocol']}, and this edgekiln speaks {PROTOCOL}. "
-                "Install the edgekiln that the project was last upgraded with, or a newer one."
+                f"this project's job files use protocol {record['protocol']}, and this edgekiln knows protocols up to "
+                f"{PROTOCOL}. Install the edgekiln that the project was last upgraded with, or a newer one."
             )
         steps = [Step(step["module"], Toolchain.of_step(project, step["toolchain"])) for step in record["steps"]]
         for step in steps:
@@ -66,8 +80,8 @@ def read_job(project: Path, file: Path, label: str) -> Job:
             _require(r"[a-z0-9][a-z0-9._-]*", step.toolchain.name)
             _require(r"[0-9a-f]{16}(-[0-9a-fA-F]{12})?", step.toolchain.version)
             _require(r"\w[\w.:/@-]*", step.toolchain.tag)
-        return Job(label, steps, [_output(path) for path in record["outputs"]], record)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        return Job(label, steps, [_output(path) for path in record["outputs"]], _needs(label, record, steps), record)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"the job file of {label} is damaged ({error}). Run `dvc repro --force configure`.") from None
 
 
@@ -75,6 +89,13 @@ def name_from_dvc(stage: str, address: str) -> str | None:
     """DVC_STAGE is STAGE@NAME, after `PATH/dvc.yaml:` when DVC was started in another folder."""
     found = re.search(rf"(?:^|dvc\.yaml:){re.escape(stage)}@(.*)\Z", address, re.DOTALL)
     return found[1] if found else None
+
+
+def _needs(label: str, record: dict[str, Any], steps: list[Step]) -> Needs:
+    if record["protocol"] == released.PROTOCOL:
+        gpu, sdk = any(step.toolchain.gpu for step in steps), any(step.toolchain.sdk is not None for step in steps)
+        return Needs(gpu, sdk, **released.needs(label.partition("@")[0]))
+    return Needs(**{field.name: bool(record["needs"].get(field.name)) for field in fields(Needs)})
 
 
 def _require(pattern: str, text: str) -> None:

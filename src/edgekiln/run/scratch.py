@@ -20,18 +20,23 @@ SCRATCH_ROOT = Path("build", SCRATCH_NAME)
 LOGS = Path("build/logs")
 
 
+def logs_folder(label: str) -> Path:
+    """Its name always has an @, which keeps it apart from logs of the user's own, such as build/logs/report."""
+    return LOGS / (label if "@" in label else f"{label}@project")
+
+
 @contextmanager
 def stage_scratch(project: Path, label: str, record: dict[str, Any]) -> Iterator[Path]:
     """A fresh folder for one run of a stage. Whatever a killed run left is cleared first."""
     home = project / SCRATCH_ROOT / label
     with locked(home.with_name(f"{label}.lock"), f"running {label}"):
         remove(home)
-        remove(project / LOGS / label)
+        remove(project / logs_folder(label))
         home.mkdir()
         # A new name each time, since a killed run's container may take a moment to die.
         scratch = Path(tempfile.mkdtemp(dir=home, prefix=""))
         try:
-            yield _furnished(scratch, record)
+            yield _with_folders_and_job(scratch, record)
         except BaseException:
             _keep_logs(project, label, scratch / "logs")
             raise
@@ -43,7 +48,7 @@ def stage_scratch(project: Path, label: str, record: dict[str, Any]) -> Iterator
 def temporary_scratch(record: dict[str, Any]) -> Iterator[Path]:
     """For a step whose outputs are read and dropped, which must leave the project untouched."""
     with tempfile.TemporaryDirectory(prefix="edgekiln-") as folder:
-        yield _furnished(Path(folder), record)
+        yield _with_folders_and_job(Path(folder), record)
 
 
 def publish(project: Path, label: str, scratch: Path, outputs: list[str]) -> None:
@@ -60,7 +65,7 @@ def publish(project: Path, label: str, scratch: Path, outputs: list[str]) -> Non
             _swap_across_filesystems(scratch / "out" / path, project / path)
 
 
-def _furnished(scratch: Path, record: dict[str, Any]) -> Path:
+def _with_folders_and_job(scratch: Path, record: dict[str, Any]) -> Path:
     for name in ("out", "work", "logs", "home", "tmp"):
         (scratch / name).mkdir()
     (scratch / JOB_FILE).write_text(json.dumps(record), encoding="utf-8")
@@ -82,5 +87,5 @@ def _swap_across_filesystems(new: Path, target: Path) -> None:
 def _keep_logs(project: Path, label: str, logs: Path) -> None:
     if logs.is_dir() and any(logs.iterdir()):
         (project / LOGS).mkdir(exist_ok=True)
-        logs.rename(project / LOGS / label)
-        say(f"The logs of {label} are in {LOGS / label}.")
+        logs.rename(project / logs_folder(label))
+        say(f"The logs of {label} are in {logs_folder(label)}.")

@@ -7,12 +7,13 @@ from edgekiln.run.job import Job
 from edgekiln.run.scratch import publish, stage_scratch
 from edgekiln.run.step import run_step
 
-LISTING_STAGE = "plan"
-
 
 def run_job(project: Path, job: Job) -> None:
-    for step in job.steps:
-        step.toolchain.check_sdk()
+    if licensed := [step.toolchain for step in job.steps if step.toolchain.sdk is not None]:
+        from edgekiln.toolchain import sdk
+
+        for toolchain in licensed:
+            sdk.check(toolchain)
     with stage_scratch(project, job.label, _record_for_steps(project, job)) as scratch:
         for step in job.steps:
             run_step(job.label, step.module, step.toolchain, scratch)
@@ -23,7 +24,7 @@ def run_job(project: Path, job: Job) -> None:
 
 def _record_for_steps(project: Path, job: Job) -> dict[str, Any]:
     """A container sees no .dvcignore, so the stage that looks through data/ is told what DVC leaves out."""
-    if job.label.partition("@")[0] != LISTING_STAGE or not (project / "data").is_dir():
+    if not job.needs.data or not (project / "data").is_dir():
         return job.record
     from edgekiln.ignore import ignored_paths
 
@@ -31,7 +32,7 @@ def _record_for_steps(project: Path, job: Job) -> dict[str, Any]:
 
 
 def _write_placeholders(scratch: Path, outputs: list[str]) -> None:
-    """A stage with nothing to do still owes DVC its outputs."""
+    """DVC expects outputs even from a stage that has nothing to do."""
     for path in outputs:
         (scratch / "out" / path).mkdir(parents=True)
         (scratch / "out" / path / "none").touch()

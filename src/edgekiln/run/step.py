@@ -7,18 +7,18 @@ from pathlib import Path
 
 from edgekiln.console import say
 from edgekiln.errors import AlreadyReported, UserError
+from edgekiln.packed import code_root
 from edgekiln.run.process import run_tethered
 from edgekiln.toolchain import local
 from edgekiln.toolchain.engine import Engine, current_engine
 from edgekiln.toolchain.sandbox import SCRATCH, container_command
+from edgekiln.toolchain.sdk_image import find_sdk_image
 from edgekiln.toolchain.spec import Toolchain
 
 JOB_FILE = "job.json"
 EXIT_USER_ERROR = 3
 NEARLY_FULL_BYTES = 16 << 20
 
-IMAGE_PREFIX = "/opt/env"
-SUITE_PREFIX = "/local/workspace/hailo_virtualenv"
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH")
 
@@ -36,23 +36,29 @@ FIXED_VARIABLES = {
 
 
 def run_step(label: str, module: str, toolchain: Toolchain, scratch: Path) -> None:
-    engine = current_engine()
+    engine, project = current_engine(), toolchain.project
     if engine is None:
         prefix = str(local.ensure_environment(toolchain))
         say(f"{label}: {toolchain.name} toolchain, local runtime")
-        command = step_command(f"{prefix}/bin/python", module, str(scratch))
-        gpu = {name: os.environ[name] for name in GPU_VARIABLES if toolchain.gpu and name in os.environ}
-        status = run_tethered(["/bin/sh"], command, toolchain.project, _variables(prefix, str(scratch)) | gpu)
+        variables = _variables(prefix, str(scratch)) | _import_path(project)
+        variables |= {name: os.environ[name] for name in GPU_VARIABLES if toolchain.gpu and name in os.environ}
+        shell, command = ["/bin/sh"], step_command(f"{prefix}/bin/python", module, str(scratch))
+        status = run_tethered(shell, command, project, variables)
     else:
-        base = _ready_image(engine, toolchain)
+        image, base = _ready_image(engine, toolchain)
         say(f"{label}: {toolchain.name} toolchain, in {engine.program}{f' on {base}' if base else ''}")
-        prefix = SUITE_PREFIX if toolchain.suite_image else IMAGE_PREFIX
-        variables = _variables(prefix, SCRATCH)
-        if toolchain.suite_image:
+        variables = _variables(toolchain.prefix, SCRATCH)
+        if toolchain.sdk_image:
             del variables["PATH"]
-        shell = container_command(engine, toolchain, scratch, variables)
-        status = run_tethered(shell, step_command(f"{prefix}/bin/python", module, SCRATCH), toolchain.project)
+        shell = container_command(engine, toolchain, image, scratch, variables)
+        status = run_tethered(shell, step_command(f"{toolchain.prefix}/bin/python", module, SCRATCH), project)
     check_status(label, status, scratch, engine)
+
+
+def host_variables(project: Path) -> dict[str, str]:
+    """For the project's code on the host's own Python. The caller's variables stay, so that it finds pydantic."""
+    import_path = _import_path(project, os.environ.get("PYTHONPATH", ""))
+    return {**os.environ, **FIXED_VARIABLES, "PYTHONSAFEPATH": "", **import_path}
 
 
 def step_command(python: str, module: str, scratch: str) -> list[str]:
@@ -68,14 +74,23 @@ def check_status(label: str, status: int, scratch: Path, engine: Engine | None =
         raise UserError(f"{label} {_explain(status, scratch, engine)}")
 
 
-def _ready_image(engine: Engine, toolchain: Toolchain) -> str:
+def _ready_image(engine: Engine, toolchain: Toolchain) -> tuple[str, str]:
+    """The image to run, and what it was built on."""
+    if toolchain.sdk_image:
+        return find_sdk_image(engine, toolchain), ""
     base = engine.base_of(toolchain.tag)
     if base is None:
         from edgekiln.toolchain.image import ensure_image
 
         ensure_image(engine, toolchain)
         base = engine.base_of(toolchain.tag)
-    return base or ""
+    return toolchain.tag, base or ""
+
+
+def _import_path(project: Path, inherited: str = "") -> dict[str, str]:
+    """`python -m` finds a project's own stages/ in the working directory. Packed code lies elsewhere."""
+    root = code_root(project)
+    return {} if root == project else {"PYTHONPATH": os.pathsep.join(filter(None, [str(root), inherited]))}
 
 
 def _variables(prefix: str, scratch: str) -> dict[str, str]:
@@ -98,7 +113,7 @@ def _explain(status: int, scratch: Path, engine: Engine | None) -> str:
         return "failed, and the disk is full. Free some space (`edgekiln prune`, `dvc gc`), then run `dvc repro`."
     if status == 128 + signal.SIGKILL:
         limit = os.environ.get("EDGEKILN_MEMORY") if engine else None
-        remedy = f"Raise EDGEKILN_MEMORY, which is {limit}" if limit else "Give the machine or the engine's VM more"
+        remedy = f"Raise EDGEKILN_MEMORY, which is {limit}" if limit else "Give the machine or its VM more memory"
         return (
             "was killed. Unless someone stopped it, it ran out of memory. "
             f"{remedy}, run fewer stages at once, or use a smaller input size; then run `dvc repro`."

@@ -1,4 +1,4 @@
-"""Runs a module of the pipeline that is no stage, such as stages.tools.inspect, on files from anywhere."""
+"""Runs a module of the pipeline that is not a stage, such as stages.tools.inspect, on files from anywhere."""
 
 import json
 import tempfile
@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from edgekiln import released
 from edgekiln.errors import UserError
-from edgekiln.project.pipeline import template
+from edgekiln.packed import code_root
+from edgekiln.project.ignore_files import needed_lines
 from edgekiln.run.job import PROTOCOL
 from edgekiln.run.scratch import temporary_scratch
 from edgekiln.run.step import run_step
@@ -18,16 +20,19 @@ TOOLCHAIN = "onnx"
 
 def run_tool(pipeline: Path, name: str, settings: dict[str, Any], files: Mapping[str, Path]) -> Any:
     """Gives the NAME.json that stages.tools.NAME writes. It sees a project that holds only `files`, by their keys."""
-    if not (pipeline / "stages/tools" / name).is_dir():
-        raise UserError(f"stages/tools/{name} is missing. Run `edgekiln upgrade` to restore it.")
+    code = code_root(pipeline)
+    module = released.module_in(code, f"stages.tools.{name}")
+    if not (code / module.replace(".", "/")).is_dir():
+        raise UserError(f"{module.replace('.', '/')} is missing. Run `edgekiln upgrade` to restore it.")
     job = {"protocol": PROTOCOL, "stage": name, "settings": settings}
     with tempfile.TemporaryDirectory(prefix="edgekiln-") as folder, temporary_scratch(job) as scratch:
         project = Path(folder)
         rules = pipeline / ".dvcignore"
-        (project / rules.name).write_bytes(rules.read_bytes() if rules.is_file() else template("dvcignore").encode())
-        for place, source in {"stages": pipeline / "stages", "docker": pipeline / "docker", **files}.items():
+        defaults = "\n".join(needed_lines(rules.name)).encode()
+        (project / rules.name).write_bytes(rules.read_bytes() if rules.is_file() else defaults)
+        for place, source in {"stages": code / "stages", "docker": pipeline / "docker", **files}.items():
             if not (project / place).exists():
                 (project / place).parent.mkdir(parents=True, exist_ok=True)
                 (project / place).symlink_to(source.resolve())
-        run_step(name, f"stages.tools.{name}", Toolchain.named(project, TOOLCHAIN), scratch)
+        run_step(name, module, Toolchain.named(project, TOOLCHAIN), scratch)
         return json.loads((scratch / "out" / f"{name}.json").read_bytes())

@@ -48,14 +48,18 @@ class Package:
         return f"{self.name}-{self.version}-{self.build}.{self.suffix}"
 
 
-def diagnose() -> str | None:
-    """What stands in the way of making such a toolchain here, if anything."""
+def diagnose(toolchain: Toolchain) -> str | None:
+    """Why the toolchain's conda packages cannot be fetched here, or None."""
     if shutil.which("micromamba"):
         return None
     return (
-        "the coreml-torch toolchain needs micromamba, which is not on PATH. Install it (`brew install micromamba`, "
-        "or see the Mamba user guide, under Micromamba Installation), or use the default, `toolchain: coreml`."
+        f"the {toolchain.name} toolchain needs micromamba, which is not on PATH. Install it "
+        f"(`brew install micromamba`, or see Micromamba Installation in the Mamba user guide){_or_else(toolchain)}."
     )
+
+
+def _or_else(toolchain: Toolchain) -> str:
+    return f", or {toolchain.manifest.alternative}" if toolchain.manifest.alternative else ""
 
 
 def create(toolchain: Toolchain, prefix: Path) -> None:
@@ -63,14 +67,18 @@ def create(toolchain: Toolchain, prefix: Path) -> None:
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise UserError(
             f"{toolchain.folder / 'conda.lock'} is for Linux on x86-64. Run this toolchain in a container "
-            "(EDGEKILN_RUNTIME=docker), or use the default, `toolchain: coreml`."
+            f"(EDGEKILN_RUNTIME=docker){_or_else(toolchain)}."
         )
+    if problem := diagnose(toolchain):
+        raise UserError(problem)
     packages = [package for package in read_lock(toolchain.folder) if package.name != INSTALLER]
     _install(packages, prefix)
 
 
 def fill_context(toolchain: Toolchain, context: Path) -> None:
     """Adds conda/ to an image's build context: the locked packages, the list of them, and their installer."""
+    if problem := diagnose(toolchain):
+        raise UserError(problem)
     packages = read_lock(toolchain.folder)
     with tempfile.TemporaryDirectory() as scratch:
         _install(packages, Path(scratch, "unused"), "--download-only", "--platform", PLATFORM)
@@ -168,8 +176,6 @@ def _extract_installer(archive: Path, target: Path) -> None:
 
 
 def _json(*arguments: str) -> Any:
-    if problem := diagnose():
-        raise UserError(problem)
     environment = {**os.environ, "CONDA_CHANNELS": CHANNEL, "CONDA_OVERRIDE_GLIBC": GLIBC}
     done = subprocess.run(["micromamba", *arguments, "--json"], env=environment, capture_output=True, text=True)
     if done.returncode:

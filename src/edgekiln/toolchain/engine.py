@@ -36,10 +36,18 @@ class Engine:
         answer = self.ask("image", "inspect", "--format", label, "--", image)
         return None if answer.returncode else answer.stdout.strip().replace("<no value>", "")
 
-    def is_rootless(self) -> bool:
-        field = "{{.Host.Security.Rootless}}" if self.program == "podman" else "{{.SecurityOptions}}"
-        answer = self.ask("info", "--format", field).stdout.strip()
-        return answer == "true" or "name=rootless" in answer
+    def version(self) -> str:
+        """What the client says of itself, its context and its server."""
+        return _version(self)
+
+    def is_podman(self) -> bool:
+        """On many systems `docker` is a script that runs Podman."""
+        return self.program == "podman" or "podman" in self.version().lower()
+
+
+@functools.cache
+def _version(engine: Engine) -> str:
+    return engine.ask("version").stdout
 
 
 def wanted_runtime() -> str:

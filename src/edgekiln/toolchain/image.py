@@ -10,8 +10,10 @@ from edgekiln.errors import UserError
 from edgekiln.files import cache_folder, locked, remove
 from edgekiln.ignore import visible_files
 from edgekiln.programs import last_line, run_with_progress
+from edgekiln.toolchain import conda, sdk
 from edgekiln.toolchain.base import ensure_base
 from edgekiln.toolchain.engine import BASE_LABEL, PLATFORM, Engine
+from edgekiln.toolchain.sdk_image import find_sdk_image
 from edgekiln.toolchain.spec import Toolchain
 from edgekiln.toolchain.transfer import pull
 from edgekiln.toolchain.wheels import download_wheels
@@ -21,17 +23,15 @@ INSTALL_LABEL = "edgekiln.install"
 
 def ensure_image(engine: Engine, toolchain: Toolchain) -> None:
     """Makes `toolchain.tag` exist: from EDGEKILN_REGISTRY if that has it, or else by building it."""
-    if toolchain.suite_image:
-        if not engine.has(toolchain.suite_image):
-            from edgekiln.toolchain import vendor
-
-            raise UserError(vendor.suite_missing(toolchain))
+    if toolchain.sdk_image:
+        find_sdk_image(engine, toolchain)
         return
     context = cache_folder("contexts") / f"{engine.program}-{toolchain.name}-{toolchain.version}"
     with locked(context.with_name(f"{context.name}.lock"), f"building {toolchain.tag}"):
         if engine.has(toolchain.tag) or _pulled(engine, toolchain):
             return
-        toolchain.check_buildable()
+        toolchain.check_unchanged()
+        sdk.check(toolchain)
         remove(context)
         try:
             _build(engine, toolchain, context)
@@ -60,7 +60,7 @@ def _build(engine: Engine, toolchain: Toolchain, context: Path) -> None:
         [
             *(engine.program, "build", "--platform", PLATFORM, "--network=none", "--force-rm"),
             # Given a platform, Podman would look for a newer base, even for one that was made here.
-            *(["--pull-never"] if engine.program == "podman" else []),
+            *(["--pull-never"] if engine.is_podman() else []),
             *("--build-arg", f"BASE={base.image}", "--label", f"{BASE_LABEL}={base.description}"),
             *("--build-arg", f"BUILD={toolchain.tag}", "--tag", toolchain.tag, context),
         ],
@@ -79,12 +79,8 @@ def _fill_context(toolchain: Toolchain, context: Path, python_version: str) -> N
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)
     if toolchain.sdk is not None:
-        from edgekiln.toolchain import vendor
-
-        vendor.fill_context(toolchain, context, python_version)
+        sdk.fill_context(toolchain, context, python_version)
     else:
         download_wheels(toolchain.folder / "requirements.txt", python_version, context / "wheels")
     if toolchain.uses_conda:
-        from edgekiln.toolchain import conda
-
         conda.fill_context(toolchain, context)

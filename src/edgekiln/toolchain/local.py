@@ -24,7 +24,7 @@ def is_ready(toolchain: Toolchain) -> bool:
 
 
 def ensure_environment(toolchain: Toolchain) -> Path:
-    if toolchain.suite_image:
+    if toolchain.sdk_image:
         raise UserError("`sdk.image` needs Docker or Podman. Start one, or name the SDK's wheel with `sdk.wheel`.")
     prefix = environment_folder(toolchain)
     if not is_ready(toolchain):
@@ -48,20 +48,19 @@ def install_locked(requirements: Path, prefix: Path) -> None:
 
 
 def _create(toolchain: Toolchain, prefix: Path) -> None:
-    toolchain.check_buildable()
+    from edgekiln.toolchain import conda, sdk
+
+    toolchain.check_unchanged()
+    sdk.check(toolchain)
     started = time.monotonic()
     say(f"Making the {toolchain.name} toolchain in {prefix}. This happens once.")
     remove(prefix)
     if toolchain.uses_conda:
-        from edgekiln.toolchain import conda
-
         conda.create(toolchain, prefix)
     else:
         _create_virtual_environment(toolchain.python_version, prefix)
     if toolchain.sdk is not None:
-        from edgekiln.toolchain import vendor
-
-        vendor.install(toolchain, prefix)
+        sdk.install(toolchain, prefix)
     else:
         install_locked(toolchain.folder / "requirements.txt", prefix)
     (prefix / READY).touch()

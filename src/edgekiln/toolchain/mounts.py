@@ -11,9 +11,10 @@ from pathlib import Path
 
 from edgekiln.errors import UserError
 from edgekiln.files import overlap
+from edgekiln.packed import code_root
 
 PROJECT = "/project"
-READ_FOLDERS = ("stages", "docker", "data", "build", "artifacts", "metrics")
+READ_FOLDERS = ("docker", "data", "build", "artifacts", "metrics")
 PRIVATE = (".git", ".env", ".dvc/config", ".dvc/config.local")
 SCRATCH_NAME = ".scratch"
 MAX_MOUNTS = 100
@@ -23,9 +24,8 @@ _CACHE_OBJECT = re.compile(r"(.*/files/md5)/[0-9a-f]{2}/[0-9a-f]{30}")
 
 def read_only_mounts(project: Path) -> dict[str, str]:
     """Path in the container -> path on the host."""
-    folders = {
-        f"{PROJECT}/{name}": str((project / name).resolve()) for name in READ_FOLDERS if (project / name).is_dir()
-    }
+    sources = {"stages": code_root(project) / "stages"} | {name: project / name for name in READ_FOLDERS}
+    folders = {f"{PROJECT}/{name}": str(folder.resolve()) for name, folder in sources.items() if folder.is_dir()}
     targets: dict[str, str] = {}
     pending = list(folders.items())
     while pending:

@@ -6,15 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgekiln import files
+from edgekiln import files, released
 from edgekiln.errors import UserError, did_you_mean
+from edgekiln.toolchain.manifest import FILE, LicensedSdk, Manifest, read_manifest
 
-# What Debian 12 has, and so what a toolchain runs on where its own base cannot be had.
+# Debian 12's Python, which a toolchain runs on where its own base image cannot be pulled.
 DEBIAN_PYTHON = "3.11"
 
 
 @dataclass(frozen=True)
 class Toolchain:
+    """`sdk` is the target's setting of that name, for a toolchain that is built around a licensed SDK."""
+
     project: Path
     name: str
     sha256: str
@@ -37,14 +40,29 @@ class Toolchain:
         return self.project / "docker" / self.name
 
     @property
-    def suite_image(self) -> str | None:
-        """The vendor's own image, if the step runs there and not in an image of ours."""
+    def manifest(self) -> Manifest:
+        return read_manifest(self.folder)
+
+    @property
+    def licensed_sdk(self) -> LicensedSdk:
+        if (sdk := self.manifest.sdk) is None:
+            raise UserError(f"docker/{self.name}/{FILE} does not describe an SDK. `edgekiln upgrade` restores it.")
+        return sdk
+
+    @property
+    def prefix(self) -> str:
+        """Where the image has its Python environment."""
+        return self.licensed_sdk.image_prefix if self.sdk_image else self.manifest.prefix
+
+    @property
+    def sdk_image(self) -> str | None:
+        """The SDK maker's own image, if the step runs there and not in an image of ours."""
         return (self.sdk or {}).get("image")
 
     @property
     def is_licensed(self) -> bool:
         """Its image holds an SDK that is licensed to one user, so it is never shared."""
-        return self.sdk is not None or self.name.startswith("hailo")
+        return self.sdk is not None or self.manifest.sdk is not None or released.is_licensed(self.name)
 
     @property
     def version(self) -> str:
@@ -53,7 +71,7 @@ class Toolchain:
 
     @property
     def tag(self) -> str:
-        return self.suite_image or f"edgekiln-{self.name}:{self.version}"
+        return self.sdk_image or f"edgekiln-{self.name}:{self.version}"
 
     @property
     def uses_conda(self) -> bool:
@@ -82,17 +100,10 @@ class Toolchain:
                 raise UserError(f"docker/{self.name}/system.txt: {package!r} is not the name of a Debian package.")
         return packages
 
-    def check_buildable(self) -> None:
+    def check_unchanged(self) -> None:
         """Nothing may be built under a hash that the folder no longer has."""
         if Toolchain.named(self.project, self.name).sha256 != self.sha256:
             raise UserError(f"docker/{self.name} has changed since `configure` ran. Run `dvc repro`.")
-        self.check_sdk()
-
-    def check_sdk(self) -> None:
-        if self.sdk is not None:
-            from edgekiln.toolchain import vendor
-
-            vendor.check(self)
 
 
 def toolchain_names(project: Path) -> list[str]:

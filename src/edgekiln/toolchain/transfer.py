@@ -33,7 +33,7 @@ def pull(engine: Engine, toolchain: Toolchain, registry: str) -> None:
 
 def save(engine: Engine, toolchains: list[Toolchain], archive: Path) -> None:
     partial = archive.absolute().with_name(f"{archive.name}.partial")
-    several = ["--multi-image-archive"] if engine.program == "podman" else []
+    several = ["--multi-image-archive"] if engine.is_podman() else []
     tags = [toolchain.tag for toolchain in toolchains]
     try:
         run_with_progress([engine.program, "save", *several, "--output", partial, *tags], f"saving {', '.join(tags)}")

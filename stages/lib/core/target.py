@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
+from stages.lib.core.first_entry import FirstEntry, ModelFacts
 from stages.lib.core.metrics import DIFFERENCES, SIZE, Metric
 from stages.lib.core.model import Model
 from stages.lib.core.plugins import target_module
@@ -34,6 +35,11 @@ class Target(ABC, Generic[S]):
     name: str
     settings: S
     model: Model
+
+    @classmethod
+    def first_entry(cls, facts: ModelFacts) -> FirstEntry:
+        """What `edgekiln init --target SECTION` writes into params.yaml."""
+        return FirstEntry()
 
     @abstractmethod
     def jobs(self) -> list[Work]:

@@ -1,5 +1,6 @@
 """The `coreml` target: its stages, and how its settings must fit the model's."""
 
+from stages.lib.core.first_entry import FirstEntry, ModelFacts
 from stages.lib.core.requests import NamedFile
 from stages.lib.core.settings import Key, KeyProblem
 from stages.lib.core.stage import (
@@ -27,6 +28,10 @@ class CoremlTarget(Target[CoremlSettings]):
     stages = (CONVERT, EVALUATE)
     caveat = "Core ML was scored by edgekiln's interpreter, not on Apple's runtime."
     caveat_when = {"runtime": "mil-interpreter"}  # noqa: RUF012 (declared as a ClassVar in Target)
+
+    @classmethod
+    def first_entry(cls, facts: ModelFacts) -> FirstEntry:
+        return FirstEntry("ios")
 
     def jobs(self) -> list[Work]:
         settings = self.settings

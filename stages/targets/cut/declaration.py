@@ -1,5 +1,6 @@
 """The `cut` target: its stage and its metrics."""
 
+from stages.lib.core.first_entry import FirstEntry, ModelFacts
 from stages.lib.core.metrics import DIFFERENCES, SIZE, Metric
 from stages.lib.core.stage import (
     ARTIFACT,
@@ -22,6 +23,10 @@ class CutTarget(Target[TargetSettings]):
     title = "float cut"
     settings_class = TargetSettings
     stages = (CUT,)
+
+    @classmethod
+    def first_entry(cls, facts: ModelFacts) -> FirstEntry:
+        return FirstEntry("body", {"cut": facts.cut} if facts.cut else {}, by_default=bool(facts.cut), is_scored=False)
 
     def jobs(self) -> list[Work]:
         return [Work(CUT, [Step("stages.targets.cut.build")], self.settings.to_json(), preprocess=True)]

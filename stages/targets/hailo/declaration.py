@@ -3,6 +3,7 @@
 from typing import Any
 
 from stages.lib.core.errors import suggest
+from stages.lib.core.first_entry import FirstEntry, ModelFacts
 from stages.lib.core.requests import NamedFile, SampleMinimum
 from stages.lib.core.settings import Key, KeyProblem
 from stages.lib.core.stage import (
@@ -36,6 +37,11 @@ class HailoTarget(Target[HailoSettings]):
     stages = (PARSE, OPTIMIZE, COMPILE, EVALUATE)
     reproducible = False
     caveat = "Hailo was scored in the SDK's emulator, not on a device."
+
+    @classmethod
+    def first_entry(cls, facts: ModelFacts) -> FirstEntry:
+        note = "name your chip, and add your `sdk` (`edgekiln doctor` says how)"
+        return FirstEntry(settings={"arch": "hailo8l"}, note=note, needs_images=True)
 
     def jobs(self) -> list[Work]:
         """Each stage gets only its own settings, so that a late setting repeats no earlier stage."""

@@ -1,6 +1,7 @@
 """The `quantize` target: its stages, its metrics, and how its settings must fit the model's."""
 
 from stages.lib.core.errors import suggest
+from stages.lib.core.first_entry import FirstEntry, ModelFacts
 from stages.lib.core.metrics import DIFFERENCES, TIMINGS, Metric
 from stages.lib.core.requests import TASK_FUNCTION, NamedFile
 from stages.lib.core.settings import Key, KeyProblem
@@ -35,6 +36,12 @@ class QuantizeTarget(Target[QuantizeSettings]):
     title = "ONNX"
     settings_class = QuantizeSettings
     stages = (QUANTIZE, EVALUATE, BENCHMARK)
+
+    @classmethod
+    def first_entry(cls, facts: ModelFacts) -> FirstEntry:
+        if facts.has_images:
+            return FirstEntry("int8", by_default=True)
+        return FirstEntry("fp16", {"mode": "fp16"}, by_default=True)
 
     def jobs(self) -> list[Work]:
         task = self.model.task.to_json() if self.settings.reach else None

@@ -42,7 +42,11 @@ def main(job: Job) -> None:
         folder = job.settings.get("calibration")
         found |= _preflights(parts.body, guess, len(find_samples(Path(folder), "--images")) if folder else None)
         if job.settings.get("labels"):
-            found["trials"] = try_preprocessing(prepared, guess, Path(job.settings["images"]), job.settings["labels"])
+            images, labels = Path(job.settings["images"]), job.settings["labels"]
+            try:
+                found["trials"] = try_preprocessing(prepared, guess, images, labels)
+            except UserError as error:
+                found["labels_problem"] = str(error)
     write_json(job.out_file("inspect.json"), found | {"guess": vars(guess)})
 
 

@@ -1,7 +1,7 @@
 """Guards against a remote's damaged objects.
 
 Some S3 servers keep what arrived of an upload that was cut off. DVC takes any object with the right name as whole, so
-it would never send that file again, and would hand the stump to every clone.
+it would never send that file again, and would hand the partial file to every clone.
 """
 
 from collections.abc import Iterable
@@ -51,5 +51,5 @@ def _sizes(store: HashFileDB, names: Iterable[str]) -> dict[str, int]:
 
 
 def _is_whole(name: str, path: Path) -> bool:
-    """Or else the local copy is the damaged one, and must not replace the remote's."""
+    """If it is not, the local copy is the damaged one, and must not replace the remote's."""
     return bool(file_md5(str(path)) == name.removesuffix(".dir"))

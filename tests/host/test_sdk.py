@@ -5,9 +5,9 @@ from packaging.requirements import Requirement
 from ruamel.yaml import YAML
 
 from edgekiln.errors import UserError
-from edgekiln.toolchain import vendor
+from edgekiln.toolchain.sdk import check, fill_context, lock
+from edgekiln.toolchain.sdk_lock import locked_entries
 from edgekiln.toolchain.spec import Toolchain
-from edgekiln.toolchain.vendor_lock import locked_entries
 from tests.hailo.harness import add_wheel
 from tests.hailo.wheel import PINS, write_wheel
 from tests.support.project import REPOSITORY
@@ -27,7 +27,7 @@ def toolchain(project, sdk, name="hailo8"):
 
 def refusal(project, sdk, name="hailo8"):
     with pytest.raises(UserError) as caught:
-        vendor.check(toolchain(project, sdk, name))
+        check(toolchain(project, sdk, name))
     return str(caught.value)
 
 
@@ -71,7 +71,7 @@ def test_other_files_are_named_for_what_they_are(project):
 def test_the_shipped_lock_fits_3_33_1_and_no_other(project):
     listed = (REPOSITORY / "docker/hailo8/requirements.in").read_text().splitlines()[1:]
     assert {*PINS, "tensorflow==2.18.0"} <= set(listed)
-    vendor.check(toolchain(project, add_wheel(project.root, requires=listed)))
+    check(toolchain(project, add_wheel(project.root, requires=listed)))
     on_debian = {Requirement(pin).name for pin in pins(project, "requirements-3.11.txt")}
     assert {Requirement(line).name for line in listed} <= on_debian
 
@@ -88,12 +88,12 @@ def test_lock_reads_the_wheels_own_metadata(project, capsys):
     message = refusal(project, sdk, "hailo10")
     assert "has no lock" in message and f"Run `edgekiln toolchain lock {sdk['wheel']}`" in message
 
-    vendor.lock(project.root, project.root / sdk["wheel"])
+    lock(project.root, project.root / sdk["wheel"])
 
     assert YAML().load(capsys.readouterr().out) == {"sdk": sdk}
     assert pins(project, "requirements.txt", "hailo10") == ["always==1.0", "mine==1.0"]
     assert pins(project, "requirements-3.11.txt", "hailo10") == ["always==1.0", "mine==1.0", "newer==1.0"]
-    vendor.check(toolchain(project, sdk, "hailo10"))
+    check(toolchain(project, sdk, "hailo10"))
 
 
 def test_a_pin_with_no_wheel_for_debians_python_gives_way_there_only(project, tmp_path):
@@ -105,9 +105,9 @@ def test_a_pin_with_no_wheel_for_debians_python_gives_way_there_only(project, tm
     (project.root / sdk["wheel"]).rename(project.root / "vendor/download (1).whl")
     sdk["wheel"] = "vendor/download (1).whl"
 
-    vendor.lock(project.root, project.root / sdk["wheel"])
+    lock(project.root, project.root / sdk["wheel"])
     (tmp_path / "context").mkdir()
-    vendor.fill_context(toolchain(project, sdk), tmp_path / "context", "3.11")
+    fill_context(toolchain(project, sdk), tmp_path / "context", "3.11")
 
     assert pins(project, "requirements.txt") == ["plots==3.5.2"]
     assert pins(project, "requirements-3.11.txt") == ["plots==3.6.3"]
@@ -122,7 +122,7 @@ def test_a_source_only_dependency_is_explained_and_the_lock_is_kept(project):
     (project.root / "vendor/graphs-1.0.tar.gz").touch()
     before = pins(project, "requirements.txt")
     with pytest.raises(UserError, match="pip wheel --no-deps --wheel-dir vendor graphs"):
-        vendor.lock(project.root, project.root / sdk["wheel"])
+        lock(project.root, project.root / sdk["wheel"])
     assert pins(project, "requirements.txt") == before
 
 

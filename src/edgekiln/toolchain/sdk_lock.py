@@ -1,4 +1,4 @@
-"""Locks of the Hailo compiler's dependencies, made from its wheel's metadata: one for each base's Python."""
+"""Locks of an SDK's dependencies, made from its wheel's metadata: one for the Python of each base image."""
 
 import re
 import shutil
@@ -13,14 +13,17 @@ from packaging.version import Version
 from edgekiln.console import say
 from edgekiln.errors import UserError
 from edgekiln.programs import capture
-from edgekiln.toolchain.spec import DEBIAN_PYTHON
-from edgekiln.toolchain.vendor_wheel import SdkWheel
+from edgekiln.toolchain.sdk_wheel import SdkWheel
+from edgekiln.toolchain.spec import DEBIAN_PYTHON, Toolchain
 
-PINNED_PYTHON = "3.10"
-LOCK_FILES = {PINNED_PYTHON: "requirements.txt", DEBIAN_PYTHON: f"requirements-{DEBIAN_PYTHON}.txt"}
 EXTRA_FILE = "extra.in"
-# Later releases have no pkg_resources, which packages as old as the compiler's pins still import.
-CONSTRAINTS = "setuptools<81\n"
+
+
+def lock_files(toolchain: Toolchain) -> dict[str, Path]:
+    """By Python version: first that of the pinned base image, then Debian's."""
+    files = {toolchain.python_version: toolchain.folder / "requirements.txt"}
+    files.setdefault(DEBIAN_PYTHON, toolchain.folder / f"requirements-{DEBIAN_PYTHON}.txt")
+    return files
 
 
 def locked_entries(lock: Path) -> dict[str, str]:
@@ -30,9 +33,9 @@ def locked_entries(lock: Path) -> dict[str, str]:
     return {canonicalize_name(entry[1]): entry[0].rstrip() + "\n" for entry in entries}
 
 
-def unmet(wheel: SdkWheel, folder: Path, python: str) -> list[str]:
+def unmet_requirements(wheel: SdkWheel, toolchain: Toolchain, python: str) -> list[str]:
     """The wheel's requirements that the lock does not satisfy."""
-    entries = locked_entries(folder / LOCK_FILES[python])
+    entries = locked_entries(lock_files(toolchain)[python])
     versions = {name: entry.partition("==")[2].split()[0] for name, entry in entries.items()}
 
     def is_met(requirement: Requirement) -> bool:
@@ -45,31 +48,31 @@ def unmet(wheel: SdkWheel, folder: Path, python: str) -> list[str]:
     return [str(requirement) for requirement in wheel.requirements(python) if not is_met(requirement)]
 
 
-def write_locks(wheel: SdkWheel, folder: Path, own_wheels: Path) -> None:
+def write_locks(wheel: SdkWheel, toolchain: Toolchain, own_wheels: Path) -> None:
     """Keeps the versions already locked where the wheel allows them. A failure leaves the folder as it was."""
+    locks, pinned = lock_files(toolchain), toolchain.python_version
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        (scratch / "constraints.in").write_text(CONSTRAINTS)
+        (scratch / "constraints.in").write_text("".join(f"{line}\n" for line in toolchain.licensed_sdk.constraints))
         (scratch / "own").symlink_to(own_wheels.resolve() if own_wheels.is_dir() else scratch)
-        extra = folder / EXTRA_FILE
+        extra = toolchain.folder / EXTRA_FILE
         (scratch / EXTRA_FILE).write_text(extra.read_text(encoding="utf-8-sig") if extra.is_file() else "")
 
-        pinned, debian = (scratch / file for file in LOCK_FILES.values())
-        if (folder / pinned.name).is_file():
-            shutil.copyfile(folder / pinned.name, pinned)
-        _resolve(wheel, PINNED_PYTHON, pinned)
-        shutil.copyfile(folder / debian.name if (folder / debian.name).is_file() else pinned, debian)
-        try:
-            _resolve(wheel, DEBIAN_PYTHON, debian)
-        except UserError as error:
-            say(f"warning: {error}\nSo this toolchain cannot be built on the Debian base, only on the registry's.")
-            debian.write_text("")
-
-        for lock in (pinned, debian):
-            shutil.copyfile(lock, folder / lock.name)
-    listed = "".join(f"{requirement}\n" for requirement in wheel.requirements(PINNED_PYTHON))
-    header = f"# What version {wheel.version} of the compiler requires. Packages of your own go in {EXTRA_FILE}.\n"
-    (folder / "requirements.in").write_text(header + listed)
+        for python, lock in locks.items():
+            if start := next((file for file in (lock, scratch / locks[pinned].name) if file.is_file()), None):
+                shutil.copyfile(start, scratch / lock.name)
+            try:
+                _resolve(wheel, python, scratch / lock.name)
+            except UserError as error:
+                if python == pinned:
+                    raise
+                say(f"warning: {error}\nSo this toolchain cannot be built on the Debian base, only on the registry's.")
+                (scratch / lock.name).write_text("")
+        for lock in locks.values():
+            shutil.copyfile(scratch / lock.name, lock)
+    listed = "".join(f"{requirement}\n" for requirement in wheel.requirements(pinned))
+    header = f"# What version {wheel.version} of the SDK requires. Packages of your own go in {EXTRA_FILE}.\n"
+    (toolchain.folder / "requirements.in").write_text(header + listed)
 
 
 def _resolve(wheel: SdkWheel, python: str, lock: Path) -> None:
@@ -96,13 +99,13 @@ def _resolve(wheel: SdkWheel, python: str, lock: Path) -> None:
         pin = next((line for line in requirements if canonicalize_name(line.name) == name), None)
         if pin is None or name in substituted or (later := _substitute(pin, python)) is None:
             raise UserError(_failure(python, name, answer.stderr))
-        say(f"  {pin} has no wheel for Python {python}, so there the next series stands in: {later}")
+        say(f"  {pin} has no wheel for Python {python}, so that lock takes the next version: {later}")
         pin.specifier = later
         substituted.add(name)
 
 
 def _substitute(requirement: Requirement, python: str) -> SpecifierSet | None:
-    """On Debian's Python only, a pin older than that Python may give way to the series after it."""
+    """For Debian's Python only: a pinned version that has no wheel for it may be replaced by the next minor one."""
     pins = [specifier.version for specifier in requirement.specifier if specifier.operator == "=="]
     if python != DEBIAN_PYTHON or len(pins) != 1 or pins[0].endswith("*"):
         return None
@@ -117,4 +120,4 @@ def _failure(python: str, source_only: str | None, output: str) -> str:
             f"Build {source_only} once, under Python {python} on Debian 12 or Ubuntu 22.04, with "
             f"`pip wheel --no-deps --wheel-dir vendor {source_only}==VERSION`. Then lock again: vendor/ is searched."
         )
-    return f"the compiler's dependencies cannot be locked for Python {python}:\n{output.strip()}\n{advice}"
+    return f"the SDK's dependencies cannot be locked for Python {python}:\n{output.strip()}\n{advice}"

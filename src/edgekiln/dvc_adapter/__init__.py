@@ -1,0 +1,10 @@
+"""All use of DVC's internals. They are no public interface, so pyproject.toml caps DVC's minor version.
+
+Importing this takes most of a second, so commands import it only once they need it.
+"""
+
+from edgekiln.dvc_adapter.ledger import Ledger
+from edgekiln.dvc_adapter.repository import Repository, make_throwaway_repository
+from edgekiln.dvc_adapter.stages import Outcome, Stage, StageError
+
+__all__ = ["Ledger", "Outcome", "Repository", "Stage", "StageError", "make_throwaway_repository"]

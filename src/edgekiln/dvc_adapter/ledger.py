@@ -1,0 +1,114 @@
+"""DVC's bookkeeping for a stage: `Stage.run`, split where the command runs so that several can run at once.
+
+DVC alone decides what has changed and what its run cache holds. One process does this for every stage, because a
+`dvc repro --single-item` for each would load the whole pipeline, and rewrite dvc.lock, every time.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from dvc.exceptions import CheckoutError, CollectCacheError, DvcException
+from dvc.stage import PipelineStage
+from dvc.stage import Stage as DvcStage
+from dvc.stage.cache import RunCacheNotFoundError
+
+from edgekiln.dvc_adapter.errors import describe, remote_errors
+from edgekiln.dvc_adapter.remote import check_what_is_fetched, resend_damaged
+from edgekiln.dvc_adapter.repository import LOCK, Repository
+from edgekiln.dvc_adapter.stages import Outcome, Stage, StageError
+from edgekiln.files import kept_on_failure
+
+
+class Ledger:
+    def __init__(self, repository: Repository, pull: bool) -> None:
+        self._repo, self._project, self._pull = repository.in_dvc, repository.project, pull
+        if pull:
+            with remote_errors("Nothing was built."):
+                check_what_is_fetched(self._repo)
+                self._repo.stage_cache.pull(None)
+
+    def finish_without_running(self, stage: Stage) -> Outcome | None:
+        """Skips, restores or fetches the stage, or has DVC run a user's own. None: run its command, then `record`."""
+        try:
+            return self._finish_without_running(stage)
+        except DvcException as error:
+            is_missing_data = not stage.in_dvc.cmd and not self._pull
+            advice = ". `dvc pull`, or `edgekiln build --pull`, fetches it." if is_missing_data else ""
+            raise StageError(describe(error) + advice) from None
+        except Exception as error:
+            # Each kind of remote raises its own library's errors, which have no common base class.
+            if self._pull and not isinstance(error, StageError):
+                raise StageError(f"it could not be fetched from DVC's remote: {describe(error)}") from None
+            raise
+
+    def record(self, stage: Stage) -> None:
+        """Puts the outputs of a stage that has run into DVC's cache and run cache."""
+        try:
+            stage.in_dvc.save()
+            stage.in_dvc.commit()
+        except DvcException as error:
+            raise StageError(describe(error)) from None
+
+    def write_locks(self, stages: Iterable[Stage]) -> None:
+        """Once, in the order given. If the host is killed first, the run cache still knows what was built."""
+        by_file: dict[str, list[DvcStage]] = {}
+        with kept_on_failure(self._project / LOCK):
+            for stage in (stage.in_dvc for stage in stages):
+                if isinstance(stage, PipelineStage):
+                    by_file.setdefault(stage.path, []).append(stage)
+                else:
+                    stage.dump()
+            for group in by_file.values():
+                group[0].dvcfile.dump_stages(group, update_pipeline=False)
+
+    def push(self, stages: Iterable[Stage]) -> None:
+        with remote_errors("What was built is safe in the local cache: run the same command again."):
+            if pushed := [stage.in_dvc for stage in stages]:
+                self._push(pushed)
+
+    def _finish_without_running(self, ours: Stage) -> Outcome | None:
+        stage = ours.in_dvc
+        if not stage.changed():
+            return Outcome.UNCHANGED
+        if self._pull and not stage.changed(allow_missing=True):
+            if self._fetch(stage):
+                return Outcome.RESTORED
+            if stage.is_data_source:
+                raise StageError(
+                    f"DVC's remote lacks some of the files of {stage.addressing}, or has damaged copies. "
+                    "Run `edgekiln build --push` on a machine that has them."
+                )
+        if ours.arguments is None:
+            stage.run(pull=self._pull)
+            return Outcome.BUILT
+        stage.remove_outs()
+        try:
+            self._repo.stage_cache.restore(stage, pull=self._pull)
+        except RunCacheNotFoundError:
+            return None
+        self.record(ours)
+        return Outcome.RESTORED
+
+    def _push(self, stages: list[DvcStage]) -> None:
+        """`dvc push --run-cache` leaves out the metrics that git keeps, and without them a scoring stage must rerun."""
+        cache = self._repo.cache.local
+        uncached = [out.hash_info for stage in stages for out in stage.outs if not out.use_cache and out.hash_info]
+        self._repo.cloud.push([info for info in uncached if cache.exists(info.value)])
+        self._repo.push([stage.addressing for stage in stages], run_cache=True)
+        own = (stage for stage in stages if not stage.is_import)
+        cached = [info for stage in own for objects in stage.get_used_objs().values() for info in objects]
+        resend_damaged(self._repo, {info.value for info in (*cached, *uncached)})
+
+    def _fetch(self, stage: DvcStage) -> bool:
+        """Whether the stage is up to date afterwards."""
+        with suppress(CheckoutError, CollectCacheError):
+            if stage.is_import:
+                # Its files are in the repository that they were imported from, or in that one's remote.
+                self._repo.fetch([stage.addressing])
+            else:
+                for store, objects in stage.get_used_objs().items():
+                    self._repo.cloud.pull(objects, odb=store)
+            # A part of a folder would be taken for an edit to it, and be built from.
+            if not any(out.changed_cache() for out in stage.outs if out.use_cache):
+                stage.checkout()
+        return not stage.changed()

@@ -1,0 +1,128 @@
+"""The DVC repository that a project lies in: its locks, its stages and dvc.lock."""
+
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import networkx
+from dvc.exceptions import DvcException, NotDvcRepoError
+from dvc.lock import LockError
+from dvc.repo import Repo, lock_repo
+from dvc.repo.reproduce import get_active_graph, plan_repro
+from dvc.rwlock import rwlock
+from dvc.stage import Stage as DvcStage
+from dvc.utils.serialize import load_yaml, modify_yaml
+from dvc_data.hashfile.build import build as hash_folder
+from dvc_data.hashfile.hash import file_md5
+from dvc_data.hashfile.hash_info import HashInfo
+from dvc_data.hashfile.tree import Tree
+
+from edgekiln.dvc_adapter.errors import describe, remote_errors
+from edgekiln.dvc_adapter.stages import Stage, stages_of
+from edgekiln.errors import UserError
+from edgekiln.files import kept_on_failure
+from edgekiln.run.job import OUTPUT_FOLDERS
+
+LOCK = "dvc.lock"
+
+
+class Repository:
+    def __init__(self, in_dvc: Repo, project: Path) -> None:
+        self.in_dvc, self.project = in_dvc, project
+
+    @classmethod
+    @contextmanager
+    def opened(cls, project: Path) -> Iterator["Repository"]:
+        logging.getLogger("dvc").setLevel(logging.WARNING)
+        try:
+            with Repo(str(project)) as repo:
+                yield cls(repo, project)
+        except NotDvcRepoError:
+            raise UserError(f"{project} is not in a DVC repository. Run `dvc init` there.") from None
+        except LockError as error:
+            raise UserError(f"Another build is running in this project. Wait for it to end.\n{error}") from None
+        except DvcException as error:
+            raise UserError(describe(error)) from None
+
+    @classmethod
+    @contextmanager
+    def locked(cls, project: Path) -> Iterator["Repository"]:
+        """Holds DVC's own locks, so that edgekiln and `dvc repro` cannot run at the same time."""
+        outputs = [str(project / folder) for folder in OUTPUT_FOLDERS]
+        with cls.opened(project) as repository:
+            repo = repository.in_dvc
+            hardlink = repo.config["core"].get("hardlink_lock", False)
+            with (
+                lock_repo(repo),
+                repo.scm_context(quiet=True),
+                rwlock(repo.tmp_dir, repo.fs, " ".join(sys.argv), [], outputs, hardlink),
+            ):
+                yield repository
+
+    @cached_property
+    def _graph(self) -> networkx.DiGraph:
+        return get_active_graph(self.in_dvc.index.graph)
+
+    @cached_property
+    def _stages(self) -> dict[DvcStage, Stage]:
+        return stages_of(self._graph)
+
+    def project_stages(self) -> list[Stage]:
+        own = (stage for stage in self.in_dvc.index.stages if Path(stage.path) == self.project / "dvc.yaml")
+        return [self._stages[stage] for stage in own]
+
+    def tracked_paths(self) -> list[Path]:
+        """The outputs of every stage and .dvc file in the repository."""
+        return [Path(out.fs_path) for out in self.in_dvc.index.outs]
+
+    def build_order(self, wanted: Iterable[Stage]) -> list[Stage]:
+        """These stages and all that they need, in the order of `dvc repro`."""
+        return [self._stages[stage] for stage in plan_repro(self._graph, [stage.in_dvc for stage in wanted])]
+
+    def default_remote(self) -> str | None:
+        return self.in_dvc.config["core"].get("remote") or None
+
+    def check_remote(self, advice: str) -> None:
+        """Nothing need have been pushed yet, but the bucket or the parent folder must be there."""
+        with remote_errors(advice):
+            remote = self.in_dvc.cloud.get_remote(self.default_remote())
+            fs = remote.fs
+            if not fs.exists(remote.path):
+                fs.ls(fs.parent(remote.path) if fs.protocol == "local" else fs.parts(remote.path)[0])
+
+    def lock_entries(self) -> dict[str, Any]:
+        file = self.project / LOCK
+        return dict(load_yaml(file).get("stages", {})) if file.is_file() else {}
+
+    def drop_lock_entries(self, labels: Iterable[str]) -> None:
+        with kept_on_failure(self.project / LOCK), modify_yaml(self.project / LOCK) as lock:
+            for label in labels:
+                del lock["stages"][label]
+
+    def files_as_recorded(self, output: dict[str, Any]) -> list[Path]:
+        """The files of an output in dvc.lock that still have the content which the lock records."""
+        path, md5 = self.project / output["path"], output.get("md5", "")
+        recorded = self._folder_listing(path, md5) if md5.endswith(".dir") else {path: md5}
+        return [file for file, digest in recorded.items() if file.is_file() and file_md5(str(file)) == digest]
+
+    def _folder_listing(self, folder: Path, md5: str) -> dict[Path, str]:
+        """From the cache. After `dvc gc` has removed it there, only a folder that is unchanged can be recognised."""
+        cache = self.in_dvc.cache.local
+        if cache.exists(md5):
+            tree = Tree.load(cache, HashInfo("md5", md5))
+        elif folder.is_dir():
+            _, _, tree = hash_folder(cache, str(folder), cache.fs, "md5", ignore=self.in_dvc.dvcignore, dry_run=True)
+        else:
+            return {}
+        return {folder.joinpath(*key): info.value for key, _, info in tree} if tree.hash_info.value == md5 else {}
+
+
+def make_throwaway_repository(folder: Path) -> None:
+    """One with no git and an empty cache. The cache is named, because the user's global settings may share one."""
+    home = folder / Repo.DVC_DIR
+    home.mkdir()
+    (home / "config").write_text(f'[core]\nno_scm = true\nsite_cache_dir = "{home / "site"}"\n[cache]\ndir = cache\n')

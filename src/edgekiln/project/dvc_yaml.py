@@ -1,0 +1,98 @@
+"""Reads and edits a project's dvc.yaml, which may hold stages of the user's own beside the pipeline's."""
+
+import io
+import re
+from pathlib import PurePosixPath
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from edgekiln.errors import UserError
+from edgekiln.packed import ARCHIVE
+
+
+def parse(text: bytes) -> dict[str, Any]:
+    try:
+        document = dict(YAML(typ="safe").load(text))
+        return document | {"stages": dict(document["stages"])}
+    except (YAMLError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"dvc.yaml cannot be read: {error}") from None
+
+
+def is_our_command(command: object) -> bool:
+    """False for the command of a stage that the user has added."""
+    return isinstance(command, str) and re.fullmatch(r"edgekiln run [\w-]+", command) is not None
+
+
+def packed_templates(code: dict[str, bytes]) -> dict[str, str]:
+    """`dvc plots` reads its templates itself, so a packed project has a copy of each: its path in stages/ -> there."""
+    named = dict.fromkeys(re.findall(r"template: (stages/[\w./-]+)", code["dvc.yaml"].decode(errors="replace")))
+    return {path: f".edgekiln/{PurePosixPath(path).name}" for path in named if path in code}
+
+
+def for_packed_code(text: bytes, templates: dict[str, str]) -> bytes:
+    return _with_paths(text, ("stages", ARCHIVE), templates)
+
+
+def for_own_code(text: bytes, templates: dict[str, str]) -> bytes:
+    return _with_paths(text, (ARCHIVE, "stages"), {copy: path for path, copy in templates.items()})
+
+
+def _with_paths(content: bytes, code: tuple[str, str], templates: dict[str, str]) -> bytes:
+    """Replaces the paths in the text, so that the user's layout and comments stay."""
+    text, (old, new) = content.decode(errors="surrogateescape"), code
+    parse(content)
+    deps = _entry(_entry(_entry(YAML(typ="safe", pure=True).compose(text), "stages"), "configure"), "deps")
+    paths = (
+        {node.value: node for node in deps.value if isinstance(node.value, str)}
+        if deps and deps.id == "sequence"
+        else {}
+    )
+    if node := paths.get(old):
+        text = text[: node.start_mark.index] + new + text[node.end_mark.index :]
+    elif new not in paths:
+        raise UserError(f"dvc.yaml: the stage `configure` must list {old} in its `deps`. Put it back.")
+    for before, after in templates.items():
+        text = text.replace(before, after)
+    return text.encode(errors="surrogateescape")
+
+
+def _entry(mapping: Any, key: str) -> Any:
+    pairs = mapping.value if mapping is not None and mapping.id == "mapping" else []
+    return next((value for name, value in pairs if name.value == key), None)
+
+
+def merged_by_key(original: bytes, mine: bytes, new: bytes) -> bytes | None:
+    """The new file with the user's stages, `vars` and other keys. None if both sides changed one of them."""
+    try:
+        base, yours, theirs = map(parse, (original, mine, new))
+    except UserError:
+        return None
+    yaml = YAML()
+    yaml.preserve_quotes, yaml.width = True, 4096
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    merged, source = yaml.load(new), yaml.load(mine)
+    sides = base, yours, theirs
+    if not _merge_keys(merged["stages"], source["stages"], *(side.pop("stages") for side in sides)):
+        return None
+    known, own_vars, _ = (side.pop("vars", None) or [] for side in sides)
+    if added := [entry for entry in own_vars if entry not in known]:
+        merged["vars"] = [*merged.get("vars", []), *added]
+    if not _merge_keys(merged, source, *sides):
+        return None
+    text = io.StringIO()
+    yaml.dump(merged, text)
+    return text.getvalue().encode()
+
+
+def _merge_keys(merged: Any, source: Any, base: dict[str, Any], yours: dict[str, Any], theirs: dict[str, Any]) -> bool:
+    for key in {**base, **yours}:
+        if yours.get(key) in (base.get(key), theirs.get(key)):
+            continue
+        if theirs.get(key) != base.get(key):
+            return False
+        if key in yours:
+            merged[key] = source[key]
+        else:
+            del merged[key]
+    return True

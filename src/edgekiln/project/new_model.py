@@ -1,0 +1,118 @@
+"""What `init` and `add` write into params.yaml for a model: its settings, its first targets and a gate."""
+
+import json
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from edgekiln import bundled
+from edgekiln.console import say
+from edgekiln.errors import UserError, did_you_mean
+from edgekiln.packed import code_root
+from edgekiln.programs import capture
+from edgekiln.project.config import Config, read_config
+from edgekiln.project.inspection import inspect_model
+from edgekiln.project.params_edit import with_entry
+from edgekiln.project.params_file import flow, model_lines, print_trials
+from edgekiln.project.pipeline import SCHEMA
+from edgekiln.project.sources import Sources
+
+SUGGEST = "stages.tools.suggest"
+
+
+@dataclass(frozen=True)
+class NewModel:
+    name: str
+    sources: Sources
+    size: list[int] | None
+    kinds: Sequence[str]
+    """The sections to add a target to. Empty: those that the targets themselves propose."""
+
+    def added_to(self, text: str, pipeline: Path) -> tuple[str, Config]:
+        """The text of params.yaml with this model in it, and how the pipeline in that folder resolves it."""
+        settings, tools = self.sources.settings, _with_suggestions(pipeline)
+        self._check_kinds(tools)
+        facts = inspect_model(tools, self.sources, self.size)
+        if facts.get("problem"):
+            say(f"warning: `dvc repro` will stop at this, so fix it first: {facts['problem']}")
+        if facts.get("labels_problem"):
+            say(f"warning: the labels could not be tried. Fix this before `dvc repro`: {facts['labels_problem']}")
+        print_trials(facts)
+        lines = model_lines(self.name, settings, facts)
+        try:
+            return self._resolved(text, lines, facts, pipeline, has_labels="labels" in settings)
+        except UserError as error:
+            if "labels" not in settings:
+                raise
+            # Such as labels for a model whose task could not be guessed.
+            lines = [f"  # {line.lstrip()}" if line.startswith("  labels: ") else line for line in lines]
+            resolved = self._resolved(text, lines, facts, pipeline, has_labels=False)
+            say(f"warning: `labels` is commented out in params.yaml, since it cannot be used yet:\n  {error}")
+            return resolved
+
+    def _check_kinds(self, tools: Path) -> None:
+        known = _suggestions(tools, has_images="images" in self.sources.settings)["targets"] if self.kinds else {}
+        for kind in self.kinds:
+            if kind not in known:
+                raise UserError(f"--target: there is no kind of target {kind!r}. {did_you_mean(kind, known)}")
+            if known[kind]["needs_images"] and "images" not in self.sources.settings:
+                raise UserError(f"--target {kind} calibrates on real images: add --images.")
+
+    def _resolved(
+        self, text: str, lines: list[str], facts: dict[str, Any], pipeline: Path, *, has_labels: bool
+    ) -> tuple[str, Config]:
+        guess, settings = facts["guess"], self.sources.settings
+        suggested = _suggestions(
+            _with_suggestions(pipeline),
+            has_images="images" in settings,
+            has_samples="images" in settings or "holdout" in settings,
+            has_labels=has_labels,
+            task=guess["task"].get("type"),
+            cut=guess.get("cut"),
+        )
+        targets, scored = suggested["targets"], []
+        text = with_entry(text, "models", lines)
+        for kind in dict.fromkeys(self.kinds) or [kind for kind in targets if targets[kind]["by_default"]]:
+            first = targets[kind]
+            name, note = f"{self.name}-{first['suffix']}", f"  # GUESS: {first['note']}" if first["note"] else ""
+            line = f"{flow(name)}: {flow({'model': self.name, **first['settings']})}{note}"
+            text = with_entry(text, kind, [line], first["about"])
+            scored += [name] if first["is_scored"] else []
+        if scored:
+            about = "`edgekiln check` fails when a target misses one of these limits. Set them to what you need."
+            text = with_entry(text, "gates", [f"{flow(scored[0])}: {flow(suggested['gate'])}"], about)
+        return text, resolve(text, pipeline)
+
+
+def empty_params(name: str) -> str:
+    """With no model yet. The comments show a target of each kind for a model of this name."""
+    examples = [
+        f"#   {kind}: " + flow({f"{name}-{first['suffix']}": {"model": name, **first["settings"]}})
+        for kind, first in _suggestions(bundled.pipeline_root(), has_images=True)["targets"].items()
+    ]
+    return Template(bundled.template("params.yaml")).substitute(schema=SCHEMA, examples="\n".join(examples))
+
+
+def resolve(text: str, pipeline: Path) -> Config:
+    """Checks a params.yaml that is not written yet."""
+    with tempfile.TemporaryDirectory(prefix="edgekiln-") as folder:
+        Path(folder, "stages").symlink_to(code_root(pipeline) / "stages")
+        Path(folder, "docker").symlink_to(pipeline / "docker")
+        Path(folder, "params.yaml").write_bytes(text.encode())
+        return read_config(Path(folder))
+
+
+def _with_suggestions(pipeline: Path) -> Path:
+    """An older pipeline cannot suggest targets, so the bundled one does."""
+    return pipeline if (code_root(pipeline) / SUGGEST.replace(".", "/")).is_dir() else bundled.pipeline_root()
+
+
+def _suggestions(pipeline: Path, **facts: Any) -> dict[str, Any]:
+    answer = capture([sys.executable, "-B", "-m", SUGGEST, json.dumps(facts)], cwd=code_root(pipeline))
+    if answer.returncode:
+        raise UserError(f"the pipeline could not list its targets:\n{answer.stderr.rstrip()}")
+    return dict(json.loads(answer.stdout))

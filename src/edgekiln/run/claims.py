@@ -1,0 +1,69 @@
+"""Keeps a new stage from replacing the user's own files.
+
+DVC deletes whatever is at a stage's output paths before it runs the stage. `configure` runs before every other stage,
+so it checks each path that is new to the project, and records it as edgekiln's.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from edgekiln.errors import UserError
+from edgekiln.files import write_whole
+from edgekiln.programs import capture
+from edgekiln.run.job import CONFIG
+from edgekiln.run.scratch import SCRATCH_ROOT
+
+CLAIMS = SCRATCH_ROOT / "outputs.txt"
+
+
+def job_outputs(root: Path) -> list[str]:
+    """The outputs of all the job files under `root`."""
+    return [path for file in (root / CONFIG).rglob("*.json") for path in json.loads(file.read_bytes())["outputs"]]
+
+
+def claim_outputs(project: Path, outputs: Iterable[str]) -> None:
+    """Raises UserError if one of these paths holds something that edgekiln has no record of writing."""
+    claimed, lock = _claimed(project), project / "dvc.lock"
+    new = set(outputs) - claimed
+    # With neither record, as after deleting a damaged dvc.lock, edgekiln's earlier outputs cannot be told from others.
+    if (present := occupied(project, new)) and (claimed or lock.is_file()):
+        text = lock.read_text(encoding="utf-8", errors="replace") if lock.is_file() else ""
+        recorded = set(re.findall(r"path:\s+(\S+)", text))
+        if taken := [path for path in present if path not in recorded and not _is_safe_in_git(project, path)]:
+            raise UserError(
+                f"the build would replace {', '.join(taken)}, which edgekiln has no record of writing. "
+                "Move or delete that, or give the model or target another name in params.yaml."
+            )
+    if new:
+        _write(project, claimed | new)
+
+
+def release_claims(project: Path, outputs: Iterable[str]) -> None:
+    if claimed := _claimed(project):
+        _write(project, claimed.difference(outputs))
+
+
+def occupied(project: Path, paths: Iterable[str]) -> list[str]:
+    """Those of the paths that hold anything."""
+
+    def holds_anything(path: Path) -> bool:
+        return path.is_symlink() or path.is_file() or (path.is_dir() and any(path.iterdir()))
+
+    return sorted(path for path in paths if holds_anything(project / path))
+
+
+def _is_safe_in_git(project: Path, path: str) -> bool:
+    """Such as the metrics that a merge brought in, when the other side's dvc.lock was dropped."""
+    status = capture(["git", "status", "--porcelain", "--ignored", "--untracked-files=all", "--", path], cwd=project)
+    return status.returncode == 0 and not status.stdout
+
+
+def _claimed(project: Path) -> set[str]:
+    file = project / CLAIMS
+    return set(file.read_text(encoding="utf-8").splitlines()) if file.is_file() else set()
+
+
+def _write(project: Path, paths: set[str]) -> None:
+    write_whole(project / CLAIMS, "".join(f"{path}\n" for path in sorted(paths)).encode())
