@@ -136,7 +136,6 @@ stages:
       deps:
         - build/config/evaluate-hailo/${key}.json
         - artifacts/${key}
-        - build/hailo/${key}/parse
         - build/hailo/${key}/optimize
         - build/models/${item.model}/graph
         - build/models/${item.model}/plan/holdout.json

@@ -13,7 +13,7 @@ from stages.lib.core.job import Job
 from stages.lib.core.parallel import ordered_map
 from stages.lib.graph.runtime import Session
 from stages.lib.samples.samples import Samples
-from stages.targets.quantize.evaluate import main as evaluate
+from stages.lib.scoring.evaluate import main as evaluate
 
 MODELS = (
     "yolov5n_320",

@@ -9,7 +9,8 @@ from google.protobuf.json_format import MessageToDict
 
 from stages.targets.coreml.compress import palette
 from stages.targets.coreml.convert import build_package
-from stages.targets.coreml.handoff import PACKAGE, Handoff
+from stages.targets.coreml.features import PACKAGE
+from stages.targets.coreml.handoff import Handoff
 from stages.targets.coreml.mil.interpreter import Interpreter
 from stages.targets.coreml.package import read_program, read_spec, write_spec
 from stages.targets.coreml.parity import Parity

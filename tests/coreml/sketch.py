@@ -81,7 +81,7 @@ class Sketch:
         """What the first step of the `coreml` stage leaves for the second."""
         folder.mkdir(parents=True, exist_ok=True)
         body, adapted, features = self.adapted(toolchain)
-        samples = [(self.feeds, features.feed(self.feeds, None))]
+        samples = [(self.feeds, features.feed(self.feeds))]
         hand_over(Handoff(folder), body, adapted, features, samples, synthetic)
 
     def convert(self, folder, synthetic=False, **settings):

@@ -10,7 +10,7 @@ from tests.coreml.families import FAMILIES, resize
 def test_rewriting_changes_no_result(family):
     sketch = FAMILIES[family]
     _, adapted, features = sketch.adapted()
-    sketch.assert_same(Session(adapted, optimize=False).run(features.feed(sketch.feeds, None)))
+    sketch.assert_same(Session(adapted, optimize=False).run(features.feed(sketch.feeds)))
 
 
 def test_common_resizes_stay_one_op():

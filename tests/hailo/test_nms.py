@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from stages.lib.core.errors import UserError
-from stages.targets.hailo.nms import detections
+from stages.targets.hailo.emulate import Emulator
 from tests.hailo import graphs
 from tests.hailo.harness import artifact_files, build, seen_by_sdk
 
@@ -86,5 +86,6 @@ def test_nms_that_does_not_fit_the_network(project, nms, message):
 def test_detections_come_from_classes_by_five_by_boxes():
     sample = np.zeros((3, 5, 4), np.float32)
     sample[2, :, 0] = [0.25, 0.125, 0.75, 0.5, 0.5]
-    boxes, scores, classes = detections(sample, [100, 200])
+    provenance = {"hailo": {"nms": True, "inputs": [], "outputs": None}, "preprocess": {"size": [100, 200]}}
+    boxes, scores, classes = Emulator(None, provenance, None, 1)._from_chip([sample]).values()
     assert (boxes.tolist(), scores.tolist(), classes.tolist()) == ([[25, 25, 100, 75]], [0.5], [2])

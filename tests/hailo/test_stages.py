@@ -1,5 +1,6 @@
 """The four stages in this process, beside the stand-in. A wrong layout, order or range scores under 15 dB."""
 
+import json
 import shutil
 import sys
 from types import SimpleNamespace
@@ -110,8 +111,7 @@ def test_a_wrong_translation_is_called_out(project, sdk, monkeypatch, capfd):
 
 def test_a_wrong_normalization_would_show_in_the_score(project):
     build(project, graphs.cubes(), until="hailo-compile")
-    recipe = project.root / "build/hailo/t/optimize/recipe.json"
-    recipe.write_text('{"normalization": null, "nms": false}')
+    (project.root / "artifacts/t/provenance.json").write_text(json.dumps(provenance(project) | {"pixel_inputs": []}))
     project.run_stages("evaluate-hailo@t")
     assert project.metrics("t")["sqnr_db"] < 15
 

@@ -56,6 +56,7 @@ def evaluate(project, reference, candidate=None, *, batch=1, gates=None, **setti
     project.write_params({"models": {"m": model | settings}, "quantize": {"t": target}, "gates": gates or {}})
     (project.root / "artifacts/t").mkdir(parents=True, exist_ok=True)
     onnx.save(scripted_model(candidate or reference, batch), project.root / "artifacts/t/model.onnx")
+    write(project, "artifacts/t/provenance.json", '{"stage": "quantize", "files": {}}')
     project.run_stages("plan@m", "prepare@m", "evaluate@t")
     return project.metrics("t")
 

@@ -6,27 +6,30 @@ from pathlib import Path
 
 import numpy as np
 
-from stages.lib.graph.runtime import Arrays, Session
+from stages.lib.core.predictor import Arrays, Decoded
+from stages.lib.graph.session import BaseSession, FileSession
 
 
 @dataclass(frozen=True)
 class Chain:
-    head: Session | None = None
-    tail: Session | None = None
+    head: BaseSession | None = None
+    tail: BaseSession | None = None
 
     @classmethod
-    def load(cls, folder: Path) -> "Chain":
-        head, tail = (Session(path) if path.exists() else None for path in (folder / "head.onnx", folder / "tail.onnx"))
-        return cls(head, tail)
+    def load(cls, folder: Path, threads: int = 1) -> "Chain":
+        paths = folder / "head.onnx", folder / "tail.onnx"
+        return cls(*(FileSession(path, threads) if path.exists() else None for path in paths))
 
     def before(self, feeds: Mapping[str, np.ndarray]) -> Arrays:
         """The source's inputs, and the body's."""
         return {**feeds, **(self.head.run(feeds) if self.head else {})}
 
     def after(self, values: Mapping[str, np.ndarray], body_outputs: Mapping[str, np.ndarray]) -> Arrays:
-        """The source's outputs."""
+        """The source's outputs, or the results that the body has decoded itself."""
+        if isinstance(body_outputs, Decoded):
+            return body_outputs
         return self.tail.run({**values, **body_outputs}) if self.tail else dict(body_outputs)
 
-    def run(self, body: Session, feeds: Mapping[str, np.ndarray]) -> Arrays:
+    def run(self, body: BaseSession, feeds: Mapping[str, np.ndarray]) -> Arrays:
         values = self.before(feeds)
         return self.after(values, body.run(values))

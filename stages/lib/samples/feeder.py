@@ -52,9 +52,9 @@ class Feeder:
             pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[..., None]
         elif self._preprocess.color == "bgr":
             pixels = pixels[..., ::-1]
-        return Fed({**self._constants, self._image["name"]: self._normalise(pixels)}, pixels, geometry)
+        return Fed({**self._constants, self._image["name"]: self.normalise(pixels)}, pixels, geometry)
 
-    def _normalise(self, pixels: np.ndarray) -> np.ndarray:
+    def normalise(self, pixels: np.ndarray) -> np.ndarray:
         channels_first = self._image["layout"].endswith("chw")
         spec = self._inputs[self._image["name"]]
         ordered = pixels.transpose(2, 0, 1) if channels_first else pixels
@@ -66,6 +66,14 @@ class Feeder:
         tensor -= np.array(self._preprocess.mean, np.float32).reshape(per_channel)
         tensor /= np.array(self._preprocess.std, np.float32).reshape(per_channel)
         return tensor.astype(spec["dtype"], copy=False)
+
+    def denormalise(self, tensor: np.ndarray) -> np.ndarray:
+        """The first row of an image input, as height x width x channels in 0-255. It is not rounded."""
+        first = tensor[0] if tensor.ndim == 4 else tensor
+        pixels = first.transpose(1, 2, 0) if self._image["layout"].endswith("chw") else first
+        if tensor.dtype.kind != "f":
+            return pixels
+        return pixels * np.array(self._preprocess.std, np.float32) + np.array(self._preprocess.mean, np.float32)
 
     def _through_function(self, function: Callable[..., Any], image: np.ndarray) -> Fed:
         """Boxes map back as if the function had stretched the image."""

@@ -73,6 +73,23 @@ class Samples:
         fed = self._feed(index)
         return Sample(index, self.entries[index], fed.feeds, fed.pixels, fed.geometry)
 
+    def pixels_of(self, sample: Sample, name: str) -> np.ndarray:
+        """The image input `name` as 8-bit pixels, for an artifact that applies `mean` and `std` itself."""
+        if sample.pixels is not None:
+            return sample.pixels
+        # An array file, or noise, holds the input as it is after normalisation.
+        pixels = self._feeder.denormalise(sample.feeds[name])
+        if not self.synthetic and not -1 < pixels.min() <= pixels.max() < 256:
+            raise UserError(
+                f"the artifact takes pixels, and by `preprocess.mean` and `std`, {sample.name} holds pixels from "
+                f"{pixels.min():.4g} to {pixels.max():.4g}, not 0 to 255. Set those two as they were when the file "
+                "was made."
+            )
+        return np.rint(pixels).clip(0, 255).astype(np.uint8)
+
+    def normalise(self, pixels: np.ndarray, name: str) -> np.ndarray:
+        return self._feeder.normalise(pixels)
+
     def _feed(self, index: int) -> Fed:
         if self.synthetic:
             return self._feeder.from_feeds(probe_feeds(self.interface, index))

@@ -9,6 +9,7 @@ import numpy as np
 
 from stages.lib.core.errors import UserError, listing
 from stages.lib.core.plugins import task_module
+from stages.lib.core.predictor import Decoded
 from stages.lib.core.task import Task
 from stages.lib.graph.difference import Difference
 from stages.lib.samples.functions import load_function
@@ -56,10 +57,10 @@ class Comparison:
     def add(self, sample: Sample, reference: Arrays, candidate: Arrays) -> None:
         self.record(self.measure(sample, reference, candidate))
 
-    def measure(self, sample: Sample, reference: Arrays, candidate: object) -> Measurement:
-        """The candidate is the source's outputs or, from an artifact that decodes for itself, the task's result."""
+    def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> Measurement:
+        """The candidate is the source's outputs or, from an artifact that decodes for itself, its results."""
         reference = first_row(reference, self._batch)
-        if not isinstance(candidate, dict):
+        if isinstance(candidate, Decoded):
             return Measurement(sample, {}, {}, {}, self.scorer.measure_decoded(sample, reference, candidate))
         if absent := [name for name in self._names if name not in candidate]:
             raise UserError(f"The artifact lacks the model's outputs {listing(absent)}; it has {listing(candidate)}.")

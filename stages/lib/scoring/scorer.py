@@ -78,8 +78,8 @@ class Scorer(ABC, Generic[M]):
     @abstractmethod
     def metrics(self) -> dict[str, float]: ...
 
-    def measure_decoded(self, sample: Sample, reference: Arrays, decoded: Any) -> M:
-        """For an artifact that decodes its outputs itself, and gives this task's own kind of result."""
+    def measure_decoded(self, sample: Sample, reference: Arrays, results: Arrays) -> M:
+        """For an artifact that decodes its outputs itself: see `Decoded`."""
         raise UserError(f"This artifact decodes its own outputs, which the task `{self.setup.task.type}` cannot score.")
 
     def aligned(self, reference: Arrays, candidate: Arrays) -> tuple[Arrays, Arrays]:

@@ -18,7 +18,8 @@ from stages.lib.core.job import Job, run
 from stages.lib.core.provenance import write_provenance
 from stages.targets.coreml.backend import to_model
 from stages.targets.coreml.compress import compress
-from stages.targets.coreml.handoff import PACKAGE, Handoff
+from stages.targets.coreml.features import PACKAGE
+from stages.targets.coreml.handoff import Handoff
 from stages.targets.coreml.metadata import describe
 from stages.targets.coreml.mil.interpreter import Interpreter
 from stages.targets.coreml.package import check_platform, read_spec, write_spec
@@ -50,7 +51,8 @@ def main(job: Job) -> None:
     describe(spec.description, features, settings, read_json(job.graph_folder / "source.json"), preprocess)
     write_spec(folder / PACKAGE, spec)
     surveyed = settings.surveys_fp16 and not parity.record["synthetic"]
-    write_provenance(job, folder, calibrated=surveyed, features=features.to_json(), kept_fp32=kept)
+    more = {"features": features.to_json(), "pixel_inputs": features.pixel_inputs, "kept_fp32": kept}
+    write_provenance(job, folder, calibrated=surveyed, cut=read_json(handoff.cut), **more)
 
 
 def build_package(

@@ -2,6 +2,7 @@
 
 from stages.lib.core.first_entry import FirstEntry, ModelFacts
 from stages.lib.core.requests import NamedFile
+from stages.lib.core.scoring_steps import scoring_steps
 from stages.lib.core.settings import Key, KeyProblem
 from stages.lib.core.stage import (
     ARTIFACT,
@@ -37,11 +38,7 @@ class CoremlTarget(Target[CoremlSettings]):
         settings = self.settings
         convert = [Step("stages.targets.coreml.stage_in"), Step("stages.targets.coreml.convert", settings.toolchain)]
         # Whichever route made a package, the small toolchain runs it: that one also installs on macOS.
-        evaluate = [
-            Step("stages.targets.coreml.feed"),
-            Step("stages.targets.coreml.predict", "coreml"),
-            Step("stages.targets.coreml.score"),
-        ]
+        evaluate = scoring_steps(Step("stages.targets.coreml.predict", "coreml"))
         # The task decides only whether `classes` makes the package a classifier.
         task = self.model.task.to_json("type", "outputs", "function") if settings.classes else None
         return [

@@ -9,6 +9,7 @@ import numpy as np
 
 Arrays = dict[str, np.ndarray]
 
+PACKAGE = "model.mlpackage"
 # A classifier's outputs, as Vision and Xcode expect them.
 CLASS_LABEL = "classLabel"
 CLASS_PROBABILITIES = "classLabel_probs"
@@ -63,16 +64,16 @@ class Features:
             {PROBABILITIES: "float32"} if self.scores else {}
         )
 
-    def feed(self, tensors: Mapping[str, np.ndarray], pixels: np.ndarray | None) -> Arrays:
-        """What the package is given for one sample."""
-        feeds = {}
-        for feature in self.inputs:
-            if feature.color is None:
-                feeds[feature.name] = feature.from_tensor(tensors[feature.tensor])
-            else:
-                assert pixels is not None
-                feeds[feature.name] = feature.from_tensor(pixels.transpose(2, 0, 1))
-        return feeds
+    @property
+    def pixel_inputs(self) -> list[str]:
+        return [feature.tensor for feature in self.inputs if feature.color]
+
+    def feed(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
+        """What the package is given for one sample. An image comes as pixels, with its channels last."""
+        return {
+            each.name: each.from_tensor(inputs[each.tensor].transpose(2, 0, 1) if each.color else inputs[each.tensor])
+            for each in self.inputs
+        }
 
 
 def identifier(name: str) -> str:

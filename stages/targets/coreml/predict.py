@@ -1,33 +1,40 @@
-"""`evaluate-coreml`, second step: runs the saved package."""
+"""`evaluate-coreml`, second step: runs the saved package, in Core ML on macOS and in the MIL interpreter elsewhere."""
 
 import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
-from stages.lib.core.console import progress, say
+from stages.lib.core.console import say
+from stages.lib.core.files import read_json
 from stages.lib.core.job import Job, run
-from stages.lib.core.parallel import ordered_map
-from stages.targets.coreml.handoff import PACKAGE, Handoff
+from stages.lib.scoring.predict import predict_holdout
+from stages.targets.coreml.features import PACKAGE, Arrays
 from stages.targets.coreml.mil.interpreter import Interpreter
-from stages.targets.coreml.native import Native
 from stages.targets.coreml.package import check_platform
+from stages.targets.coreml.predictor import CoremlPredictor, PackagePredictor
+
+
+class InterpretedPredictor(PackagePredictor):
+    runtime = "mil-interpreter"
+    thread_safe = True
+
+    def __init__(self, folder: Path, provenance: Mapping[str, Any], threads: int = 1) -> None:
+        super().__init__(folder, provenance, threads)
+        self._interpreter = Interpreter.of_package(folder / PACKAGE)
+
+    def run_package(self, feeds: Arrays) -> Mapping[str, Any]:
+        return self._interpreter.run(feeds)
 
 
 def main(job: Job) -> None:
-    handoff, package = Handoff(job.work), job.artifact_folder / PACKAGE
-    features = handoff.read_features()
-    on_mac = sys.platform == "darwin"
     check_platform()
+    on_mac = sys.platform == "darwin"
     if not on_mac:
         say("Core ML itself runs only on macOS, so the package is run by edgekiln's MIL interpreter.")
-    runtime = Native(package, features, job.work) if on_mac else Interpreter.of_package(package)
-
-    def predict(index: int) -> None:
-        results = runtime.run(handoff.read("inputs", index))
-        handoff.write("outputs", index, {output.name: results[output.name] for output in features.outputs})
-
-    indices = handoff.indices("inputs")
-    for _ in progress(ordered_map(predict, indices, 1 if on_mac else None), len(indices), f"running {job.name}"):
-        pass
-    handoff.runtime.write_text("coreml" if on_mac else "mil-interpreter")
+    provenance = read_json(job.artifact_folder / "provenance.json")
+    with (CoremlPredictor if on_mac else InterpretedPredictor)(job.artifact_folder, provenance) as predictor:
+        predict_holdout(job, predictor)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from stages.lib.core.files import write_json
 from stages.lib.core.job import Job, run
 from stages.lib.graph import io
 from stages.lib.graph.cut import cut_model
@@ -30,6 +31,7 @@ def main(job: Job) -> None:
     prepared = Prepared.load(job.graph_folder)
     parts = cut_model(prepared, settings.cut)
     parts.save_ends(job.out_folder(job.artifact_folder))
+    write_json(Handoff(job.work).cut, parts.describe() if settings.cut else None)
     features = choose_features(job, parts.body.graph, prepared.interface)
     layout = (prepared.interface["image"] or {}).get("layout")
     adapted = rewrite(

@@ -4,7 +4,7 @@
     hailo-parse      export                  parse
     hailo-optimize   feed_calibration        optimize
     hailo-compile                            compile
-    evaluate-hailo   feed_holdout            emulate          score
+    evaluate-hailo   (shared) feed           emulate          (shared) score
 
-Code beside the SDK has only what the SDK pins: Python 3.10, numpy 1.23 and an old onnx. Of `stages` it imports `core`.
+Code beside the SDK has only what the SDK pins: Python 3.10, numpy 1.23 and an old onnx.
 """

@@ -5,6 +5,7 @@ from typing import Any
 from stages.lib.core.errors import suggest
 from stages.lib.core.first_entry import FirstEntry, ModelFacts
 from stages.lib.core.requests import NamedFile, SampleMinimum
+from stages.lib.core.scoring_steps import scoring_steps
 from stages.lib.core.settings import Key, KeyProblem
 from stages.lib.core.stage import (
     ARTIFACT,
@@ -24,7 +25,7 @@ PARSED, OPTIMIZED = "build/hailo/{name}/parse", "build/hailo/{name}/optimize"
 PARSE = Stage("hailo-parse", [GRAPH], [PARSED])
 OPTIMIZE = Stage("hailo-optimize", [PARSED, GRAPH, CALIBRATION, NAMED_FILES], [OPTIMIZED])
 COMPILE = Stage("hailo-compile", [PARSED, OPTIMIZED, GRAPH, CALIBRATION], [ARTIFACT])
-EVALUATE = scoring_stage("evaluate-hailo", PARSED, OPTIMIZED)
+EVALUATE = scoring_stage("evaluate-hailo", OPTIMIZED)
 
 _OPTIMIZE_KEYS = ("optimization_level", "compression_level", "batch_size", "normalize_on_chip", "nms", "script", "gpu")
 
@@ -48,11 +49,7 @@ class HailoTarget(Target[HailoSettings]):
         settings = self.settings
         parse = [Step("stages.targets.hailo.export"), self._beside_sdk("parse")]
         optimize = [Step("stages.targets.hailo.feed_calibration"), self._beside_sdk("optimize", gpu=settings.gpu)]
-        evaluate = [
-            Step("stages.targets.hailo.feed_holdout"),
-            self._beside_sdk("emulate", gpu=settings.gpu),
-            Step("stages.targets.hailo.score"),
-        ]
+        evaluate = scoring_steps(self._beside_sdk("emulate", gpu=settings.gpu))
         return [
             Work(PARSE, parse, settings.to_json("arch", "cut")),
             Work(OPTIMIZE, optimize, self._optimize_settings(), preprocess=True),

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from stages.lib.core.console import progress, say
-from stages.lib.core.errors import UserError
 from stages.lib.core.job import Job
 from stages.lib.core.parallel import ordered_map
 from stages.lib.graph.chain import Chain
-from stages.lib.samples.samples import Sample, Samples
+from stages.lib.samples.samples import Samples
+from stages.lib.scoring.feed import body_inputs
 from stages.targets.hailo.folders import parse_folder
-from stages.targets.hailo.network import Network, Port
+from stages.targets.hailo.network import Network
 from stages.targets.hailo.settings import HailoSettings
 from stages.targets.hailo.stacks import Stack
 
@@ -49,26 +49,13 @@ def choose_normalization(job: Job, network: Network, samples: Samples) -> Normal
 
 def write_inputs(job: Job, network: Network, samples: Samples, normalization: Normalization | None) -> None:
     chain = Chain.load(parse_folder(job))
+    raw = [port.tensor for port in network.inputs if normalization and port.layer == normalization.layer]
 
     def chip_inputs(index: int) -> list[np.ndarray]:
         sample = samples.load(index)
-        values = chain.before(sample.feeds)
-        return [_chip_input(sample, port, values[port.tensor], normalization) for port in network.inputs]
+        values = body_inputs(sample, samples, chain, raw)
+        return [port.chip_input(values[port.tensor], port.tensor in raw) for port in network.inputs]
 
     for arrays in progress(ordered_map(chip_inputs, range(len(samples))), len(samples), "preprocessing"):
         for port, array in zip(network.inputs, arrays, strict=True):
-            Stack(job, "input", port.index).append(array[None], len(samples))
-
-
-def _chip_input(sample: Sample, port: Port, tensor: np.ndarray, normalization: Normalization | None) -> np.ndarray:
-    if not np.isfinite(tensor).all():
-        raise UserError(
-            f"{sample.name} gives NaN or infinity in {port.tensor!r}. Remove it, or mend the preprocessing."
-        )
-    if normalization is None or normalization.layer != port.layer:
-        return port.to_chip(tensor).astype(np.uint8 if tensor.dtype == np.uint8 else np.float32)
-    pixels = sample.pixels
-    if pixels is None:
-        # An .npy among the images holds the model's input, so the normalization is undone.
-        pixels = port.to_chip(tensor) * np.array(normalization.std) + np.array(normalization.mean)
-    return pixels if pixels.dtype == np.uint8 else np.clip(np.rint(pixels), 0, 255).astype(np.uint8)
+            Stack(job, port.index).append(array[None], len(samples))

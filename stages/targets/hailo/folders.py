@@ -6,7 +6,6 @@ from pathlib import Path
 from stages.lib.core.job import Job
 
 HAR = "model.har"
-NETWORK = "network.json"
 RECIPE = "recipe.json"
 SCRIPT = "model.alls"
 NMS_CONFIG = "nms.json"

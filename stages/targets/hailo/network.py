@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from stages.lib.core.files import read_json, write_json
-from stages.targets.hailo.folders import NETWORK
+
+NETWORK = "network.json"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Port:
 
     def to_chip(self, tensor: np.ndarray) -> np.ndarray:
         return tensor.transpose(self.axes).reshape(self.chip_shape)
+
+    def chip_input(self, array: np.ndarray, is_pixels: bool) -> np.ndarray:
+        """One sample as the SDK and HailoRT take it. Pixels are laid out that way already."""
+        return array if is_pixels else self.to_chip(array).astype(np.uint8 if array.dtype == np.uint8 else np.float32)
 
     def from_chip(self, sample: np.ndarray) -> np.ndarray:
         return from_chip(sample, self.shape, self.axes).astype(self.dtype, order="C")

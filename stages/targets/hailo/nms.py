@@ -82,17 +82,6 @@ def plan_nms(
     return Nms(meta_arch, config, [port.bare_layer for port in scored if port.op != "Sigmoid"])
 
 
-def detections(sample: np.ndarray, size: list[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Boxes (xyxy, in the input's pixels), scores and classes, from the emulator's [classes, 5, boxes].
-
-    The five are top, left, bottom and right, as fractions of the input, and the score, which is 0 in an empty slot.
-    """
-    classes, slots = np.nonzero(sample[:, 4] > 0)
-    top, left, bottom, right, scores = sample[classes, :, slots].T
-    height, width = size
-    return np.stack([left * width, top * height, right * width, bottom * height], axis=1), scores, classes
-
-
 def _scales(meta_arch: str, network: Network, size: list[int]) -> dict[int, list[Port]]:
     """The outputs by stride, finest first."""
     scales = defaultdict(list)

@@ -17,7 +17,7 @@ def main(job: Job) -> None:
     settings = HailoSettings.of(job)
     out = job.out_folder(optimize_folder(job))
     network = Network.load(parse_folder(job))
-    samples = dataset(network.inputs, [Stack(job, "input", port.index).mapped() for port in network.inputs])
+    samples = dataset(network.inputs, [Stack(job, port.index).mapped() for port in network.inputs])
     with session(job) as sdk:
         runner = sdk.open(parse_folder(job) / HAR, settings.arch)
         # The script names nms.json with no folder, so both lie in the working directory.

@@ -4,6 +4,7 @@ from stages.lib.core.errors import suggest
 from stages.lib.core.first_entry import FirstEntry, ModelFacts
 from stages.lib.core.metrics import DIFFERENCES, TIMINGS, Metric
 from stages.lib.core.requests import TASK_FUNCTION, NamedFile
+from stages.lib.core.scoring_steps import scoring_steps
 from stages.lib.core.settings import Key, KeyProblem
 from stages.lib.core.stage import (
     ARTIFACT,
@@ -49,7 +50,7 @@ class QuantizeTarget(Target[QuantizeSettings]):
             Work(
                 QUANTIZE, [Step("stages.targets.quantize.build")], self.settings.to_json(), preprocess=True, task=task
             ),
-            self.scoring(EVALUATE, [Step("stages.targets.quantize.evaluate")]),
+            self.scoring(EVALUATE, scoring_steps()),
             Work(BENCHMARK, [Step("stages.targets.quantize.benchmark")]),
         ]
 

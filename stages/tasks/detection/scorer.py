@@ -11,6 +11,7 @@ from stages.lib.scoring.scorer import ENOUGH_LABELLED, Scorer, Setup
 from stages.tasks.detection.average_precision import IOU_THRESHOLDS, BoxStore, average_precision
 from stages.tasks.detection.boxes import Detections, iou
 from stages.tasks.detection.decoder import Decoder, on_source
+from stages.tasks.detection.formats import decoded
 
 # Counts of distinct scores.
 FEW, MANY = 2, 20
@@ -44,7 +45,8 @@ class DetectionScorer(Scorer[ImageDetections]):
     def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> ImageDetections:
         return self._detections(sample, self._decoder.detect(reference), self._decoder.detect(candidate))
 
-    def measure_decoded(self, sample: Sample, reference: Arrays, found: Detections) -> ImageDetections:
+    def measure_decoded(self, sample: Sample, reference: Arrays, results: Arrays) -> ImageDetections:
+        found = decoded(results["boxes"], results["scores"], results["labels"])
         return self._detections(
             sample, self._decoder.detect(reference), self._decoder.sound(found).best(self._decoder.most)
         )

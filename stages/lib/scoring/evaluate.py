@@ -1,0 +1,30 @@
+"""Feeds, runs and scores in one step, for a predictor that runs in the onnx toolchain."""
+
+import contextlib
+import threading
+
+from stages.lib.core.job import Job, run
+from stages.lib.core.predictor import Arrays
+from stages.lib.graph.chain import Chain
+from stages.lib.samples.samples import Sample
+from stages.lib.scoring.feed import body_inputs, holdout
+from stages.lib.scoring.predict import open_predictor
+from stages.lib.scoring.score import score_body
+
+
+def main(job: Job) -> None:
+    samples, chain = holdout(job), Chain.load(job.artifact_folder)
+    with open_predictor(job) as predictor:
+        pixel_inputs = predictor.provenance.get("pixel_inputs", ())
+        turn = contextlib.nullcontext() if predictor.thread_safe else threading.Lock()
+
+        def run_body(sample: Sample) -> Arrays:
+            inputs = body_inputs(sample, samples, chain, pixel_inputs)
+            with turn:
+                return predictor.predict(inputs)
+
+        score_body(job, samples, chain, run_body, predictor.files, predictor.metrics())
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,44 @@
+"""The first of three steps that score a predictor in another toolchain: preprocesses the holdout, and runs the head."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from stages.lib.core.console import progress
+from stages.lib.core.errors import UserError
+from stages.lib.core.files import read_json
+from stages.lib.core.job import Job, run
+from stages.lib.core.parallel import ordered_map
+from stages.lib.core.predictor import Arrays
+from stages.lib.graph.chain import Chain
+from stages.lib.samples.samples import Sample, Samples
+from stages.lib.scoring.store import SampleStore
+
+
+def main(job: Job) -> None:
+    samples, chain, store = holdout(job), Chain.load(job.artifact_folder), SampleStore(job.work)
+    pixel_inputs = read_json(job.artifact_folder / "provenance.json").get("pixel_inputs", ())
+
+    def write(index: int) -> None:
+        store.write("inputs", index, body_inputs(samples.load(index), samples, chain, pixel_inputs))
+
+    for _ in progress(ordered_map(write, range(len(samples))), len(samples), "preprocessing"):
+        pass
+
+
+def holdout(job: Job) -> Samples:
+    """A target whose predictor is slow has the setting `holdout_samples`."""
+    return Samples.of(job, "holdout", job.settings.get("holdout_samples"))
+
+
+def body_inputs(sample: Sample, samples: Samples, chain: Chain, pixel_inputs: Collection[str]) -> Arrays:
+    """What a predictor is given for one sample."""
+    values = chain.head.run(sample.feeds) if chain.head else sample.feeds
+    for name, array in values.items() if chain.head else ():
+        if not np.isfinite(array).all():
+            raise UserError(f"{sample.name} gives NaN or infinity in {name!r}. Remove it, or fix the preprocessing.")
+    return values | {name: samples.pixels_of(sample, name) for name in pixel_inputs}
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,36 @@
+"""The second step: runs the predictor on what `feed` wrote. It needs only numpy, on Python 3.10 or later.
+
+A target that scores with an emulator in place of its predictor has a step of its own, which calls `predict_holdout`.
+"""
+
+from stages.lib.core.console import progress
+from stages.lib.core.files import read_json, write_json
+from stages.lib.core.job import Job, run
+from stages.lib.core.plugins import target_module
+from stages.lib.core.predictor import Predictor
+from stages.lib.scoring.store import SampleStore
+
+SUMMARY = "predicted.json"
+
+
+def main(job: Job) -> None:
+    with open_predictor(job) as predictor:
+        predict_holdout(job, predictor)
+
+
+def open_predictor(job: Job) -> Predictor:
+    provenance = read_json(job.artifact_folder / "provenance.json")
+    return target_module(provenance["stage"], "predictor").PREDICTOR(job.artifact_folder, provenance)
+
+
+def predict_holdout(job: Job, predictor: Predictor) -> None:
+    store = SampleStore(job.work)
+    indices = store.indices("inputs")
+    results = predictor.predict_all(store.take("inputs", index) for index in indices)
+    for index, outputs in enumerate(progress(results, len(indices), f"running {job.name}")):
+        store.write("outputs", index, outputs)
+    write_json(job.work / SUMMARY, {"files": predictor.files, "metrics": predictor.metrics()})
+
+
+if __name__ == "__main__":
+    run(main)

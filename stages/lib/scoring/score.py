@@ -1,0 +1,50 @@
+"""The third step: takes what the predictor gave through the tail, and scores it."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from stages.lib.core.console import warn
+from stages.lib.core.files import read_json, sha256
+from stages.lib.core.job import Job, run
+from stages.lib.core.predictor import Arrays
+from stages.lib.graph import io
+from stages.lib.graph.chain import Chain
+from stages.lib.samples.samples import Sample, Samples
+from stages.lib.scoring.feed import holdout
+from stages.lib.scoring.predict import SUMMARY
+from stages.lib.scoring.scoring import score
+from stages.lib.scoring.store import SampleStore
+
+
+def main(job: Job) -> None:
+    store, summary = SampleStore(job.work), read_json(job.work / SUMMARY)
+    chain = Chain.load(job.artifact_folder)
+    score_body(job, holdout(job), chain, lambda sample: store.read("outputs", sample.index), **summary)
+
+
+def score_body(
+    job: Job,
+    samples: Samples,
+    chain: Chain,
+    run_body: Callable[[Sample], Arrays],
+    files: Iterable[str],
+    metrics: dict[str, Any],
+) -> None:
+    """`files` and `metrics` are the predictor's."""
+    folder = job.artifact_folder
+    for name, built in read_json(folder / "provenance.json")["files"].items():
+        if (path := folder / name).is_file() and sha256(path) != built:
+            warn(f"{path} has changed since it was built, and is scored as it is. `dvc checkout --force` restores it.")
+    size = sum(_size_bytes(folder / name) for name in files)
+    score(job, samples, lambda sample: chain.after(sample.feeds, run_body(sample)), size_bytes=size, extra=metrics)
+
+
+def _size_bytes(path: Path) -> int:
+    if path.is_dir():
+        return sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
+    return io.size_bytes(path) if path.suffix == ".onnx" else path.stat().st_size
+
+
+if __name__ == "__main__":
+    run(main)

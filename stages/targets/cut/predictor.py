@@ -1,0 +1,5 @@
+"""Runs the artifact in ONNX Runtime."""
+
+from stages.lib.graph.session import OnnxPredictor
+
+PREDICTOR = OnnxPredictor
