@@ -13,7 +13,7 @@ _SIGNATURES = (
     (4, b"ORTM", "it is in ONNX Runtime's own .ort format. Use the .onnx file that it was made from."),
     (8, b'{"', f"it looks like safetensors, which hold weights but no graph. {_EXPORT}"),
     (0, b"GGUF", f"it is a GGUF file. {_EXPORT}"),
-    (0, b"\x01HEF", "it is a compiled Hailo HEF. Use the .onnx file that it was made from."),
+    (0, b"\x01HEF", "it is a compiled HEF. Use the .onnx file that it was made from."),
     (0, b"\x1f\x8b", "it is a gzip archive. Unpack it first."),
     (0, b"\x89PNG", "it is a PNG image."),
     (0, b"\xff\xd8\xff", "it is a JPEG image."),
