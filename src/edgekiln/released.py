@@ -34,7 +34,7 @@ def module_in(code_root: Path, module: str) -> str:
 
 def needs(stage: str) -> dict[str, bool]:
     """What a job of protocol 1 would have under `needs`."""
-    return {"quiet": stage == "benchmark", "data": stage == "plan"}
+    return {"quiet": stage == "benchmark", "data": stage == "plan", "review": stage == "report"}
 
 
 def described_target(target: dict[str, Any]) -> dict[str, Any]:

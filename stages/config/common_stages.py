@@ -24,7 +24,7 @@ def model_work(params: Params, name: str) -> list[Work]:
     plan = PlanSettings(
         **{key: value for key, value in vars(model).items() if key not in ("preprocess", "inputs", "task")},
         exif=preprocess.exif,
-        functions={str(key[0]): path for key, path in model.functions().items()},
+        functions={".".join(map(str, key)): path for key, path in model.functions().items()},
         files={key: target.files() for key, target in targets.items()},
         sample_minimums={key: least for key, target in targets.items() if (least := target.sample_minimum())},
     )
@@ -55,6 +55,7 @@ def _target_entry(target: Target[Any]) -> TargetEntry:
         model=target.settings.model,
         title=target.title,
         details=target.details(),
+        advice=target.advice(),
         reproducible=target.reproducible,
         caveat=target.caveat,
         caveat_when=dict(target.caveat_when),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stages.config.code import Code
-from stages.config.common_stages import DATA, model_work, report_work
+from stages.config.common_stages import DATA, REPORT, model_work, report_work
 from stages.config.params import Params
 from stages.lib.core.errors import UserError
 from stages.lib.core.job import PROTOCOL
@@ -45,6 +45,7 @@ class _JobWriter:
                 "sdk": any("sdk" in step.options for step in work.steps),
                 "quiet": stage.quiet,
                 "data": DATA in stage.inputs,
+                "review": stage is REPORT,
             },
             "settings": work.settings,
         }
@@ -52,6 +53,8 @@ class _JobWriter:
             job["preprocess"] = self.params.models[model].preprocess.to_json()
         if work.task:
             job["task"] = work.task
+        if work.advice:
+            job["advice"] = work.advice
         if model:
             sections, tasks = [section] if section else [], [work.task["type"]] if work.task else []
         else:

@@ -8,17 +8,20 @@ from stages.lib.core.job import Job, run
 from stages.lib.graph.io import external_files
 from stages.lib.samples.ignored import Ignored
 from stages.lib.samples.listing import find_samples
-from stages.lib.samples.picking import Picked, pick, ranked
+from stages.lib.samples.picking import CALIBRATED_ON, Picked, pick, ranked
 from stages.lib.scoring.labels import attach_labels
+from stages.plan.function_files import function_files
 from stages.plan.settings import PlanSettings
+from stages.plan.tracked import Untracked
 
 
 def main(job: Job) -> None:
-    settings, out, ignored = PlanSettings.of(job), job.out_folder(job.plan_folder), Ignored(job.ignored)
+    settings, out, ignored = PlanSettings.of(job), job.out_folder(job.plan_folder), Untracked(job.ignored)
     write_json(out / "source.json", _describe_model(Path(settings.onnx), ignored))
+    functions = {key: _describe_function(Path(path), settings, ignored) for key, path in settings.functions.items()}
     for target, files in settings.files.items():
         entries = {
-            key: (_describe_model if file.is_onnx else _describe)(Path(file.path), ignored)
+            key: functions.get(key) or (_describe_model if file.is_onnx else _describe)(Path(file.path), ignored)
             for key, file in files.items()
         }
         write_json(out / "files" / f"{target}.json", entries)
@@ -33,13 +36,11 @@ def main(job: Job) -> None:
     if settings.labels:
         root = Path(settings.holdout or settings.images or "")
         labels = attach_labels(settings.labels, job.task, root, holdout.samples, ignored)
-    functions = {key: {path: _describe(Path(path), ignored)} for key, path in settings.functions.items()}
     # Calibration never decodes, so an edit to the user's decoder must leave its plan as it is.
-    feeding = functions.get("preprocess", {})
+    feeding = {entry["path"]: entry for key, entry in functions.items() if key.startswith("preprocess.")}
+    every = {entry["path"]: entry for entry in functions.values()}
     write_json(out / "calibration.json", vars(calibration) | {"functions": feeding, "labels": None})
-    write_json(
-        out / "holdout.json", vars(holdout) | {"functions": feeding | functions.get("task", {}), "labels": labels}
-    )
+    write_json(out / "holdout.json", vars(holdout) | {"functions": every, "labels": labels})
 
 
 def _describe(path: Path, ignored: Ignored) -> dict[str, Any]:
@@ -52,6 +53,13 @@ def _describe(path: Path, ignored: Ignored) -> dict[str, Any]:
 def _describe_model(path: Path, ignored: Ignored) -> dict[str, Any]:
     external = [_describe(file, ignored) for file in external_files(path)]
     return _describe(path, ignored) | {"external": external}
+
+
+def _describe_function(path: Path, settings: PlanSettings, ignored: Ignored) -> dict[str, Any]:
+    for listed in settings.function_files:
+        ignored.refuse(Path(listed))
+    needed = [_describe(file, ignored) for file in function_files(path, settings.function_files)]
+    return _describe(path, ignored) | {"external": needed}
 
 
 def _pick_both(settings: PlanSettings, ignored: Ignored) -> tuple[Picked, Picked]:
@@ -77,8 +85,11 @@ def _pick_both(settings: PlanSettings, ignored: Ignored) -> tuple[Picked, Picked
     evaluation = choose(held_out, settings.holdout_samples, "holdout")
     if images:
         seen = {sample["sha256"] for sample in calibration.samples}
-        if shared := sum(sample["sha256"] in seen for sample in evaluation.samples):
-            warn(f"{shared} holdout sample(s) are also calibrated on, which flatters the scores.")
+        shared = [sample for sample in evaluation.samples if sample["sha256"] in seen]
+        for sample in shared:
+            sample[CALIBRATED_ON] = True
+        if shared:
+            warn(f"{len(shared)} holdout sample(s) are also calibrated on, which flatters the scores.")
     return calibration, evaluation
 
 

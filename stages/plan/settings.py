@@ -17,7 +17,8 @@ class PlanSettings(Section):
     labels: str | None
     exif: bool
     functions: dict[str, str]
-    """The user's Python files, by the section that names each: `preprocess` or `task`."""
+    """The user's Python files, by the key that names each, such as `preprocess.function`."""
+    function_files: list[str]
     files: dict[str, dict[str, NamedFile]]
     """By target, then by key."""
     sample_minimums: dict[str, SampleMinimum]

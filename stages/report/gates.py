@@ -1,36 +1,26 @@
 """The gates' verdicts, and the faults that are called out with no gate. It reads metrics/ and nothing else.
 
-`python -m stages.report.gates REPORT_JOB` prints them as JSON: so `edgekiln check` goes by this project's own rules.
+`python -m stages.report.gates REPORT_JOB` prints them as JSON, so `edgekiln check` goes by this project's own rules.
+Standard input holds a JSON object with the fields of a `Base` for each target that is compared with a revision.
 """
 
 import json
+import math
 import sys
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.errors import UserError, suggest
+from stages.lib.core.errors import UserError
 from stages.lib.core.files import read_json
 from stages.lib.core.job import EXIT_USER_ERROR
-from stages.lib.core.metrics import Metric, in_order
-from stages.lib.core.notices import Notice, speed_notices
+from stages.lib.core.metrics import Metric, headline, in_order
+from stages.lib.core.notices import Notice, is_clear, score_notices, speed_notices
 from stages.report.settings import ReportSettings, TargetEntry
+from stages.report.verdicts import Base, Metrics, verdicts
 
 FORMAT = 1
-
-Metrics = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Verdict:
-    target: str
-    metric: str
-    bound: str
-    limit: float
-    passed: bool
-    value: float | None = None
-    baseline: float | None = None
-    note: str = ""
 
 
 def read_metrics(target: TargetEntry) -> Metrics:
@@ -46,61 +36,62 @@ def read_metrics(target: TargetEntry) -> Metrics:
     return metrics
 
 
-def baseline(metrics: Metrics, metric: Metric) -> float | None:
-    """The float model's own value."""
-    return metrics.get(f"float_{metric.name}", metric.of_float)
+def notices(settings: ReportSettings, target: str, metrics: Metrics, base: Base | None = None) -> list[Notice]:
+    if not metrics:
+        return [Notice(target, "unbuilt", "not built yet. Run `dvc repro`.")]
+    declared = settings.metrics_of(target).values()
+    found = score_notices(target, metrics, declared, settings.targets[target].advice) + speed_notices(target, metrics)
+    if main := headline(declared, metrics):
+        found += _fine_limits(settings, target, main, metrics.get("margin"))
+        found += _regressions(target, main, metrics, base) if base else []
+    return found
 
 
-def verdicts(settings: ReportSettings, target: str, metrics: Metrics) -> list[Verdict]:
-    declared = {name: metric for metric in settings.metrics_of(target).values() for name in metric.names}
-    return [
-        judge(target, replace(declared[name], name=name), bound, limit, metrics)
-        for name, gate in settings.gates.get(target, {}).items()
-        for bound, limit in gate.to_json().items()
-        if limit is not None
-    ]
+def _fine_limits(settings: ReportSettings, target: str, metric: Metric, margin: float | None) -> Iterator[Notice]:
+    gate = settings.gates.get(target, {}).get(metric.name)
+    for bound, limit in gate.to_json("max_drop", "max_regression").items() if gate and margin else ():
+        if limit is not None and limit < margin:
+            message = (
+                f"the gate `{bound}: {limit:g}` on {metric.name} is finer than the holdout can resolve, which is "
+                f"\N{PLUS-MINUS SIGN}{margin:g}, so chance may decide it. Score more images, or widen the gate."
+            )
+            yield Notice(target, "imprecise", message)
 
 
-def judge(target: str, declared: Metric, bound: str, limit: float, metrics: Metrics) -> Verdict:
-    metric = declared.name
-    value, reference = metrics.get(metric), baseline(metrics, declared)
-    if not isinstance(value, int | float) or (bound == "max_drop" and reference is None):
-        note = f"not measured.{suggest(metric, metrics.keys() - {metric})}" if metrics else "not built: run `dvc repro`"
-        return Verdict(target, metric, bound, limit, False, note=note)
-    if bound != "max_drop":
-        return Verdict(
-            target, metric, bound, limit, value >= limit if bound == "min" else value <= limit, value, reference
-        )
-    assert reference is not None
-    # Rounded, or 24.48 - 23.48 would be over 1.
-    drop = round(value - reference if declared.lower_is_better else reference - value, 9)
-    note = f"{drop:g} worse than float" if drop > 0 else "no worse than float"
-    return Verdict(target, metric, bound, limit, drop <= limit, value, reference, note)
+def _regressions(target: str, metric: Metric, metrics: Metrics, base: Base) -> Iterator[Notice]:
+    value, before = metrics[metric.name], base.metrics.get(metric.name)
+    if not isinstance(before, int | float):
+        return
+    margin = math.hypot(metrics.get("margin") or 0, base.metrics.get("margin") or 0)
+    if is_clear(metric.worse_by(value, before), before, margin):
+        caveat = base.caveat(metric, metrics)
+        message = f"{metric.name} is clearly worse than at {base.revision}: {value:g}, against {before:g}"
+        yield Notice(target, "regression", f"{message}, which was {caveat}." if caveat else f"{message}.")
 
 
-def notices(target: str, metrics: Metrics) -> list[Notice]:
-    found = [] if metrics else [Notice(target, "unbuilt", "not built yet. Run `dvc repro`.")]
-    if "collapsed" in metrics:
-        found.append(Notice(target, "collapsed", f"collapsed: {metrics['collapsed']}. Do not ship it."))
-    return found + speed_notices(target, metrics)
-
-
-def review(settings: ReportSettings) -> dict[str, Any]:
+def review(settings: ReportSettings, bases: Mapping[str, Base]) -> dict[str, Any]:
     """Of every target in the report's job."""
     metrics = {name: read_metrics(target) for name, target in settings.targets.items()}
     declared = [metric for model in settings.models.values() for metric in model.metrics.values()]
+    judged = (verdicts(settings, name, metrics[name], bases.get(name)) for name in settings.gates)
+    called_out = (notices(settings, name, found, bases.get(name)) for name, found in metrics.items())
     return {
         "format": FORMAT,
         "metrics": metrics,
         "summary": list(dict.fromkeys(metric.name for metric in in_order(declared) if metric.in_summary)),
-        "verdicts": [asdict(verdict) for name in settings.gates for verdict in verdicts(settings, name, metrics[name])],
-        "notices": [asdict(notice) for name, found in metrics.items() for notice in notices(name, found)],
+        "verdicts": [asdict(verdict) for group in judged for verdict in group],
+        "notices": [asdict(notice) for group in called_out for notice in group],
     }
+
+
+def main(job_file: str) -> None:
+    bases = {name: Base(**fields) for name, fields in json.load(sys.stdin).items()}
+    print(json.dumps(review(ReportSettings.from_json(read_json(Path(job_file))["settings"]), bases)))
 
 
 if __name__ == "__main__":
     try:
-        print(json.dumps(review(ReportSettings.from_json(read_json(Path(sys.argv[1]))["settings"]))))
+        main(sys.argv[1])
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(EXIT_USER_ERROR)

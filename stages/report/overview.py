@@ -4,18 +4,24 @@ import math
 import statistics
 from typing import Any
 
-from stages.lib.core.metrics import COSINE, SQNR, Metric
+from stages.lib.core.metrics import COSINE, SQNR, Metric, headline
 from stages.report.charts import Point, scatter
 from stages.report.figures import signed, written
-from stages.report.gates import Verdict, baseline
 from stages.report.markup import Content, Html, join, panel, table, tag
 from stages.report.results import Model, Target
+from stages.report.verdicts import Verdict, float_value
 
-BOUNDS = {"min": "at least {}", "max": "at most {}", "max_drop": "within {} of float"}
+BOUNDS = {
+    "min": "at least {}",
+    "max": "at most {}",
+    "max_drop": "within {} of float",
+    "max_regression": "within {} of the base revision",
+}
+PILLS = {True: ("span.pill.pass", "pass"), False: ("span.pill.fail", "fail"), None: ("span.pill", "not judged")}
 
 
 def float_metrics(model: Model) -> dict[str, Any]:
-    found = {name: baseline(model.fullest.metrics, metric) for name, metric in model.metrics.items()}
+    found = {name: float_value(model.fullest.metrics, metric) for name, metric in model.metrics.items()}
     timings = [target.metrics["float_latency_ms"] for target in model.targets if "float_latency_ms" in target.metrics]
     return found | {
         "size_bytes": model.source.get("size_bytes"),
@@ -29,16 +35,22 @@ def comparison(model: Model) -> Html:
         # With no task to give a score, the second measure of the raw outputs is worth its room.
         columns.insert(1, COSINE)
     reference = float_metrics(model)
-    figures = (_figure(metric, reference[metric.name]) for metric in columns)
+    figures = (_float_cell(model, metric, reference[metric.name]) for metric in columns)
     rows: list[list[Content]] = [[_name("float", "float", "the source model"), *figures, None]]
     for target in model.targets:
-        fewer = 0 < target.details.get("samples", 0) < model.fullest.details.get("samples", 0)
-        kind = target.kind + (f"; on {target.details['samples']} samples" if fewer else "")
+        other = target.metrics.get("holdout_id") not in (None, model.fullest.metrics.get("holdout_id"))
+        kind = target.kind + (f"; scored on a different set of {target.metrics['samples']} samples" if other else "")
         name = _name(tag("a", target.name, href=f"#target-{target.name}"), target.color, kind)
-        rows.append([name, *(_cell(target, metric, reference) for metric in columns), status(target)])
+        main = headline(model.metrics.values(), target.metrics)
+        rows.append([name, *(_cell(target, metric, reference, metric == main) for metric in columns), status(target)])
     notes = [metric.meaning for metric in columns if metric.meaning]
+    if any("margin" in target.metrics for target in model.targets):
+        notes.append("After \N{PLUS-MINUS SIGN} comes the margin of a 95% interval on the change from float.")
     if cpus := sorted({target.metrics["cpu"] for target in model.targets if "cpu" in target.metrics}):
-        notes.append(f"Latency is on one thread of {' and '.join(cpus)}; speed is against float, timed in turns.")
+        notes.append(
+            f"Latency is on one thread of {' and '.join(cpus)}, which built this, and is not a device's. "
+            "Each artifact was timed in turns with float, in its own runtime."
+        )
     notes += dict.fromkeys(target.caveat for target in model.targets if target.caveat)
     header = ["Artifact", *(metric.title for metric in columns), "Gates"]
     return join(table(header, rows, "scores"), tag("p.note", " ".join(notes)))
@@ -48,16 +60,27 @@ def _name(name: str, color: str, kind: str) -> Html:
     return join(tag(f"span.dot.{color}"), tag("b", name), tag("small", kind))
 
 
-def _cell(target: Target, declared: Metric, reference: dict[str, Any]) -> Html:
+def _float_cell(model: Model, metric: Metric, value: float | None) -> Html:
+    """Float is timed anew beside each artifact, so it may have several figures."""
+    timings = sorted(t.metrics["float_latency_ms"] for t in model.targets if "float_latency_ms" in t.metrics)
+    if metric.name != "latency_ms" or not timings or written(metric, timings[0]) == written(metric, timings[-1]):
+        return _figure(metric, value)
+    return tag("span", f"{written(metric, timings[0]).removesuffix(' ms')} to {written(metric, timings[-1])}")
+
+
+def _cell(target: Target, declared: Metric, reference: dict[str, Any], is_headline: bool) -> Html:
     metric = declared.name
     value, beside = target.metrics.get(metric), None
     if value is not None and metric == "size_bytes" and reference[metric]:
         beside = f"{value / reference[metric]:.0%} of float"
     elif value is not None and metric == "latency_ms":
-        beside = f"{target.metrics['speedup']:.2f}\N{MULTIPLICATION SIGN} speed"
+        timed_beside = written(declared, target.metrics["float_latency_ms"])
+        beside = f"{target.metrics['speedup']:.2f}\N{MULTIPLICATION SIGN} speed of float at {timed_beside}"
     elif value is not None and f"float_{metric}" in target.metrics:
         beside = signed(value - target.metrics[f"float_{metric}"])
-    failed = any(verdict.metric == metric and not verdict.passed for verdict in target.verdicts)
+    if is_headline and target.metrics.get("margin") is not None:
+        beside = f"{beside or ''} \N{PLUS-MINUS SIGN} {target.metrics['margin']:.2f}".replace("±0 ", "0 ").strip()
+    failed = any(verdict.metric == metric for verdict in target.failed)
     return join(_figure(declared, value, failed), tag("small", beside) if beside else None)
 
 
@@ -66,12 +89,12 @@ def _figure(metric: Metric, value: float | None, failed: bool = False) -> Html:
 
 
 def status(target: Target) -> Html:
-    pills = [tag("span.pill.fail", "collapsed")] if "collapsed" in target.metrics else []
-    if failed := sum(not verdict.passed for verdict in target.verdicts):
-        pills.append(tag("span.pill.fail", f"{failed} of {len(target.verdicts)} failed"))
-    elif target.verdicts:
+    pills = [tag("span.pill.fail", fault) for fault in target.faults]
+    if target.failed:
+        pills.append(tag("span.pill.fail", f"{len(target.failed)} of {len(target.judged)} failed"))
+    elif target.judged:
         pills.append(tag("span.pill.pass", "passed"))
-    return join(pills or tag("span.pill", "no gates"))
+    return join(pills or tag("span.pill", "not judged" if target.verdicts else "no gates"))
 
 
 def gates(model: Model) -> Content:
@@ -85,7 +108,7 @@ def _gate_row(model: Model, verdict: Verdict) -> list[Content]:
     title = metric.title if verdict.metric == metric.name else f"The float model's {metric.title}"
     gate = BOUNDS[verdict.bound].format(written(metric, verdict.limit))
     return [
-        tag("span.pill.pass", "pass") if verdict.passed else tag("span.pill.fail", "fail"),
+        tag(*PILLS[verdict.passed]),
         verdict.target,
         f"{title} {gate}",
         (written(metric, verdict.value), tag("span.note", f" · {verdict.note}") if verdict.note else None),
@@ -93,14 +116,12 @@ def _gate_row(model: Model, verdict: Verdict) -> list[Content]:
 
 
 def trade_offs(model: Model) -> list[Html]:
-    headline = next(
-        (metric for metric in model.metrics.values() if not metric.is_cost and model.has(metric.name)), None
-    )
-    if headline is None:
+    main = headline(model.metrics.values(), {name for name in model.metrics if model.has(name)})
+    if main is None:
         return []
-    accuracy, reference = headline.name, float_metrics(model)
-    name = headline.title + (f" ({headline.unit})" if headline.unit else "")
-    better = f"{'Down' if headline.lower_is_better else 'Up'} and to the left is better."
+    accuracy, reference = main.name, float_metrics(model)
+    name = main.title + (f" ({main.unit})" if main.unit else "")
+    better = f"{'Down' if main.lower_is_better else 'Up'} and to the left is better."
     everyone = [
         ("float", "float", reference),
         *((t.name, t.color, _levelled(t, accuracy, reference)) for t in model.targets),
@@ -115,7 +136,7 @@ def trade_offs(model: Model) -> list[Html]:
             if metrics.get(cost) and metrics.get(accuracy) is not None
         ]
         if any(point.color != "float" for point in points):
-            ceiling = math.inf if headline.unit == "dB" else 100
+            ceiling = math.inf if main.unit == "dB" else 100
             float_cost = reference[cost] / unit if reference[cost] else None
             chart = scatter(points, title, name, (float_cost, reference[accuracy]), ceiling)
             panels.append(panel(f"{name} against {model.metrics[cost].title.lower()}", better, chart))
@@ -123,10 +144,8 @@ def trade_offs(model: Model) -> list[Html]:
 
 
 def _levelled(target: Target, accuracy: str, reference: dict[str, Any]) -> dict[str, Any]:
-    """Each target is drawn at its distance from float, which it may have met on fewer samples or a busier machine."""
+    """Each target is drawn at its distance from float, which it may have met on other samples."""
     metrics = dict(target.metrics)
     if f"float_{accuracy}" in metrics and reference[accuracy] is not None:
         metrics[accuracy] = round(metrics[accuracy] - metrics[f"float_{accuracy}"] + reference[accuracy], 2)
-    if metrics.get("speedup"):
-        metrics["latency_ms"] = reference["latency_ms"] / metrics["speedup"]
     return metrics

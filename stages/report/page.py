@@ -1,5 +1,6 @@
 """The page as a whole."""
 
+from collections import Counter
 from pathlib import Path
 
 from stages.lib.core.errors import listing
@@ -7,7 +8,7 @@ from stages.report import gallery, overview
 from stages.report.artifact import artifact
 from stages.report.figures import counted
 from stages.report.markup import Content, Html, tag
-from stages.report.results import Model
+from stages.report.results import FAULTS, Model
 
 # Nothing may run or load, whatever a name holds.
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -30,10 +31,10 @@ def page(models: list[Model]) -> str:
 
 def _header(models: list[Model]) -> Html:
     targets = [target for model in models for target in model.targets]
-    verdicts = [verdict for target in targets for verdict in target.verdicts]
+    verdicts = [verdict for target in targets for verdict in target.judged]
     pills = []
-    if collapsed := sum("collapsed" in target.metrics for target in targets):
-        pills.append(tag("span.pill.fail", f"{counted(collapsed, 'artifact')} collapsed"))
+    for fault, count in Counter(fault for target in targets for fault in target.faults).items():
+        pills.append(tag("span.pill.fail", f"{counted(count, 'artifact')} {fault}"))
     if failed := sum(not verdict.passed for verdict in verdicts):
         pills.append(tag("span.pill.fail", f"{failed} of {counted(len(verdicts), 'gate')} failed"))
     elif verdicts:
@@ -82,8 +83,8 @@ def _alerts(model: Model) -> Content:
     for notice in (notice for target in model.targets for notice in target.notices):
         concerned.setdefault((notice.kind, notice.message), []).append(notice.target)
     alerts = [
-        tag("li.fail" if kind == "collapsed" else "li", tag("b", ", ".join(names)), ": ", _with_code(message))
-        for (kind, message), names in sorted(concerned.items(), key=lambda item: item[0][0] != "collapsed")
+        tag("li.fail" if kind in FAULTS else "li", tag("b", ", ".join(names)), ": ", _with_code(message))
+        for (kind, message), names in sorted(concerned.items(), key=lambda item: item[0][0] not in FAULTS)
     ]
     warnings = dict.fromkeys(text for target in model.targets for text in target.details.get("warnings", []))
     alerts += [tag("li", _with_code(text)) for text in warnings]

@@ -1,5 +1,6 @@
 """What the stages before have written of each target."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 from stages.lib.core.files import read_json
 from stages.lib.core.metrics import Metric, in_order
 from stages.lib.core.notices import Notice
-from stages.report.gates import Verdict, notices, read_metrics, verdicts
+from stages.report.gates import notices, read_metrics
 from stages.report.settings import ReportSettings, TargetEntry
+from stages.report.verdicts import Verdict, verdicts
 
 COLORS = 8
+FAULTS = {"collapsed": "collapsed", "stale": "out of date", "unscored": "not scored", "loss": "lost accuracy"}
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,21 @@ class Target:
     provenance: dict[str, Any]
 
     @property
+    def failed(self) -> list[Verdict]:
+        return [verdict for verdict in self.verdicts if verdict.passed is False]
+
+    @property
+    def judged(self) -> list[Verdict]:
+        return [verdict for verdict in self.verdicts if verdict.passed is not None]
+
+    @property
+    def faults(self) -> list[str]:
+        """A word or two for each notice that its gates' verdicts must not hide."""
+        return [FAULTS[notice.kind] for notice in self.notices if notice.kind in FAULTS]
+
+    @property
     def unfit(self) -> bool:
-        return "collapsed" in self.metrics or not all(verdict.passed for verdict in self.verdicts)
+        return bool(self.faults or self.failed)
 
     @property
     def kind(self) -> str:
@@ -59,7 +75,7 @@ class Model:
         return any(metric in target.metrics for target in self.targets)
 
 
-def load_models(settings: ReportSettings) -> list[Model]:
+def load_models(settings: ReportSettings, stale: Mapping[str, str]) -> list[Model]:
     """Those that have a target."""
     models = {
         name: Model(name, entry.task["type"], {each.name: each for each in in_order(entry.metrics.values())}, [])
@@ -69,8 +85,10 @@ def load_models(settings: ReportSettings) -> list[Model]:
         siblings, metrics = models[entry.model].targets, read_metrics(entry)
         details, layers, provenance = (_result(name, part) for part in ("details", "layers", "provenance"))
         gates = verdicts(settings, name, metrics)
+        called_out = notices(settings, name, metrics)
+        called_out += [Notice(name, "stale", stale[name])] if metrics and name in stale else []
         color = f"c{len(siblings) % COLORS}"
-        siblings.append(Target(name, entry, color, metrics, gates, notices(name, metrics), details, layers, provenance))
+        siblings.append(Target(name, entry, color, metrics, gates, called_out, details, layers, provenance))
     return [model for model in models.values() if model.targets]
 
 

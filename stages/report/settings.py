@@ -13,10 +13,12 @@ class Gate(Section):
     """The highest value that passes."""
     max_drop: float | None = None
     """How much worse than the float model's value the metric may be, in its own units."""
+    max_regression: float | None = None
+    """How much worse the metric may be than at the revision given to `edgekiln check --against`."""
 
     def validate(self) -> None:
-        if not self.changed("min", "max", "max_drop"):
-            raise ValueError("a gate needs `min`, `max` or `max_drop`.")
+        if not self.changed("min", "max", "max_drop", "max_regression"):
+            raise ValueError("a gate needs `min`, `max`, `max_drop` or `max_regression`.")
         if self.min is not None and self.max is not None and self.min > self.max:
             raise KeyProblem("min", "this is above `max`, so nothing could pass.")
 
@@ -32,6 +34,7 @@ class TargetEntry(Section):
     model: str
     title: str
     details: list[str]
+    advice: str
     reproducible: bool
     caveat: str
     caveat_when: dict[str, Any]

@@ -1,4 +1,3 @@
-import hashlib
 import json
 
 import pytest
@@ -6,7 +5,7 @@ import pytest
 from edgekiln.cli import main
 from stages.lib.core.errors import UserError
 from stages.lib.core.metrics import AGREEMENT, LATENCY, SIZE
-from stages.report.gates import judge
+from stages.report.verdicts import judge
 from stages.tasks.classification.settings import TOP1
 from stages.tasks.detection.settings import MAP
 from tests.support.scripted import add_stages, write
@@ -113,11 +112,9 @@ def test_check_refuses_unknown_names_and_damaged_metrics(project, check):
 @pytest.mark.pipeline
 def test_a_collapse_is_called_out_with_no_gate(project, check):
     configure(project, {})
-    assert check("--strict")[0] == 0
     write(project, "metrics/int8.json", json.dumps(METRICS | {"collapsed": "no detections"}))
     status, output = check()
     assert (status, "warning: int8: collapsed: no detections" in output) == (0, True)
-    assert check("--strict")[0] == 1
 
 
 @pytest.mark.pipeline
@@ -130,33 +127,3 @@ def test_markdown_has_verdicts_notices_and_scores(project, check):
     assert "| int8 | speedup | 0.833 | 1 | min 1 | ❌ FAIL |" in output
     assert "| int8 | 23.48 (float 24.48) | 90 | 20 | 2500000 | 12 (float 10) | 0.833 |" in output
     assert r"ConvInteger 80%, \<b\>\|@" + "\N{WORD JOINER}x" in output
-
-
-@pytest.mark.pipeline
-def test_scores_from_other_settings_or_data_are_pointed_out(project, check):
-    def stale():
-        notices = json.loads(check("--json")[1])["notices"]
-        return {notice["target"]: notice["message"].partition(" changed")[0] for notice in notices}
-
-    def locked(address):
-        job = f"build/config/{address.replace('@', '/')}.json"
-        return [{"path": job, "md5": hashlib.md5((project.root / job).read_bytes()).hexdigest()}]
-
-    configure(project, {})
-    project.edgekiln("run", "configure")
-    stages = {address: {"deps": locked(address)} for address in ("quantize@int8", "plan@m", "plan@bare")}
-    stages["plan@bare"]["deps"].append({"path": "data", "md5": "first.dir"})
-    write(project, "dvc.lock", json.dumps({"stages": stages}))
-    write(project, "data.dvc", "outs: [{path: data, md5: first.dir}]")
-    params = project.params
-    params["cut"]["more"] = {"model": "m"}
-    write(project, "metrics/more.json", json.dumps(METRICS))
-    project.write_params(params)
-    assert stale() == {}
-
-    params["quantize"]["int8"]["method"] = "mse"
-    params["models"]["m"]["samples"] = 7
-    project.write_params(params)
-    write(project, "data.dvc", "outs: [{path: data, md5: second.dir}]")
-    of_model = dict.fromkeys(["body", "more"], "its model's settings have")
-    assert stale() == {"int8": "its settings have", "other": "data.dvc has", **of_model}

@@ -39,9 +39,7 @@ def new_model(args: argparse.Namespace, project: Path) -> NewModel:
     else:
         sources = Sources()
     if args.name is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", args.name):
-        raise UserError(
-            f"--name {args.name!r} cannot be a name. Use letters and digits, with - or _ between."
-        )
+        raise UserError(f"--name {args.name!r} cannot be a name. Use letters and digits, with - or _ between.")
     return NewModel(args.name or _name_of(args.model or Path("model")), sources, args.size, args.target)
 
 

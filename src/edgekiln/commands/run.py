@@ -6,7 +6,7 @@ import os
 from edgekiln.errors import UserError
 from edgekiln.project.root import find_project
 from edgekiln.run import configure
-from edgekiln.run.job import find_job, name_from_dvc
+from edgekiln.run.job import IN_BUILD, find_job, name_from_dvc
 from edgekiln.run.stage import run_job
 from edgekiln.run.watch import end_with_dvc
 
@@ -25,7 +25,12 @@ def run(args: argparse.Namespace) -> int:
         stage, at, typed = stage.partition("@")
         name = typed if at else name_from_dvc(stage, os.environ.get("DVC_STAGE", ""))
     if stage != configure.STAGE:
-        run_job(project, find_job(project, stage, name))
+        job = find_job(project, stage, name)
+        run_job(project, job)
+        if job.needs.review and IN_BUILD not in os.environ:
+            from edgekiln.review import gather, tables
+
+            tables.print_after_build(gather.review_after_build(project))
     elif name is None:
         configure.configure(project)
     else:

@@ -109,6 +109,12 @@ class Repository:
         recorded = self._folder_listing(path, md5) if md5.endswith(".dir") else {path: md5}
         return [file for file, digest in recorded.items() if file.is_file() and file_md5(str(file)) == digest]
 
+    def hash_of(self, path: Path) -> str:
+        """As dvc.lock would record it. DVC remembers each file's hash, so only changed files are read."""
+        cache = self.in_dvc.cache.local
+        built = hash_folder(cache, str(path), cache.fs, "md5", ignore=self.in_dvc.dvcignore, dry_run=True)
+        return str(built[2].hash_info.value)
+
     def _folder_listing(self, folder: Path, md5: str) -> dict[Path, str]:
         """From the cache. After `dvc gc` has removed it there, only a folder that is unchanged can be recognised."""
         cache = self.in_dvc.cache.local

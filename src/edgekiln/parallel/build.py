@@ -10,6 +10,7 @@ from edgekiln.parallel.scheduler import Scheduler
 from edgekiln.parallel.selection import select
 from edgekiln.parallel.view import View
 from edgekiln.project.config import Config
+from edgekiln.review import gather, tables
 
 
 def core_count() -> int:
@@ -36,9 +37,12 @@ def build(
             with view.shown():
                 scheduler.run()
         finally:
-            ledger.write_locks(stage for stage in order if outcomes.get(stage) in (Outcome.BUILT, Outcome.RESTORED))
+            scheduler.write_locks()
         view.summary()
         succeeded = [stage for stage in order if outcomes[stage] not in (Outcome.FAILED, Outcome.SKIPPED)]
         if push:
             ledger.push(succeeded)
+        written = {path for stage in succeeded if stage in job_of for path in job_of[stage].outputs}
+        if scored := [name for name in config.targets if f"metrics/{name}.json" in written]:
+            tables.print_after_build(gather.only(gather.review_after_build(project), scored))
         return len(succeeded) == len(order)

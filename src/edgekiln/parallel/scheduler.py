@@ -7,7 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from edgekiln.dvc_adapter import Ledger, Outcome, Stage, StageError
 from edgekiln.parallel.view import View
-from edgekiln.run.job import Job
+from edgekiln.run.job import IN_BUILD, Job
 
 
 class Scheduler:
@@ -16,6 +16,8 @@ class Scheduler:
     def __init__(self, order: list[Stage], job_of: dict[Stage, Job], ledger: Ledger, view: View, jobs: int) -> None:
         self.outcomes: dict[Stage, Outcome] = {}
         self._ledger, self._view, self._jobs = ledger, view, jobs
+        self._unlocked = order
+        self._reviewing = {stage for stage, job in job_of.items() if job.needs.review}
         self._timed = {stage for stage, job in job_of.items() if job.needs.quiet}
         # The stage that most others wait for goes first, so that no core is idle at the end.
         self._waiting = sorted(order, key=lambda stage: -len(stage.dependents))
@@ -32,6 +34,12 @@ class Scheduler:
             finally:
                 for _, process in self._running.values():
                     process.terminate()
+
+    def write_locks(self) -> None:
+        """Of the stages that have been built or restored since the last call."""
+        done = [stage for stage in self._unlocked if self.outcomes.get(stage) in (Outcome.BUILT, Outcome.RESTORED)]
+        self._unlocked = [stage for stage in self._unlocked if stage not in self.outcomes]
+        self._ledger.write_locks(done)
 
     def _next(self) -> Stage | None:
         """A timed stage waits until nothing else can run, and then has the machine to itself."""
@@ -51,11 +59,13 @@ class Scheduler:
             return self._fail(stage, error)
         if outcome is not None:
             return self._end(stage, outcome)
+        if stage in self._reviewing:
+            self.write_locks()
         self._view.started(stage.label)
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "edgekiln", *(stage.arguments or [])],
             cwd=stage.folder,
-            env={**os.environ, "DVC_STAGE": stage.label},
+            env={**os.environ, "DVC_STAGE": stage.label, IN_BUILD: "1"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

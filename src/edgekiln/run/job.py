@@ -12,6 +12,8 @@ from edgekiln.toolchain.spec import Toolchain
 
 PROTOCOL = 2
 CONFIG = "build/config"
+# Set for a stage that `edgekiln build` runs, which prints the results itself when all stages have ended.
+IN_BUILD = "EDGEKILN_IN_BUILD"
 OUTPUT_FOLDERS = ("build", "artifacts", "metrics", "plots", "report")
 
 
@@ -31,6 +33,8 @@ class Needs:
     """It measures time, so nothing else may run on the machine."""
     data: bool = False
     """It looks through data/, so it must be told what DVC ignores there."""
+    review: bool = False
+    """It shows every target's scores, so it must be told which are out of date by dvc.lock."""
 
 
 @dataclass(frozen=True)

@@ -28,14 +28,18 @@ class Job:
     scratch: Path
     name: str = ""
     model: str = ""
+    section: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
     """As the job file holds them. A step reads them through its settings class: `Settings.of(job)`."""
     preprocess: Preprocess = field(default_factory=lambda: Preprocess.from_json({}))
     task: Task = field(default_factory=lambda: Task.from_json({}))
+    advice: str = ""
     code: dict[str, Any] = field(default_factory=dict)
     steps: list[dict[str, Any]] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
     """For `plan`: what .dvcignore hides under data/."""
+    stale: dict[str, str] = field(default_factory=dict)
+    """For `report`: why a target's scores are out of date, by its name."""
 
     @classmethod
     def load(cls, job_file: Path, scratch: Path) -> "Job":

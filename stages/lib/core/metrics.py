@@ -1,6 +1,6 @@
 """How a metric is declared, and the metrics that do not belong to one task or one target."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from stages.lib.core.settings import Section
 
@@ -17,6 +17,8 @@ class Metric(Section):
     """Whether the float model gets the same measurement, as `float_NAME`. That holds for all that need labels."""
     of_float: float | None = None
     """For a comparison with the float model: what that model would score against itself."""
+    poor_below: float | None = None
+    """For a comparison with the float model: a value that no sound artifact has been seen to fall under."""
     meaning: str = ""
     """A sentence for the report."""
     is_cost: bool = False
@@ -30,11 +32,16 @@ class Metric(Section):
         """Its keys in a file under metrics/."""
         return [self.name, f"float_{self.name}"] if self.needs_labels or self.measured_on_float else [self.name]
 
+    def worse_by(self, value: float, reference: float) -> float:
+        # Rounded, or 24.48 - 23.48 would be over 1.
+        return round(value - reference if self.lower_is_better else reference - value, 9)
+
 
 AGREEMENT = Metric(
     name="agreement",
     title="Agreement",
     of_float=100.0,
+    poor_below=70.0,
     meaning="Agreement takes the float model's answers as the truth.",
     in_summary=True,
 )
@@ -43,6 +50,7 @@ SQNR = Metric(
     title="SQNR",
     unit="dB",
     digits=1,
+    poor_below=10.0,
     meaning="SQNR is signal over error in the worst output; 6 dB is one bit.",
     in_summary=True,
 )
@@ -64,6 +72,11 @@ SPEEDUP = Metric(name="speedup", title="Speed", is_cost=True, of_float=1.0, in_r
 
 DIFFERENCES = (SQNR, COSINE, MAX_ABS_DIFF)
 TIMINGS = (LATENCY, SPEEDUP)
+
+
+def headline(declared: Iterable[Metric], measured: Container[str]) -> Metric | None:
+    """The most telling measure of accuracy that there is a figure for. `margin` belongs to this one."""
+    return next((metric for metric in in_order(declared) if not metric.is_cost and metric.name in measured), None)
 
 
 def in_order(metrics: Iterable[Metric]) -> list[Metric]:

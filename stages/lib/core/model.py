@@ -40,6 +40,8 @@ class Model(Section):
     """From an image to the input. Layout, type and batch size are read off the graph."""
     inputs: dict[str, Annotated[Any, After(_numbers)]] = field(default_factory=dict)
     """Constant values for the inputs that are not the image."""
+    function_files: list[DataPath] = field(default_factory=list)
+    """Files and folders that your functions read by a computed name. Imports and names that are spelt out are found."""
     task: Task
     """What the outputs mean, which decides the metrics."""
 
@@ -57,4 +59,5 @@ class Model(Section):
     def files(self) -> dict[Key, str]:
         labels = None if self.labels == "folders" else self.labels
         named = {"onnx": self.onnx, "images": self.images, "holdout": self.holdout, "labels": labels}
-        return {(key,): path for key, path in named.items() if path} | self.functions()
+        found: dict[Key, str] = {(key,): path for key, path in named.items() if path}
+        return found | self.functions() | {("function_files", i): path for i, path in enumerate(self.function_files)}

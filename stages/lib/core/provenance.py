@@ -32,6 +32,13 @@ def write_provenance(job: Job, folder: Path, *, calibrated: bool, **more: Any) -
     write_json(folder / "provenance.json", record)
 
 
+def source_id(job: Job) -> str:
+    """A short hash of the float model's content."""
+    source = read_json(job.graph_folder / "source.json")
+    hashes = [file["sha256"] for file in (source, *source["external"])]
+    return (hashlib.sha256("".join(hashes).encode()).hexdigest() if source["external"] else source["sha256"])[:12]
+
+
 def _samples(job: Job) -> dict[str, Any]:
     plan = read_json(job.plan_folder / "calibration.json")
     lines = "".join(f"{sample['sha256']}  {sample['path']}\n" for sample in plan["samples"])

@@ -53,6 +53,10 @@ class Target(ABC, Generic[S]):
         """A few words that tell it from its siblings in the report, such as its precision."""
         return ["cut"] if self.settings.cut else []
 
+    def advice(self) -> str:
+        """The next thing to try if the artifact has lost accuracy."""
+        return "Leave its last layers in float with a `cut`, and check that `images` are like the holdout."
+
     def files(self) -> dict[str, NamedFile]:
         """The files under data/ that it reads, by key. A step gets one from `job.file(key)`."""
         return {}
@@ -73,7 +77,7 @@ class Target(ABC, Generic[S]):
 
     def scoring(self, stage: Stage, steps: Sequence[Step], settings: Mapping[str, Any] | None = None) -> Work:
         """The job of a `scoring_stage`."""
-        return Work(stage, steps, settings or {}, preprocess=True, task=self.model.task.to_json())
+        return Work(stage, steps, settings or {}, preprocess=True, task=self.model.task.to_json(), advice=self.advice())
 
 
 def target_class(section: str) -> type[Target[Any]]:

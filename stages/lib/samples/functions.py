@@ -4,40 +4,61 @@ import sys
 import threading
 import traceback
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from stages.lib.core.errors import UserError, suggest
-from stages.lib.core.files import checked_bytes
+from stages.lib.core.files import checked_bytes, checked_path
+from stages.lib.samples.read_guard import UntrackedRead, reading_only
 
 
 def load_function(spec: str, planned: Mapping[str, Any]) -> Callable[..., Any]:
     """Whatever it raises becomes a message with the line of the user's file. Calls take turns across threads."""
     file, _, name = spec.rpartition(":")
     source = checked_bytes(planned[file])
+    tracked = {
+        file,
+        planned[file]["path"],
+        *(checked_path(each).as_posix() for each in planned[file].get("external", [])),
+    }
+    if (folder := str(Path(file).parent.absolute())) not in sys.path:
+        sys.path.append(folder)
     module = sys.modules[f"user:{file}"] = types.ModuleType(f"user:{file}")
     module.__file__ = file
-    try:
+    with _as_users_code(file, tracked):
         exec(compile(source, file, "exec"), vars(module))
-    except Exception as error:
-        raise _failure(file, error) from None
     function = getattr(module, name, None)
     if not callable(function):
         raise UserError(f"{file} has no function {name!r}.{suggest(name, vars(module))}")
     lock = threading.Lock()
 
     def call(*arguments: Any, **keywords: Any) -> Any:
-        try:
-            with lock:
-                return function(*arguments, **keywords)
-        except Exception as error:
-            raise _failure(file, error) from None
+        with lock, _as_users_code(file, tracked):
+            return function(*arguments, **keywords)
 
     return call
 
 
-def _failure(file: str, error: Exception) -> UserError:
+@contextmanager
+def _as_users_code(file: str, tracked: Collection[str]) -> Iterator[None]:
+    try:
+        with reading_only(tracked):
+            yield
+    except UntrackedRead as read:
+        remedy = "List" if str(read).startswith("data/") else "Move it under data/, and list"
+        raise UserError(
+            f"{_line_of(file, read)}: this reads {read}, and a change to that file would rerun nothing. "
+            f"{remedy} it in the model's `function_files`."
+        ) from None
+    except Exception as error:
+        hint = ""
+        if isinstance(error, ImportError):
+            hint = " It may import files under data/, and the packages of the toolchain in docker/onnx."
+        raise UserError(f"{_line_of(file, error)}: {type(error).__name__}: {error}.{hint}") from None
+
+
+def _line_of(file: str, error: BaseException) -> str:
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-    where = f"{file}:{lines[-1]}" if lines else file
-    hint = " It may import only what the toolchain holds: see docker/onnx." if isinstance(error, ImportError) else ""
-    return UserError(f"{where}: {type(error).__name__}: {error}.{hint}")
+    return f"{file}:{lines[-1]}" if lines else file

@@ -14,6 +14,8 @@ from stages.lib.samples.decode import MAX_FILE_BYTES, BadSample, decode_image
 from stages.lib.samples.listing import UNREADABLE
 
 SYNTHETIC_SAMPLES = 8
+# Marks a holdout sample whose content is also among the calibration samples.
+CALIBRATED_ON = "calibrated_on"
 
 
 @dataclass

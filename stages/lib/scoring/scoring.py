@@ -10,11 +10,15 @@ from stages.lib.core.console import progress, say, warn
 from stages.lib.core.errors import UserError
 from stages.lib.core.files import write_json
 from stages.lib.core.job import Job
+from stages.lib.core.metrics import DIFFERENCES
+from stages.lib.core.notices import score_notices
 from stages.lib.core.parallel import ordered_map
+from stages.lib.core.plugins import task_module
 from stages.lib.graph.io import load
 from stages.lib.graph.runtime import Session
 from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.comparison import Comparison, Measurement
+from stages.lib.scoring.identity import identity
 from stages.lib.scoring.pictures import input_picture
 
 WORST_SHOWN = 4
@@ -54,9 +58,13 @@ def score(
     doubts = _doubts(job, samples, comparison)
     metrics = {"size_bytes": size_bytes, **comparison.metrics(), **(extra or {})}
     say(f"{job.name}: " + ", ".join(f"{key} {value}" for key, value in metrics.items()))
+    metrics |= identity(job, samples)
+    if samples.plan.get("labels"):
+        metrics["labelled"] = sum(task_module(job.task.type, "labels").KEY in entry for entry in samples.entries)
     if collapse := comparison.collapse():
         metrics["collapsed"] = collapse
-        warn(f"{job.name} has collapsed: {collapse}. Do not ship it: keep more in float, or cut off its decoder.")
+    for notice in score_notices(job.name, metrics, (*job.task.metrics, *DIFFERENCES), job.advice):
+        warn(f"{job.name}: {notice.message}")
     examples = [
         {
             "name": measured.sample.name,

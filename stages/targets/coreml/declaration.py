@@ -50,6 +50,11 @@ class CoremlTarget(Target[CoremlSettings]):
         compression = [] if self.settings.compress == "none" else [self.settings.compress]
         return [self.settings.precision, *compression, *super().details()]
 
+    def advice(self) -> str:
+        if self.settings.compress != "none":
+            return "Try a milder `compress`."
+        return "List op types in `keep_fp32`, or set `precision: fp32`."
+
     def files(self) -> dict[str, NamedFile]:
         return {"classes": NamedFile(path=self.settings.classes)} if isinstance(self.settings.classes, str) else {}
 

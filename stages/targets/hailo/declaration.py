@@ -62,6 +62,9 @@ class HailoTarget(Target[HailoSettings]):
     def details(self) -> list[str]:
         return [self.settings.arch, *super().details()]
 
+    def advice(self) -> str:
+        return "Raise `optimization_level`, lower `compression_level`, or end the `cut` earlier."
+
     def files(self) -> dict[str, NamedFile]:
         return {"script": NamedFile(path=self.settings.script)} if self.settings.script else {}
 

@@ -63,6 +63,16 @@ class QuantizeTarget(Target[QuantizeSettings]):
         by_mode = {"static": ["INT8", self.settings.method], "dynamic": ["INT8 dynamic"], "fp16": ["fp16"]}
         return [*by_mode[self.settings.mode], *super().details()]
 
+    def advice(self) -> str:
+        settings = self.settings
+        if settings.from_:
+            return "Remove `from` to see what edgekiln's own recipe keeps."
+        if not settings.is_static:
+            return "List the nodes that lose most in `keep_float`, or try the default `mode: static`."
+        if "auto" not in ([settings.keep_float] if isinstance(settings.keep_float, str) else settings.keep_float):
+            return "Try `keep_float: auto`, which finds the layers that must stay in float."
+        return "Ask for a higher figure with `reach`, check that `images` are like the holdout, or use `mode: fp16`."
+
     def files(self) -> dict[str, NamedFile]:
         if self.settings.from_:
             return {"from": NamedFile(path=self.settings.from_, is_onnx=True)}

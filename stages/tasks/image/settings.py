@@ -12,6 +12,7 @@ PSNR = Metric(
     title="PSNR",
     unit="dB",
     digits=1,
+    poor_below=30.0,
     meaning="PSNR and SSIM compare with the float model's picture.",
     in_summary=True,
 )

@@ -1,0 +1,132 @@
+"""Which scores are out of date. `dvc status` would call everything stale in a clone that has not pulled.
+
+A score is current if dvc.lock holds an unbroken chain of hashes from today's inputs to today's metrics file. A link
+that cannot be checked counts as broken.
+"""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from edgekiln import released
+from edgekiln.review.lock import Hashes, content_of, folder_md5, md5, read_lock, read_yaml
+from edgekiln.run.job import CONFIG
+
+WorkspaceHash = Callable[[str], str | None]
+"""DVC's hash of a path as it is now, or None if it is not there."""
+
+# A model's plan lists these settings by target, and a change to one target's concerns no other.
+BY_TARGET = ("files", "sample_minimums", *released.PLAN_KEYS_OF_TARGETS)
+NO_NAMED_FILES = md5(b"{}\n")
+REBUILD = "Run `dvc repro`."
+
+
+def stale_targets(project: Path, jobs: Path, workspace_hash: WorkspaceHash = lambda path: None) -> dict[str, str]:
+    """Why each such target is out of date. `jobs` holds build/config for params.yaml as it is now."""
+    chain = _Chain(project, jobs, workspace_hash)
+    reasons = {name: chain.fault_of(name) for name in chain.records["report"]["settings"]["targets"]}
+    return {name: f"its scores may be out of date: {reason}" for name, reason in reasons.items() if reason}
+
+
+class _Chain:
+    def __init__(self, project: Path, jobs: Path, workspace_hash: WorkspaceHash) -> None:
+        self._project, self._workspace_hash = project, workspace_hash
+        self._lock = read_lock(content_of(project / "dvc.lock"))
+        files = {
+            "@".join(path.relative_to(jobs / CONFIG).with_suffix("").parts): path
+            for path in (jobs / CONFIG).rglob("*.json")
+        }
+        self._job_files = {label: files[label].read_bytes() for label in sorted(files)}
+        self.records: dict[str, Any] = {label: json.loads(content) for label, content in self._job_files.items()}
+        self._producers = {path: label for label, record in self.records.items() for path in record["outputs"]}
+        self._listings: dict[str, Hashes | None] = {}
+
+    def fault_of(self, target: str) -> str | None:
+        """The first broken link, in the order of the stages."""
+        visited: set[str] = set()
+
+        def visit(label: str) -> str | None:
+            if label in visited:
+                return None
+            visited.add(label)
+            if label not in self._lock:
+                return f"dvc.lock has no record of {label}. {REBUILD}"
+            inputs = self._lock[label].inputs
+            upstream = (self._producers[output] for path in inputs if (output := self._output_holding(path)))
+            return next(filter(None, map(visit, upstream)), None) or self._fault_in(label, target)
+
+        scores = (f"metrics/{target}.json", f"metrics/{target}.speed.json", f"artifacts/{target}")
+        return next(filter(None, (visit(self._producers[path]) for path in scores if path in self._producers)), None)
+
+    def _fault_in(self, label: str, target: str) -> str | None:
+        entry, job = self._lock[label], f"{CONFIG}/{label.replace('@', '/')}.json"
+        if entry.inputs.get(job) != md5(self._job_files[label]) and not self._differs_for_others(label, job, target):
+            return f"the settings, code or toolchain of {label} have changed since it ran. {REBUILD}"
+        for path in dict.fromkeys([*entry.inputs, *self.records[label].get("inputs", [])]):
+            hashes = [] if path == job else self._hashes_of(path)
+            if hashes is None:
+                return f"it cannot be told whether {path} is what {label} read. Run `dvc pull`, or `dvc repro`."
+            if any(digest != entry.inputs.get(path) for digest in hashes):
+                return f"{path} has changed since {label} ran. {REBUILD}"
+        for path in self.records[label]["outputs"]:
+            if self._is_not_as_written(path, entry.outputs.get(path)):
+                return f"{path} is not what {label} wrote. {REBUILD}"
+        return None
+
+    def _is_not_as_written(self, path: str, written: str | None) -> bool:
+        if path.startswith("metrics/"):
+            return (content := content_of(self._project / path)) is None or md5(content) != written
+        return path.startswith("artifacts/") and self._workspace_hash(path) not in (None, written)
+
+    def _differs_for_others(self, label: str, job: str, target: str) -> bool:
+        """Whether a plan's job has changed only in what other targets ask of it. That takes the old job file."""
+        old = content_of(self._project / job)
+        if old is None or md5(old) != self._lock[label].inputs.get(job):
+            return False
+        before, after = (_as_seen_by(json.loads(content), target) for content in (old, self._job_files[label]))
+        return before == after
+
+    def _output_holding(self, path: str) -> str | None:
+        return next(
+            (each.as_posix() for each in (Path(path), *Path(path).parents) if each.as_posix() in self._producers), None
+        )
+
+    def _hashes_of(self, path: str) -> list[str | None] | None:
+        """What each record of an input says that it is now, or None if there is none."""
+        output = self._output_holding(path)
+        if output is None:
+            tracked = read_yaml(content_of(self._project / f"{path}.dvc")).get("outs") or [{}]
+            found: list[str | None] = list(filter(None, [self._workspace_hash(path), tracked[0].get("md5")]))
+            return found or self._without_record(path)
+        if (producer := self._lock.get(self._producers[output])) is None:
+            return None
+        if output == path:
+            return [producer.outputs.get(path)]
+        if output not in self._listings:
+            self._listings[output] = self._listing(output, producer.outputs.get(output))
+        listing = self._listings[output]
+        return None if listing is None else [listing.get(path.removeprefix(f"{output}/"))]
+
+    def _without_record(self, path: str) -> list[str | None] | None:
+        """A source that is there was not hashed only because the caller left that to DVC."""
+        return [] if (self._project / path).exists() else None
+
+    def _listing(self, folder: str, digest: str | None) -> Hashes | None:
+        """The files of an output. The lock has only the folder's hash, so a listing is proved against that."""
+        root = self._project / folder
+        here = (path for path in root.rglob("*") if path.is_file() and not path.name.startswith("."))
+        in_workspace = {path.relative_to(root).as_posix(): md5(path.read_bytes()) for path in here}
+        named = self.records[self._producers[folder]]["settings"].get("files", {})
+        from_readers = {f"files/{name}.json": NO_NAMED_FILES for name in named} | {
+            path.removeprefix(f"{folder}/"): read
+            for label, entry in self._lock.items()
+            for path, read in entry.inputs.items()
+            if label in self.records and path.startswith(f"{folder}/")
+        }
+        return next((listing for listing in (in_workspace, from_readers) if folder_md5(listing) == digest), None)
+
+
+def _as_seen_by(record: dict[str, Any], target: str) -> dict[str, Any]:
+    own = {key: record["settings"][key].get(target) for key in BY_TARGET if key in record["settings"]}
+    return record | {"settings": record["settings"] | own}

@@ -1,0 +1,27 @@
+"""What a score was measured on, so that two scores can be told to be comparable or not."""
+
+import hashlib
+import json
+from typing import Any
+
+from stages.lib.core.files import read_json
+from stages.lib.core.job import Job
+from stages.lib.core.provenance import source_id
+from stages.lib.samples.picking import CALIBRATED_ON
+from stages.lib.samples.samples import Samples
+
+
+def identity(job: Job, samples: Samples) -> dict[str, Any]:
+    found = {"samples": len(samples), "holdout_id": holdout_id(samples.entries), "source_id": source_id(job)}
+    provenance = job.artifact_folder / "provenance.json"
+    calibrated = read_json(provenance).get("samples")
+    if calibrated and (shared := sum(CALIBRATED_ON in entry for entry in samples.entries)):
+        found[CALIBRATED_ON] = shared
+    return found
+
+
+def holdout_id(entries: list[dict[str, Any]]) -> str:
+    """Of the samples' content and labels, whatever their names and order."""
+    kept = ({key: value for key, value in entry.items() if key not in ("path", CALIBRATED_ON)} for entry in entries)
+    lines = sorted(json.dumps(entry, sort_keys=True) for entry in kept)
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:12]
