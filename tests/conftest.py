@@ -1,4 +1,6 @@
+import compileall
 import os
+import py_compile
 import subprocess
 import sys
 from functools import cache
@@ -17,6 +19,11 @@ os.environ["SHELL"] = "/bin/sh"
 os.environ.setdefault("DVC_NO_ANALYTICS", "1")
 for role in ("AUTHOR", "COMMITTER"):
     os.environ[f"GIT_{role}_NAME"], os.environ[f"GIT_{role}_EMAIL"] = "tests", "tests@example.invalid"
+
+# As an install would. With PYTHONDONTWRITEBYTECODE set, each of the many commands would compile the host again.
+compileall.compile_dir(
+    Path(__file__).parents[1] / "src", quiet=2, invalidation_mode=py_compile.PycInvalidationMode.CHECKED_HASH
+)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

@@ -24,14 +24,18 @@ def cache_folder(name: str) -> Path:
 
 
 @contextmanager
-def locked(path: Path, activity: str) -> Iterator[None]:
-    """Holds a lock across processes. The kernel drops it when its holder dies, so it is never stale."""
+def locked(path: Path, activity: str | None) -> Iterator[None]:
+    """Holds a lock across processes. The kernel drops it when its holder dies, so it is never stale.
+
+    A wait is announced, unless there is no `activity` because it is always brief.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            say(f"Waiting for another edgekiln that is {activity}.")
+            if activity:
+                say(f"Waiting for another edgekiln that is {activity}.")
             fcntl.flock(file, fcntl.LOCK_EX)
         yield
 

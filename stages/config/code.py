@@ -5,13 +5,14 @@ data file counts if it lies with a module that counts, or if such a module spell
 is caught when the step runs: see `stages.lib.core.job.check_code`.
 """
 
+import functools
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from stages.config.references import References, references
+from stages.config.references import References, cached_references, references
 from stages.lib.core.errors import UserError
 from stages.lib.core.plugins import ROOT
 from stages.lib.samples.ignored import is_litter
@@ -22,6 +23,8 @@ PLUGIN_LOADER = "stages/lib/core/plugins.py"
 
 class Code:
     def __init__(self, root: Path = ROOT) -> None:
+        cache = os.environ.get("EDGEKILN_CACHE")
+        self._read = functools.partial(cached_references, folder=Path(cache, "references")) if cache else references
         self._contents = {f"stages/{path.relative_to(root).as_posix()}": path.read_bytes() for path in _files(root)}
         self._modules = {
             path.removesuffix(".py").removesuffix("/__init__").replace("/", "."): path
@@ -70,7 +73,7 @@ class Code:
 
     def _references(self, path: str) -> References:
         try:
-            return references(self._contents[path], path)
+            return self._read(self._contents[path], path)
         except SyntaxError as error:
             raise UserError(f"{path}:{error.lineno}: this is not valid Python: {error.msg}.") from None
 

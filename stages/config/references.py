@@ -1,9 +1,14 @@
 """What one Python file of the pipeline refers to, read from its source."""
 
 import ast
+import contextlib
 import functools
+import hashlib
+import json
+import os
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 
 PLUGIN_LOADERS = {"target_module": "targets", "task_module": "tasks"}
 IMPORTERS = {"import_module", "__import__", "run_module", "run_path", "spec_from_file_location", "resolve_name"}
@@ -39,6 +44,26 @@ def references(source: bytes, path: str) -> References:
         elif isinstance(node, ast.Call):
             _add_call(found, node)
     return found
+
+
+@functools.cache
+def cached_references(source: bytes, path: str, folder: Path) -> References:
+    """Parsing the pipeline would take half of `configure`'s time, so results are kept by the hash of what they read."""
+    file = folder / hashlib.sha256(_own_hash() + os.fsencode(path) + b"\0" + source).hexdigest()
+    with contextlib.suppress(OSError, ValueError):
+        modules, prefixes, plugins, file_names = json.loads(file.read_bytes())
+        return References(set(modules), set(prefixes), set(map(tuple, plugins)), set(file_names))
+    found = references(source, path)
+    # A file that is read while it is half written is no valid JSON, and so counts as missing.
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps([sorted(values) for values in vars(found).values()]))
+    return found
+
+
+@functools.cache
+def _own_hash() -> bytes:
+    return hashlib.sha256(Path(__file__).read_bytes()).digest()
 
 
 def _add_call(found: References, call: ast.Call) -> None:

@@ -1,14 +1,12 @@
 """`configure`, the one stage that runs on the host's own Python."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
 from edgekiln.run.claims import claim_outputs, job_outputs
 from edgekiln.run.job import CONFIG, PROTOCOL
-from edgekiln.run.process import run_tethered
 from edgekiln.run.scratch import publish, stage_scratch
-from edgekiln.run.step import check_status, host_variables, step_command
+from edgekiln.run.step import run_on_host
 from edgekiln.toolchain.spec import folder_hash, toolchain_names
 
 STAGE = "configure"
@@ -32,5 +30,4 @@ def configure_job(project: Path) -> dict[str, Any]:
 
 def resolve_params(project: Path, scratch: Path, output: int | None = None) -> None:
     """Writes the job files under scratch/out."""
-    command = step_command(sys.executable, "stages.config", str(scratch))
-    check_status(STAGE, run_tethered(["/bin/sh"], command, project, host_variables(project), output), scratch)
+    run_on_host(STAGE, "stages.config", project, scratch, output)

@@ -16,7 +16,7 @@ def run_job(project: Path, job: Job) -> None:
             sdk.check(toolchain)
     with stage_scratch(project, job.label, _record_for_steps(project, job)) as scratch:
         for step in job.steps:
-            run_step(job.label, step.module, step.toolchain, scratch)
+            run_step(job.label, step.module, step.toolchain, scratch, job.record.get("code", {}).get("files"))
         if not job.steps:
             _write_placeholders(scratch, job.outputs)
         publish(project, job.label, scratch, job.outputs)
