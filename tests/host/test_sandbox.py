@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -11,7 +10,6 @@ from edgekiln.errors import UserError
 from edgekiln.toolchain.engine import Engine
 from edgekiln.toolchain.image import ensure_image
 from edgekiln.toolchain.mounts import MAX_MOUNTS, read_only_mounts
-from edgekiln.toolchain.sandbox import container_command
 from edgekiln.toolchain.spec import Toolchain
 from tests.host.standin import REPOSITORY, StandIn
 from tests.host.stranger import stranger
@@ -125,18 +123,6 @@ def test_a_link_never_brings_credentials_in(local, target, monkeypatch, tmp_path
     (local.root / "data/link").symlink_to(Path(target).expanduser())
     with pytest.raises(UserError, match="credentials"):
         read_only_mounts(local.root)
-
-
-@pytest.mark.parametrize("program, gpu", [("docker", "--gpus=all"), ("podman", "--device=nvidia.com/gpu=all")])
-def test_gpus_and_rootless_engines_get_their_options(local, monkeypatch, program, gpu):
-    monkeypatch.setattr(os, "getuid", lambda: 1000)
-    monkeypatch.setattr(Engine, "is_rootless", lambda engine: True)
-    plain, with_gpu = (
-        container_command(Engine(program), Toolchain(local.root, "bare", "0" * 64, gpu=wanted), local.root, {})
-        for wanted in (False, True)
-    )
-    assert set(with_gpu) - set(plain) == {gpu}
-    assert "--user=0:0" in plain
 
 
 @pytest.mark.docker

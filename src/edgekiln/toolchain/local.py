@@ -11,6 +11,10 @@ from edgekiln.toolchain.spec import DEBIAN_PYTHON, Toolchain
 from edgekiln.toolchain.wheels import INDEX_ADVICE
 
 READY = ".edgekiln-ready"
+PLATFORM_ADVICE = (
+    "If a package has no wheel for this machine, use a container (EDGEKILN_RUNTIME=docker). "
+    "On a Mac, the local runtime needs Apple silicon and macOS 14 or later."
+)
 
 
 def environment_folder(toolchain: Toolchain) -> Path:
@@ -39,10 +43,10 @@ def install_locked(requirements: Path, prefix: Path) -> None:
         [
             *(_uv(), "pip", "install", "--python", prefix / "bin/python", "--compile-bytecode"),
             # uv splits a path at its spaces, so the file is named from its own folder.
-            *("--require-hashes", "--no-deps", "--requirement", requirements.name),
+            *("--require-hashes", "--no-deps", "--only-binary=:all:", "--requirement", requirements.name),
         ],
         "installing the locked packages",
-        INDEX_ADVICE,
+        f"{INDEX_ADVICE}\n{PLATFORM_ADVICE}",
         cwd=requirements.parent,
     )
 
