@@ -40,7 +40,7 @@ jobs:
     outputs:
       targets: ${{ steps.list.outputs.targets }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - name: Set up
         env:
           GH_TOKEN: ${{ github.token }}
@@ -50,6 +50,11 @@ jobs:
           echo "$RUNNER_TEMP/edgekiln/bin" >> "$GITHUB_PATH"
           echo "EDGEKILN_REGISTRY=ghcr.io/${GITHUB_REPOSITORY,,}" >> "$GITHUB_ENV"
           docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<< "$GH_TOKEN"
+      # A toolchain with a conda.lock is built with micromamba, which GitHub's runners lack.
+      - name: Install micromamba
+        uses: mamba-org/setup-micromamba@v3
+        with:
+          init-shell: none
       - name: Share the images
         run: edgekiln toolchain push
       - name: Build
@@ -62,6 +67,8 @@ jobs:
 
   target:
     needs: models
+    # GitHub fails a job whose matrix is empty.
+    if: ${{ needs.models.outputs.targets != '[]' }}
     runs-on: ubuntu-24.04
     permissions:
       contents: read
@@ -71,7 +78,7 @@ jobs:
       matrix:
         target: ${{ fromJSON(needs.models.outputs.targets) }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - name: Set up
         env:
           GH_TOKEN: ${{ github.token }}
@@ -87,14 +94,16 @@ jobs:
         run: edgekiln build --pull --push "$TARGET"
 
   assemble:
-    needs: target
+    needs: [models, target]
+    # This runs also when there was no target to build.
+    if: ${{ !cancelled() && !failure() }}
     runs-on: ubuntu-24.04
     permissions:
       contents: read
       packages: read
       pull-requests: write
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - name: Set up
         env:
           GH_TOKEN: ${{ github.token }}
@@ -107,7 +116,7 @@ jobs:
       - name: Build
         run: edgekiln build --pull --push
       - name: Keep the report
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: report
           path: |
@@ -121,6 +130,15 @@ jobs:
           GH_TOKEN: ${{ github.token }}
           NUMBER: ${{ github.event.number }}
         run: |
-          if [ -s "$RUNNER_TEMP/comment.md" ]; then
-            gh pr comment "$NUMBER" --edit-last --create-if-none --body-file "$RUNNER_TEMP/comment.md"
+          [ -s "$RUNNER_TEMP/comment.md" ] || exit 0
+          # The marker tells this workflow's comment from those of other bots.
+          marker='<!-- edgekiln check -->'
+          { echo "$marker"; cat "$RUNNER_TEMP/comment.md"; } > "$RUNNER_TEMP/body.md"
+          issues="repos/$GITHUB_REPOSITORY/issues"
+          ours=".[] | select(.user.login == \"github-actions[bot]\" and (.body | startswith(\"$marker\"))) | .id"
+          id=$(gh api "$issues/$NUMBER/comments" --paginate --jq "$ours" | tail -n 1)
+          if [ -n "$id" ]; then
+            gh api "$issues/comments/$id" --method PATCH --field "body=@$RUNNER_TEMP/body.md" --silent
+          else
+            gh api "$issues/$NUMBER/comments" --method POST --field "body=@$RUNNER_TEMP/body.md" --silent
           fi
