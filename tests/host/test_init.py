@@ -7,7 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
+from edgekiln.project.holdout_overlap import separate_holdout
 from edgekiln.project.params_file import flow
+from edgekiln.project.sources import Sources
+from stages.lib.core.plugins import target_names
 from tests.host.team import at, command, hashes
 from tests.support.models import classifier
 
@@ -32,6 +35,10 @@ def test_a_new_project_is_committed_and_marks_its_guesses(sources):
     assert "resize: crop  # GUESS" in (project.root / "params.yaml").read_text()
     assert (project.root / "data/models/w.bin").read_bytes() == (sources.root / "w.bin").read_bytes()
     assert project.run("git", "status", "--porcelain").stdout == ""
+    assert len(project.run("git", "ls-files").stdout.splitlines()) < 60
+    assert not (project.root / "stages").exists()
+    assert set(params) == {"models", "quantize", "gates"}
+    assert list(params["gates"]["Model-v1-2-int8"]) == ["agreement"]
 
     schema = project.read_json(".edgekiln/params.schema.json")
     jsonschema.validate(params, schema)
@@ -86,6 +93,8 @@ def test_data_that_is_tracked_already_is_not_lost(sources):
         (["--model", "model.onnx", "--labels", "labels.csv"], "add --images"),
         (["--images", "photos"], "add --model"),
         ([*FROM_SOURCES, "--name", "a;b"], "a;b"),
+        ([*FROM_SOURCES, "--target", "corml"], "Did you mean 'coreml'?"),
+        (["--model", "model.onnx", "--target", "hailo"], "add --images"),
     ],
 )
 def test_a_mistake_is_named_and_leaves_nothing(sources, capfd, arguments, message):
@@ -93,6 +102,71 @@ def test_a_mistake_is_named_and_leaves_nothing(sources, capfd, arguments, messag
     assert message in said
     assert "Traceback" not in said
     assert not (sources.root / "deep").exists()
+
+
+def test_every_kind_of_target_can_be_the_first(sources):
+    kinds = [part for kind in target_names() for part in ("--target", kind)]
+    command(sources.root, "init", "new", *FROM_SOURCES, "--labels", "labels.csv", *kinds)
+    params = read_yaml(sources.root / "new/params.yaml")
+    assert [kind for kind in target_names() if len(params[kind]) != 1] == []
+    assert list(params["gates"].values()) == [{"top1": {"max_drop": 2}}]
+
+
+def test_labels_that_cannot_be_read_leave_a_project_to_fix_them_in(sources):
+    (sources.root / "labels.csv").write_text("absent.png,1\n")
+    said = command(sources.root, "init", "new", *FROM_SOURCES, "--labels", "labels.csv")
+    assert "warning: the labels could not be tried" in said and "labels.csv" in said
+    assert read_yaml(sources.root / "new/params.yaml")["models"]["model"]["labels"] == "data/labels.csv"
+
+
+def test_data_that_is_tracked_in_pieces_stays_so(sources, tmp_path):
+    """As existing DVC users keep it: one folder added, one imported, and the new model beside them."""
+    registry = at(tmp_path / "registry")
+    registry.add_model("models/other.onnx", classifier())
+    registry.run("git", "init", "-q")
+    registry.commit()
+    repository = at(tmp_path / "repository")
+    repository.add_images("data/train", 6)
+    repository.run("git", "init", "-q")
+    repository.dvc("init", "-q")
+    repository.dvc("add", "-q", "data/train")
+    repository.dvc("import", "-q", registry.root, "models", "-o", "data/models")
+    repository.commit()
+    before = hashes(repository.root, "data")
+
+    command(repository.root, "init", ".", "--model", sources.root / "model.onnx", "--images", "data/train")
+    added = {"data/model/models/model.onnx", "data/model/models/model.onnx.dvc", "data/model/models/.gitignore"}
+    after = hashes(repository.root, "data")
+    assert {path: after[path] for path in before} == before and set(after) - set(before) == added
+    assert not (repository.root / "data.dvc").exists()
+    assert "plan@model built" in command(repository.root, "build", "plan")
+
+
+@pytest.mark.parametrize(
+    "images, holdout, calibrated, scored",
+    [
+        ("photos", "some", 15, 5),
+        ("some", "photos", 5, 15),
+        ("photos", "photos", 20, None),
+        ("copy", "photos", 20, None),
+    ],
+)
+def test_no_holdout_image_is_also_calibrated_on(sources, images, holdout, calibrated, scored):
+    sources.add_images("some", 5)
+    shutil.copytree(sources.root / "photos", sources.root / "copy")
+    (sources.root / "some/0001.png").rename(sources.root / "some/renamed.png")
+    found = Sources.gather(sources.root / "model.onnx", sources.root / images, sources.root / holdout)
+    separate_holdout(found, sources.root / "new")
+    counts = {key: len(found.files_in(place)) for key, place in found.settings.items()}
+    assert (counts["images"], counts.get("holdout")) == (calibrated, scored)
+    assert set(found.files) == set(found.settings.values())
+
+
+def test_a_folder_name_never_becomes_an_expression_in_the_workflow(sources):
+    sources.run("git", "init", "-q")
+    said = command(sources.root, "init", "a ${{ secrets.KEY }}", "--github", status=1)
+    assert "as an expression" in said
+    assert not (sources.root / ".github").exists()
 
 
 def test_inspect_needs_no_project(sources):

@@ -9,8 +9,10 @@ import pytest
 from ruamel.yaml import YAML
 
 from tests.host import servers
+from tests.host.standin import REPOSITORY
 from tests.host.team import PARAMS, assert_cache_intact, at, clone_of, command, hashes, promised
 from tests.support.needs import need
+from tests.support.project import Project
 
 pytestmark = pytest.mark.pipeline
 
@@ -128,10 +130,36 @@ def test_an_image_that_the_remote_has_lost_stops_the_build(built, tmp_path):
         assert (clone.root / "data.dvc").read_text() == (built.root / "data.dvc").read_text()
 
 
+def test_an_imported_folder_is_fetched_from_its_own_remote(tmp_path, local_runtime):
+    registry, project = at(tmp_path / "registry"), Project(tmp_path / "project")
+    registry.add_images("images", 3)
+    project.write_params({})
+    project.link("stages", REPOSITORY / "stages")
+    project.link("dvc.yaml", REPOSITORY / "dvc.yaml")
+    for each in (registry, project):
+        each.run("git", "init", "-q")
+        (each.root / ".dvc").mkdir()
+        (each.root / ".dvc/.gitignore").write_text("/tmp\n/cache\n")
+        (each.root / ".dvc/config").write_text(f"[core]\nremote = r\n['remote \"r\"']\nurl = {each.root}-remote\n")
+    registry.dvc("add", "-q", "images")
+    registry.dvc("push", "-q")
+    registry.commit()
+    project.dvc("import", "-q", registry.root, "images", "-o", "data/images")
+    with (project.root / "dvc.yaml").open("a") as file:
+        file.write("  count:\n    cmd: ls data/images\n    deps: [data]\n")
+    project.commit()
+    for folder in ("images", ".dvc/cache"):
+        shutil.rmtree(registry.root / folder)
+
+    clone = clone_of(project, tmp_path / "clone")
+    assert "images.dvc restored" in command(clone.root, "build", "--pull", "--push", "count")
+    assert hashes(clone.root, "data") == hashes(project.root, "data")
+
+
 def test_the_workflow_passes_actionlint(built):
     need(shutil.which("actionlint"), "actionlint")
     command(built.root, "init", ".", "--github")
-    built.run("actionlint", ".github/workflows/edgekiln.yml")
+    built.run("actionlint", ".github/workflows/edgekiln.yml", REPOSITORY / ".github/workflows/ci.yml")
     assert "nothing is overwritten" in command(built.root, "init", ".", "--github", status=1)
 
 

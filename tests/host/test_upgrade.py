@@ -2,7 +2,8 @@ import shutil
 
 import pytest
 
-from edgekiln.project import pipeline
+from edgekiln import bundled
+from edgekiln.project import dvc_yaml, pipeline
 from edgekiln.project.merge import merge_pipeline
 from tests.host.standin import REPOSITORY
 from tests.host.team import command, edit, hashes
@@ -21,7 +22,8 @@ MINE, NEW, CLASH = LINES.replace(b"1", b"mine"), LINES.replace(b"7", b"new"), LI
         ("stages/a.py", LINES, MINE, CLASH, "mine", MINE),
         ("stages/a.py", LINES, MINE, CLASH, "new", CLASH),
         ("stages/a.py", LINES, LINES, None, None, None),
-        ("stages/a.py", LINES, MINE, None, None, MINE),
+        ("stages/a.py", LINES, MINE, None, "new", None),
+        ("docker/a/Dockerfile", LINES, MINE, None, None, MINE),
         ("stages/a.py", None, MINE, None, None, MINE),
         ("stages/a.py", None, None, NEW, None, NEW),
         ("docker/onnx/requirements.txt", LINES, MINE, NEW, None, MINE),
@@ -34,12 +36,74 @@ def test_what_becomes_of_a_file(path, original, mine, new, prefer, merged):
     assert (merge.files.get(path), merge.conflicts) == (merged, {})
 
 
+CODE = b"from stages.core.files import read\n\n\n" + b"".join(b"VALUE_%d = %d\n" % (n, n) for n in range(30))
+FILES = b"def read(path):\n    return open(path).read()\n"
+BEFORE = {"stages/core/a.py": CODE, "stages/core/files.py": FILES}
+MOVED = CODE.replace(b"stages.core", b"stages.lib.core").replace(b"VALUE_20 =", b"RENAMED =")
+AFTER = {"stages/lib/core/b.py": MOVED, "stages/lib/core/files.py": FILES}
+
+
+def test_an_edit_follows_a_file_that_was_moved_and_changed():
+    edited = CODE.replace(b"= 5\n", b"= 500\n").replace(b"read\n", b"read\nimport stages.core.files\n")
+    merge = merge_pipeline(BEFORE, BEFORE | {"stages/core/a.py": edited}, AFTER)
+    expected = MOVED.replace(b"= 5\n", b"= 500\n").replace(b"read\n", b"read\nimport stages.lib.core.files\n")
+    assert (merge.files, merge.conflicts) == (AFTER | {"stages/lib/core/b.py": expected}, {})
+    assert merge.notes == {"stages/core/a.py": "moved to stages/lib/core/b.py; merged with your edits"}
+
+    # After an interrupt, the file is at both paths, or only at the new one.
+    for left in ({"stages/core/a.py": edited}, {}):
+        again = merge_pipeline(BEFORE, merge.files | left, AFTER)
+        assert (again.files, again.conflicts) == (merge.files, {})
+
+
+def test_a_conflict_in_a_moved_file_is_shown_at_its_new_path():
+    merge = merge_pipeline(BEFORE, BEFORE | {"stages/core/a.py": CODE.replace(b"= 20", b"= 0")}, AFTER)
+    assert "VALUE_20 = 0\n=======\nRENAMED = 20" in merge.conflicts["stages/lib/core/b.py"]
+    assert set(merge.files) == set(AFTER)
+
+
+def test_the_users_own_file_moves_with_its_folder_and_its_imports_follow():
+    own = {"stages/core/mine.py": b"from stages.core import files\n", "stages/own.py": b"import stages.core.mine\n"}
+    merge = merge_pipeline(BEFORE, BEFORE | own, AFTER)
+    assert merge.conflicts == {}
+    assert merge.files == AFTER | {
+        "stages/lib/core/mine.py": b"from stages.lib.core import files\n",
+        "stages/own.py": b"import stages.lib.core.mine\n",
+    }
+
+
+def test_an_import_of_what_is_gone_is_a_conflict():
+    merge = merge_pipeline(BEFORE, BEFORE | {"stages/own.py": b"from stages.core.a import VALUE_20\n"}, AFTER)
+    assert "imports stages.lib.core.b.VALUE_20, which" in merge.conflicts["stages/own.py"]
+
+
+@pytest.mark.parametrize("prefer", [None, "mark", "mine"])
+def test_an_edit_to_a_file_that_is_gone_is_never_left_at_its_dead_path(prefer):
+    merge = merge_pipeline({"stages/a.py": LINES}, {"stages/a.py": MINE}, {"stages/b.py": FILES}, prefer)
+    assert merge.files == {"stages/b.py": FILES}
+    assert b"-1\n+mine\n" in merge.patches[".edgekiln/unmerged/stages/a.py.patch"]
+    assert bool(merge.conflicts) == (prefer != "mine")
+
+
+def test_the_users_stages_and_vars_survive_a_rewritten_dvc_yaml():
+    original = b"stages:\n  report:\n    cmd: edgekiln run report\n    outs: [old]\n"
+    mine = b"vars: [own.yaml]\n" + original + b"  pack:\n    cmd: make app  # Mine.\n"
+    new = b"vars:\n  - cut: {}\n" + original.replace(b"old", b"new")
+    merge = merge_pipeline(*({"dvc.yaml": side} for side in (original, mine, new)))
+    assert merge.conflicts == {} and b"# Mine." in merge.files["dvc.yaml"]
+    assert dvc_yaml.parse(merge.files["dvc.yaml"]) == {
+        "vars": [{"cut": {}}, "own.yaml"],
+        "stages": {"report": {"cmd": "edgekiln run report", "outs": ["new"]}, "pack": {"cmd": "make app"}},
+    }
+    assert merge_pipeline(*({"dvc.yaml": side} for side in (original, mine.replace(b"old", b"mine"), new))).conflicts
+
+
 def test_an_older_edgekiln_does_not_take_the_pipeline_back(project, monkeypatch):
     project.link("stages", REPOSITORY / "stages")
     project.link("dvc.yaml", REPOSITORY / "dvc.yaml")
     with monkeypatch.context() as newer:
         newer.setattr(pipeline, "version", lambda name: "99.0")
-        pipeline.write_files(project.root, pipeline.records({}, project.root))
+        pipeline.write_files(project.root, {pipeline.ORIGINALS: pipeline.archive({})})
     assert "comes from edgekiln 99.0" in command(project.root, "upgrade", status=1)
 
 
@@ -47,9 +111,9 @@ def test_an_older_edgekiln_does_not_take_the_pipeline_back(project, monkeypatch)
 def release(built, tmp_path, monkeypatch):
     """The pipeline of the installed edgekiln, which starts out as the project's."""
     carried = pipeline.read_pipeline(built.root)
-    pipeline.write_files(built.root, pipeline.records(carried, built.root))
+    pipeline.write_files(built.root, {pipeline.ORIGINALS: pipeline.archive(carried)})
     pipeline.write_files(tmp_path / "release", carried)
-    monkeypatch.setattr(pipeline, "pipeline_root", lambda: tmp_path / "release")
+    monkeypatch.setattr(bundled, "pipeline_root", lambda: tmp_path / "release")
     return tmp_path / "release"
 
 
@@ -68,7 +132,7 @@ def test_edits_are_kept_and_the_reruns_foretold(built, release):
     merged = (built.root / "stages/targets/cut/build.py").read_text()
     assert "# Mine." in merged and "# New." in merged
     assert not (built.root / "stages/tools/verify").exists()
-    assert set(said.splitlines()[-1].split()) == set(built.repro()) == {"calibrate@net", "cut@body"}
+    assert set(said.splitlines()[-1].split()) == set(built.repro()) == {"configure", "cut@body"}
     assert "up to date" in command(built.root, "upgrade")
 
 
@@ -85,3 +149,27 @@ def test_a_conflict_is_shown_and_changes_nothing_until_asked(built, release):
     assert "settle the markers" in command(built.root, "upgrade", "--conflicts", "mark", status=1)
     assert ">>>>>>> new" in (built.root / "stages/targets/cut/build.py").read_text()
     assert (built.root / "stages/calibrate/added.py").exists()
+
+
+@pytest.mark.pipeline
+def test_a_packed_project_is_upgraded_and_stays_packed(built, release):
+    assert "upgrade --pack" in command(built.root, "upgrade")
+    command(built.root, "upgrade", "--pack")
+    with (built.root / "dvc.yaml").open("a") as file:
+        file.write("  own:\n    cmd: make app\n    frozen: true\n")
+    edit(release / "stages/targets/cut/build.py", "    run(main)", "    run(main)  # New.")
+    said = command(built.root, "upgrade")
+    assert said.splitlines()[-1].split() == ["configure", "cut@body"]
+    assert not (built.root / "stages").exists()
+    assert "make app" in (built.root / "dvc.yaml").read_text()
+    assert b"# New." in pipeline.read_pipeline(built.root)["stages/targets/cut/build.py"]
+
+
+@pytest.mark.pipeline
+@pytest.mark.parametrize("path", ["stages/targets/cut/build.py", "stages/own.py"])
+def test_edited_code_is_not_packed(built, release, path):
+    with (built.root / path).open("a") as file:
+        file.write("# Mine.\n")
+    assert "--pack" not in command(built.root, "upgrade")
+    assert f"you have edited {path}" in command(built.root, "upgrade", "--pack", status=1)
+    assert (built.root / path).read_text().endswith("# Mine.\n")

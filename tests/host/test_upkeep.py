@@ -23,7 +23,7 @@ def test_doctor_finds_a_sound_project_sound(built, tmp_path):
 
 
 def test_doctor_names_every_problem_and_its_remedy(built, tmp_path, monkeypatch):
-    edit(built.root / "params.yaml", "hailo: {}\n", "")
+    edit(built.root / "params.yaml", "quantize:", "quantise:")
     with (built.root / ".dvc/config").open("a") as config:
         config.write(f"    remote = team\n['remote \"team\"']\n    url = {tmp_path / 'unmounted/remote'}\n")
     shutil.rmtree(built.root / "data")
@@ -34,7 +34,14 @@ def test_doctor_names_every_problem_and_its_remedy(built, tmp_path, monkeypatch)
     said = command(built.root, "doctor", status=1)
     found = findings(said)
     assert {found[topic].split()[0] for topic in ("programs", "runtime", "disk", "config", "remote")} == {"problem"}
-    for remedy in ("Install it", "EDGEKILN_RUNTIME=local", "dvc gc", "hailo: {}", "dvc pull", "dvc remote list"):
+    for remedy in (
+        "Install it",
+        "EDGEKILN_RUNTIME=local",
+        "dvc gc",
+        "Did you mean 'quantize'",
+        "dvc pull",
+        "dvc remote list",
+    ):
         assert remedy in said
     assert "Delete .dvc/tmp/rwlock" in found["dvc"]
 
