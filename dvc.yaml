@@ -9,6 +9,7 @@ vars:
   - coreml: {}
   - cut: {}
   - hailo: {}
+  - litert: {}
   - quantize: {}
 
 stages:
@@ -146,6 +147,48 @@ stages:
       plots:
         - plots/${key}/outputs.json: {cache: false, template: stages/report/bars.vega.json, x: sqnr_db, y: output}
         - plots/${key}/classes.json: {cache: false, template: stages/report/bars.vega.json, x: ap, y: class}
+
+  litert:
+    foreach: ${litert}
+    do:
+      cmd: edgekiln run litert
+      deps:
+        - build/config/litert/${key}.json
+        - build/models/${item.model}/graph
+        - build/models/${item.model}/statistics
+        - build/models/${item.model}/plan/calibration.json
+        - build/models/${item.model}/plan/files/${key}.json
+      outs:
+        - artifacts/${key}
+        - build/litert/${key}
+
+  evaluate-litert:
+    foreach: ${litert}
+    do:
+      cmd: edgekiln run evaluate-litert
+      deps:
+        - build/config/evaluate-litert/${key}.json
+        - artifacts/${key}
+        - build/models/${item.model}/graph
+        - build/models/${item.model}/plan/holdout.json
+      outs:
+        - build/results/${key}
+      metrics:
+        - metrics/${key}.json: {cache: false}
+      plots:
+        - plots/${key}/outputs.json: {cache: false, template: stages/report/bars.vega.json, x: sqnr_db, y: output}
+        - plots/${key}/classes.json: {cache: false, template: stages/report/bars.vega.json, x: ap, y: class}
+
+  benchmark-litert:
+    foreach: ${litert}
+    do:
+      cmd: edgekiln run benchmark-litert
+      deps:
+        - build/config/benchmark-litert/${key}.json
+        - artifacts/${key}
+        - build/litert/${key}
+      metrics:
+        - metrics/${key}.speed.json: {cache: false}
 
   quantize:
     foreach: ${quantize}

@@ -4,11 +4,6 @@ import platform
 import re
 from pathlib import Path
 
-import numpy as np
-import onnx_ir as ir
-
-from stages.lib.graph.runtime import Session
-
 
 def cpu_name() -> str:
     info = Path("/proc/cpuinfo")
@@ -19,6 +14,11 @@ def cpu_name() -> str:
 
 def int8_kernels_saturate() -> bool:
     """Found by running the largest products, since a CPU's flags do not say which kernel the runtime picks."""
+    import numpy as np
+    import onnx_ir as ir
+
+    from stages.lib.graph.runtime import Session
+
     activations, weights = np.full((8, 64), 255, np.uint8), np.full((64, 16), 127, np.int8)
     source = ir.val("activations", ir.DataType.UINT8, activations.shape)
     constant = ir.val("weights", const_value=ir.tensor(weights, name="weights"))

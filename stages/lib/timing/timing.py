@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from stages.lib.core.files import read_json
-from stages.lib.graph.runtime import Arrays, Session
+from stages.lib.core.predictor import Arrays
 
 # Each pair is a number of rounds and a number of seconds: timing stops once any pair has been reached in full.
 ENOUGH = ((5, 6.0), (30, 0.5), (500, 0.0))
@@ -36,6 +36,8 @@ def _clock() -> Callable[[], float]:
 
 def slowest_operators(model: Path, values: Arrays, scratch: Path) -> str:
     """Such as 'ConvInteger 81%, Mul 6%': the operators as ONNX Runtime runs them, after its own fusions."""
+    from stages.lib.graph.runtime import Session
+
     session = Session(model, profile=scratch / "profile")
     for _ in range(PROFILED_RUNS):
         session.run(values)

@@ -1,0 +1,95 @@
+"""The `litert` target: its stages, its metrics, and how its settings must fit the model's."""
+
+from stages.lib.core.first_entry import FirstEntry, ModelFacts
+from stages.lib.core.metrics import TIMINGS, Metric
+from stages.lib.core.requests import NamedFile
+from stages.lib.core.scoring_steps import scoring_steps
+from stages.lib.core.settings import Key, KeyProblem
+from stages.lib.core.stage import (
+    ARTIFACT,
+    CALIBRATION,
+    GRAPH,
+    NAMED_FILES,
+    SPEED,
+    STATISTICS,
+    Stage,
+    Step,
+    Work,
+    scoring_stage,
+)
+from stages.lib.core.target import Target
+from stages.targets.litert.settings import LitertSettings
+
+# The parity record, and the float file and the sample that the artifact is timed with.
+CHECKS = "build/litert/{name}"
+CONVERT = Stage("litert", [GRAPH, STATISTICS, CALIBRATION, NAMED_FILES], [ARTIFACT, CHECKS])
+EVALUATE = scoring_stage("evaluate-litert")
+BENCHMARK = Stage("benchmark-litert", [ARTIFACT, CHECKS], metrics=[SPEED], quiet=True)
+
+XNNPACK_SHARE = Metric(
+    name="xnnpack_share",
+    title="XNNPACK",
+    unit="%",
+    digits=1,
+    is_cost=True,
+    meaning="XNNPACK is the share of a .tflite's operators that LiteRT's fast CPU delegate takes.",
+)
+NPU_METRICS = (
+    Metric(name="npu_share", title="On the NPU", unit="%", digits=1, is_cost=True, in_summary=True),
+    Metric(name="npu_cycles", title="NPU cycles", digits=0, is_cost=True, lower_is_better=True, in_report=False),
+    Metric(name="npu_ms", title="NPU estimate", unit="ms", is_cost=True, lower_is_better=True, in_summary=True),
+    Metric(name="sram_bytes", title="SRAM", unit="bytes", is_cost=True, lower_is_better=True),
+)
+
+
+class LitertTarget(Target[LitertSettings]):
+    """LiteRT (TensorFlow Lite) files, for Android and for Arm Ethos-U."""
+
+    title = "LiteRT"
+    settings_class = LitertSettings
+    stages = (CONVERT, EVALUATE, BENCHMARK)
+    caveat = (
+        "No NPU was run: the NPU figures are Vela's estimates, and the score and the latency are those of Vela's "
+        "input, model.tflite, on the CPU."
+    )
+    caveat_when = {"scored": "Vela's input"}  # noqa: RUF012 (declared as a ClassVar in Target)
+
+    @classmethod
+    def first_entry(cls, facts: ModelFacts) -> FirstEntry:
+        return FirstEntry("android", {} if facts.has_images else {"precision": "fp16"})
+
+    def jobs(self) -> list[Work]:
+        convert = [Step("stages.targets.litert.convert"), Step("stages.targets.litert.save", "litert")]
+        task = self.model.task.for_building() if self.needs_statistics() else None
+        return [
+            Work(CONVERT, convert, self.settings.to_json(), preprocess=True, task=task),
+            self.scoring(EVALUATE, scoring_steps(Step("stages.lib.scoring.predict", "litert"))),
+            Work(BENCHMARK, [Step("stages.targets.litert.benchmark", "litert")], self.settings.to_json("precision")),
+        ]
+
+    def metrics(self) -> list[Metric]:
+        return [*super().metrics(), *TIMINGS, XNNPACK_SHARE, *(NPU_METRICS if self.settings.npu else ())]
+
+    def details(self) -> list[str]:
+        settings = self.settings
+        kind = settings.npu or ("integer only" if settings.integer_only else settings.precision.replace("int", "INT"))
+        return [kind, *super().details()]
+
+    def files(self) -> dict[str, NamedFile]:
+        return {"vela_config": NamedFile(path=self.settings.vela_config)} if self.settings.vela_config else {}
+
+    def needs_statistics(self) -> bool:
+        return self.settings.precision == "int8"
+
+    def check(self) -> None:
+        if self.needs_statistics() and not self.model.images:
+            remedy = f"Set `models.{self.settings.model}.images`, or use `precision: fp16`."
+            raise KeyProblem("model", f"INT8 calibrates on real samples. {remedy}")
+
+    def warnings(self) -> list[tuple[Key, str]]:
+        if self.settings.keep_float and not self.needs_statistics():
+            return [(("keep_float",), f"this has no effect with `precision: {self.settings.precision}`.")]
+        return []
+
+
+TARGET = LitertTarget

@@ -1,0 +1,75 @@
+"""The last changes to a program before it is saved. Each gives a new program."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from stages.targets.litert.program import FLOAT, INT32, Operator, Program, Tensor
+
+FUSED_ACTIVATIONS = ("RELU", "RELU6", "RELU_N1_TO_1")
+WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
+_TAKES_AN_ACTIVATION = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "SUB", "MUL")
+
+
+def finished(program: Program) -> Program:
+    return _with_own_outputs(_with_fused_activations(program))
+
+
+def _with_fused_activations(program: Program) -> Program:
+    reads = program.reads()
+    operators: list[Operator] = []
+    open_results: dict[Tensor, Operator] = {}
+    for operator in program.operators:
+        x = operator.inputs[0]
+        if operator.code in FUSED_ACTIVATIONS and x in open_results and reads[x] == 1:
+            open_results[x].outputs = operator.outputs
+            open_results[x].options = {**open_results[x].options, "fusedActivationFunction": operator.code}
+            continue
+        operators.append(replace(operator))
+        if operator.code in _TAKES_AN_ACTIVATION:
+            open_results[operator.outputs[0]] = operators[-1]
+    return replace(program, operators=operators)
+
+
+def _with_own_outputs(program: Program) -> Program:
+    """A tensor has one name, so an output that is also an input, another output or a constant is copied."""
+    operators, outputs = list(program.operators), []
+    named = {port.tensor for port in program.inputs}
+    for port in program.outputs:
+        tensor = port.tensor
+        if tensor in named or tensor.data is not None:
+            tensor = replace(tensor, data=None)
+            shape = Tensor.constant(np.array(tensor.shape, INT32))
+            operators.append(Operator("RESHAPE", [port.tensor, shape], [tensor], port.name))
+        named.add(tensor)
+        outputs.append(replace(port, tensor=tensor))
+    return Program(program.inputs, outputs, operators)
+
+
+def with_half_weights(program: Program) -> tuple[Program, list[str]]:
+    """Stores weights in float16 behind DEQUANTIZE. Also lists the nodes whose weights would overflow or vanish."""
+    unfit: list[str] = []
+    operators: list[Operator] = []
+    widened: dict[Tensor, Tensor] = {}
+    for operator in program.operators:
+        inputs = list(operator.inputs)
+        weights = inputs[1] if operator.code in (*WEIGHTED, "BATCH_MATMUL") else None
+        if weights is not None and weights.data is not None and weights.dtype == FLOAT:
+            half = _halved(weights.data, 3 if operator.code == "DEPTHWISE_CONV_2D" else 0)
+            if half is None:
+                unfit.append(operator.node)
+            elif weights not in widened:
+                widened[weights] = Tensor(weights.shape, FLOAT)
+                operators.append(Operator("DEQUANTIZE", [Tensor.constant(half)], [widened[weights]], operator.node))
+            inputs[1] = widened.get(weights, weights)
+        operators.append(replace(operator, inputs=inputs))
+    return replace(program, operators=operators), unfit
+
+
+def _halved(weights: np.ndarray, channel_axis: int) -> np.ndarray | None:
+    with np.errstate(over="ignore"):
+        half = weights.astype(np.float16)
+    others = tuple(axis for axis in range(weights.ndim) if axis != channel_axis)
+    # A pruned channel, far smaller than the rest, may go to zero.
+    largest = np.maximum(np.abs(weights).max(axis=others, keepdims=True), np.abs(weights).max() / 1024)
+    return half if (np.abs(half - weights) <= largest / 1024).all() else None

@@ -1,0 +1,119 @@
+"""The shared INT8 recipe, carried over to a program: its ranges, rounded weights and repairs."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import onnx_ir as ir
+
+from stages.lib.graph.boundary import network_nodes
+from stages.lib.graph.builder import origin_of
+from stages.lib.graph.nodes import float_inputs, is_activation, kind
+from stages.lib.graph.statistics import Statistics
+from stages.lib.graph.walk import name_of
+from stages.lib.int8.auto.default import quantize
+from stages.lib.int8.auto.grids import Grid
+from stages.lib.int8.auto.runtimes import Runtime
+from stages.lib.int8.calibration import Calibration
+from stages.lib.int8.ranges import choose_range
+from stages.lib.int8.recipe import Recipe
+from stages.lib.int8.response import range_of
+from stages.targets.litert.conversion import Converter
+from stages.targets.litert.finish import finished
+from stages.targets.litert.lowering import UnsupportedNodes
+from stages.targets.litert.program import FLOAT, Program, Tensor
+from stages.targets.litert.quantizing import ON_THE_INPUTS_SCALE, Choices, has_integer_form, quantized
+from stages.targets.litert.stems import with_folded_stems
+
+# A decoder's Concat is refused if one of its inputs would keep fewer of the 256 levels than this.
+FEWEST_LEVELS = 8
+_REFUSAL = "`integer_only` and `npu` allow no float operator, and these nodes cannot run in int8:"
+
+
+@dataclass(frozen=True)
+class Int8:
+    program: Program
+    rewritten: Program
+    """The same operators in float, which must still match the source."""
+    explanation: dict[str, Any]
+
+
+def to_int8(
+    body: ir.Model, plain: Program, converter: Converter, recipe: Recipe, calibration: Calibration, integer_only: bool
+) -> Int8:
+    """`plain` is the body's float program."""
+    if integer_only:
+        _refuse_float_operators(plain, converter)
+    runtime = Runtime(is_onnx_runtime=False, can_saturate=False, integer_only=integer_only)
+    result = quantize(body.clone(), recipe, calibration, runtime)
+    model, program = converter.lowered(result.float_model, like=plain)
+    plan = result.plan
+    choices = Choices(
+        {name_of(node) for node in plan.integer},
+        {name_of(node): rounded for node, rounded in plan.weights.items()},
+        {name_of(value): grid for value, grid in plan.grids.items()},
+        integer_only,
+    )
+    explanation = result.explanation
+    if integer_only:
+        _refuse_float_operators(program, converter)
+        _refuse_mixed_ranges(model, converter, calibration)
+        rows = [row | {"precision": "int8", "reason": None} for row in explanation["layers"]]
+        explanation = explanation | {"integer_share": 1.0, "layers": rows, "other_float_nodes": {}}
+    choices = replace(choices, grids={**choices.grids, **_missing_grids(model, program, choices, calibration)})
+    integer = quantized(program, choices)
+    # Ethos-U55 has no SPACE_TO_DEPTH.
+    return Int8(finished(integer if integer_only else with_folded_stems(integer)), finished(program), explanation)
+
+
+def _missing_grids(model: ir.Model, program: Program, choices: Choices, calibration: Calibration) -> dict[str, Grid]:
+    """For the tensors that the recipe has no range for: those that a patch made, and those that it leaves in float."""
+    wanted: list[Tensor] = [port.tensor for port in program.inputs if choices.integer_only]
+    computed: set[Tensor] = set()
+    for operator in filter(choices.is_integer, program.operators):
+        wanted += [tensor for tensor in operator.inputs if tensor not in computed]
+        wanted += [] if operator.code in ON_THE_INPUTS_SCALE else operator.outputs
+        computed.update(operator.outputs)
+    wanted += [port.tensor for port in program.outputs if choices.integer_only and port.tensor not in computed]
+
+    values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+    names = [
+        next(name for name in tensor.onnx_names if is_activation(values.get(name)))
+        for tensor in wanted
+        if tensor.dtype == FLOAT
+        and tensor.data is None
+        and not any(name in choices.grids for name in tensor.onnx_names)
+    ]
+    statistics = calibration.measure(model, dict.fromkeys(names)) if names else Statistics()
+    # An output's largest values are the ones that are looked for, so none is clipped.
+    results = {name for port in program.outputs for name in port.tensor.onnx_names}
+    return {
+        name: Grid.over(*range_of(values[name], statistics[name], "minmax" if name in results else "auto"))
+        for name in names
+    }
+
+
+def _refuse_float_operators(program: Program, converter: Converter) -> None:
+    problems = {
+        operator.node: (operator.code, f"LiteRT's {operator.code} has no int8 form here")
+        for operator in program.operators
+        if any(tensor.dtype == FLOAT for tensor in (*operator.inputs, *operator.outputs))
+        and not has_integer_form(operator)
+    }
+    if problems:
+        raise UnsupportedNodes(problems).for_user(_REFUSAL, converter.whole)
+
+
+def _refuse_mixed_ranges(model: ir.Model, converter: Converter, calibration: Calibration) -> None:
+    """A decoder joins boxes in pixels with scores below 1, and on one scale the scores all round to 0."""
+    network = {name_of(node) for node in network_nodes(converter.whole)}
+    decoder = {name_of(node) for node in converter.whole} - network
+    joins = [node for node in model.graph if kind(node) == "Concat" and origin_of(node) in decoder]
+    statistics = calibration.measure(model, (name_of(value) for node in joins for value in float_inputs(node)))
+    problems = {}
+    for node in joins:
+        grids = [Grid.over(*choose_range("minmax", statistics[name_of(value)])) for value in float_inputs(node)]
+        scales = [grid.scale for grid in grids]
+        if scales and min(scales) / max(scales) < FEWEST_LEVELS / 256:
+            problems[origin_of(node)] = "Concat", "its inputs' ranges are too far apart to share one 8-bit scale"
+    if problems:
+        raise UnsupportedNodes(problems).for_user(_REFUSAL, converter.whole)

@@ -1,0 +1,55 @@
+"""Runs inside the litert toolchain."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+from stages.targets.litert.flatbuffer import serialize
+from stages.targets.litert.predictor import MODEL, LitertPredictor
+
+CODES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+
+
+def run(program, samples, xnnpack=True):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, MODEL).write_bytes(serialize(program))
+        predictor = LitertPredictor(Path(folder), {"tensors": program.describe()})
+        if not xnnpack:
+            resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+            predictor.interpreter = Interpreter(f"{folder}/{MODEL}", experimental_op_resolver_type=resolver)
+            predictor.interpreter.allocate_tensors()
+        return [predictor.predict(sample) for sample in samples]
+
+
+def read(path):
+    """What an app sees of a file, with none of edgekiln's records."""
+    content = Path(path).read_bytes()
+    model = schema.ModelT.InitFromPackedBuf(content)
+    (graph,) = model.subgraphs
+    codes = [model.operatorCodes[operator.opcodeIndex] for operator in graph.operators]
+    start = np.frombuffer(content, np.uint8).ctypes.data
+    facts = {
+        "operators": [(code.customCode or b"").decode() or CODES[code.builtinCode] for code in codes],
+        "types": {tensor.type for tensor in graph.tensors},
+        "offsets": [buffer.data.ctypes.data - start for buffer in model.buffers if buffer.data is not None],
+    }
+    if "ethos-u" not in facts["operators"]:
+        interpreter = Interpreter(model_content=content)
+        for side, details in (
+            ("inputs", interpreter.get_input_details()),
+            ("outputs", interpreter.get_output_details()),
+        ):
+            facts[side] = [(each["name"], each["shape"].tolist(), each["dtype"].__name__) for each in details]
+        facts["signatures"] = interpreter.get_signature_list()
+    return facts
+
+
+def corrupt_weights(path):
+    """Reverses the bytes of the largest constant."""
+    content = bytearray(Path(path).read_bytes())
+    buffers = [each.data for each in schema.ModelT.InitFromPackedBuf(bytes(content)).buffers if each.data is not None]
+    largest = max(buffers, key=len).tobytes()
+    Path(path).write_bytes(content.replace(largest, largest[::-1]))

@@ -1,0 +1,81 @@
+"""The recipe's choices, carried over to LiteRT's int8 kernels."""
+
+import numpy as np
+import pytest
+
+from stages.lib.core.errors import UserError
+from stages.lib.graph.gatherer import Gatherer
+from stages.lib.int8.auto.default import quantize
+from stages.lib.int8.auto.runtimes import Runtime
+from stages.lib.int8.calibration import Calibration
+from stages.lib.int8.recipe import Recipe
+from stages.targets.litert import int8
+from stages.targets.litert.program import FLOAT, INT8
+from tests.litert.building import converted, inside, sqnr_db
+from tests.quantize import building
+from tests.quantize.networks import FAMILIES, Net, tangle
+
+pytestmark = pytest.mark.pipeline
+
+
+def tensors(program):
+    return [tensor for operator in program.operators for tensor in (*operator.inputs, *operator.outputs)]
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "volume"])
+def test_the_file_is_as_accurate_as_the_recipes_own_simulation(family):
+    result = converted(FAMILIES[family](), "int8")
+    samples = building.Noise(result.source)
+    calibration = Calibration(samples, lambda: Gatherer(result.source).gather(samples))
+    runtime = Runtime(is_onnx_runtime=False, can_saturate=True)
+    simulated = building.sqnr_db(
+        result.source, quantize(result.source.clone(), Recipe(), calibration, runtime).model, samples
+    )
+    assert sum(tensor.dtype == INT8 and tensor.data is not None for tensor in tensors(result.program)) >= 2
+    assert sqnr_db(result) > simulated - 3
+    # LiteRT's own kernels round less exactly.
+    assert sqnr_db(result, xnnpack=False) > simulated - 8
+
+
+@pytest.mark.parametrize("family", ["mobile", "shuffle", "dense", "unet", "perceptron"])
+def test_integer_only_has_no_float_tensor(family):
+    result = converted(FAMILIES[family](), "integer_only")
+    assert FLOAT not in {tensor.dtype for tensor in tensors(result.program)}
+    assert {port.tensor.dtype for port in (*result.program.inputs, *result.program.outputs)} == {INT8}
+    for xnnpack in (True, False):
+        assert sqnr_db(result, xnnpack) > 20
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8", "integer_only"])
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 150))])
+def test_any_graph_gives_a_close_file(seed, precision):
+    result = converted(tangle(seed), precision)
+    assert sqnr_db(result) > {"fp32": 80, "int8": 20, "integer_only": 15}[precision]
+
+
+def test_integer_only_names_the_float_nodes_and_a_cut():
+    net = Net([1, 3, 8, 8])
+    with pytest.raises(UserError, match=r"(?s)Exp .*: Exp_1\n  Sqrt .*: Sqrt_2\n`cut: \{outputs: \[\"Conv_0_0\"\]\}`"):
+        converted(net.model(net.Sqrt(net.Exp(net.conv("x", 3, 4)))), "integer_only")
+
+
+def test_integer_only_refuses_to_put_boxes_and_scores_on_one_scale():
+    with pytest.raises(UserError, match=r"(?s)Concat \(its inputs' ranges are too far apart.*cut: \{outputs: auto\}"):
+        converted(FAMILIES["detector"](), "integer_only")
+
+
+def test_a_layer_that_is_kept_float_reads_float_weights():
+    result = converted(FAMILIES["dense"](), "int8", kept=frozenset({"Conv_0"}))
+    first, second = [operator for operator in result.program.operators if operator.code == "CONV_2D"][:2]
+    assert (first.node, first.inputs[1].dtype, second.inputs[1].dtype) == ("Conv_0", FLOAT, INT8)
+
+
+@pytest.mark.parametrize(("size", "pads"), [(3, [1] * 4), (3, [0, 0, 1, 1]), (6, [2] * 4), (7, [3] * 4), (2, [0] * 4)])
+def test_a_folded_stem_gives_the_same_integers(monkeypatch, size, pads):
+    net = Net([2, 3, 12, 16])
+    model = net.model(net.conv(net.Relu(net.conv("x", 3, 8, size, 2, pads=pads)), 8, 4))
+    folded = converted(model, "int8")
+    monkeypatch.setattr(int8, "with_folded_stems", lambda program: program)
+    plain = converted(model, "int8")
+    assert "SPACE_TO_DEPTH" in set(folded.codes) - set(plain.codes)
+    np.testing.assert_equal(*(inside("run", each.program, each.samples) for each in (folded, plain)))

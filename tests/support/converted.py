@@ -1,0 +1,33 @@
+"""Builds targets that convert in a toolchain of their own, without DVC or a container."""
+
+from tests.coreml.building import run_stage
+from tests.support.models import classifier
+
+
+def build(project, section, *names, stages=("{}", "evaluate-{}"), upstream=True):
+    """These targets of the section, or all, from params.yaml on. `upstream` also plans, prepares and calibrates."""
+    project.run_stages()
+    targets = project.read_json("build/config/report.json")["settings"]["targets"]
+    names = names or [name for name in targets if (project.root / f"build/config/{section}/{name}.json").exists()]
+    for model in dict.fromkeys(targets[name]["model"] for name in names if upstream):
+        project.run_stages(*(f"{stage}@{model}" for stage in ("plan", "prepare", "calibrate")))
+    for name in names:
+        for stage in stages:
+            run_stage(project, f"{stage.format(section)}@{name}")
+
+
+def tiny_project(project, section, targets, model=None, gates=None, **settings):
+    """One model, `m`, with twenty pictures. By default it is a small classifier."""
+    entry = {
+        "onnx": project.add_model("data/m.onnx", model or classifier(classes=20)),
+        "images": project.add_images("data/images", 20),
+    }
+    entry = {key: value for key, value in (entry | settings).items() if value is not None}
+    targets = {name: {"model": "m"} | target for name, target in targets.items()}
+    project.write_params({"models": {"m": entry}, section: targets, "gates": gates or {}})
+    return project
+
+
+def artifacts(project):
+    folder = project.root / "artifacts"
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
