@@ -11,7 +11,7 @@ from tests.quantize.building import ExactSession, Noise, kernels, quantized, sqn
 from tests.quantize.networks import FAMILIES, Net, tangle
 
 # Unsigned weights, so that the peer does not lose by saturation.
-ADVICE = {"automatic": False, "method": "minmax", "weights": "uint8"}
+ADVICE = {"keep_float": [], "method": "minmax", "weights": "uint8"}
 VARIANTS = [{}, {"format": "qoperator"}, {"activations": "int8"}, {"weights": "uint8"}, {"per_channel": False}]
 
 
@@ -76,8 +76,8 @@ def signed_weights(model):
 @pytest.mark.parametrize("settings", [{}, {"format": "qoperator"}, {"mode": "dynamic"}])
 def test_the_runtimes_quantizer_can_saturate_unless_its_range_is_reduced(settings):
     model = FAMILIES["perceptron"]()
-    assert can_saturate(quantized(model, automatic=False, **settings).model)
-    assert not can_saturate(quantized(model, automatic=False, reduce_range=True, **settings).model)
+    assert can_saturate(quantized(model, keep_float=[], **settings).model)
+    assert not can_saturate(quantized(model, keep_float=[], reduce_range=True, **settings).model)
 
 
 def test_a_decoder_stays_float_so_that_scores_survive_beside_boxes():

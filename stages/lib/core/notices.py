@@ -74,4 +74,15 @@ def speed_notices(target: str, metrics: dict[str, Any]) -> list[Notice]:
             "To deploy on such a CPU, set `reduce_range: true`."
         )
         found.append(Notice(target, "saturates", message))
+    if "optimizer_changes" in metrics:
+        message = optimizer_message(metrics["optimizer_changes"], metrics["optimizer_sqnr_db"])
+        found.append(Notice(target, "optimizer", message))
     return found
+
+
+def optimizer_message(tensor: str, sqnr_db: float) -> str:
+    return (
+        f"ONNX Runtime computes other values for {tensor!r} with its optimizer than without (SQNR {sqnr_db:g} dB), "
+        "so one of its fused kernels does not do what the file says. Keep nodes with unusual attributes in float "
+        "(`keep_float`), starting with pools."
+    )

@@ -11,11 +11,17 @@ R = TypeVar("R")
 
 # Each worker holds one sample's activations, so more would cost memory for little time.
 MAX_WORKERS = 8
+MEMORY_BUDGET = 1_000_000_000
 
 
 def worker_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, MAX_WORKERS)
+
+
+def workers_within_budget(bytes_each: int) -> int:
+    """As many workers as fit in the memory budget, and at least one. No result may depend on their number."""
+    return max(1, min(worker_count(), MEMORY_BUDGET // max(bytes_each, 1)))
 
 
 def ordered_map(function: Callable[[T], R], items: Iterable[T], workers: int | None = None) -> Iterator[R]:

@@ -10,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.core.parallel import ordered_map
-from stages.lib.graph.runtime import Arrays, Session
+from stages.lib.graph.fetcher import Fetcher
+from stages.lib.graph.runtime import Arrays
 from stages.lib.graph.statistics import BINS, Statistics, TensorStatistics, bins_of
 from stages.lib.graph.walk import name_of
 
@@ -33,6 +34,11 @@ class _Reading:
     bins: list[np.ndarray]
     strides: list[int]
 
+    def add(self, row: int, flat: np.ndarray, phase: int) -> None:
+        self.lows[row], self.highs[row] = flat.min(initial=np.inf), flat.max(initial=-np.inf)
+        stride = self.strides[row] = _stride(flat.size)
+        self.bins[row] = bins_of(flat[phase % stride :: stride])
+
 
 class Gatherer:
     """Statistics of the named tensors, or of every float activation.
@@ -54,15 +60,16 @@ class Gatherer:
                 needed.remove(name_of(node.outputs[0]))
                 needed.update(name_of(value) for value in _sources(node))
         self._measured = [name_of(value) for value in values if value.name in needed]
-        # Unoptimized kernels are those that agree best across CPUs.
-        self._session = Session(model, optimize=False, fetch=self._measured) if self._measured else None
+        self._rows = {name: row for row, name in enumerate(self._measured)}
+        self._fetcher = Fetcher(model, self._measured)
+        self.workers = self._fetcher.workers
 
     def gather(self, samples: Iterable[Arrays], sample_names: Sequence[str] = ()) -> Statistics:
         count = len(self._measured)
         lows, highs = np.full(count, np.inf), np.full(count, -np.inf)
         histograms = _untouched_zeros(count)
         faults: dict[int, str] = {}
-        for index, reading in enumerate(ordered_map(self._read, samples)):
+        for index, reading in enumerate(ordered_map(self._read, samples, self.workers)):
             lows, highs = np.minimum(lows, reading.lows), np.maximum(highs, reading.highs)
             for row in np.flatnonzero(~((reading.lows > -np.inf) & (reading.highs < np.inf))).tolist():
                 faults.setdefault(row, sample_names[index] if sample_names else f"sample {index + 1}")
@@ -79,16 +86,13 @@ class Gatherer:
         return Statistics({name: found[name] for name in self._names})
 
     def _read(self, feeds: Arrays) -> _Reading:
-        tensors = self._session.run(feeds) if self._session else {}
         # Where the stride starts depends on the sample's content, and so not on its place in the order.
         phase = sum(zlib.crc32(array.ravel()[::61].tobytes()) for array in feeds.values())
-        reading = _Reading(np.empty(len(tensors)), np.empty(len(tensors)), [], [])
-        for row, tensor in enumerate(tensors.values()):
-            flat = tensor.ravel()
-            reading.lows[row], reading.highs[row] = flat.min(initial=np.inf), flat.max(initial=-np.inf)
-            stride = _stride(flat.size)
-            reading.bins.append(bins_of(flat[phase % stride :: stride]))
-            reading.strides.append(stride)
+        count = len(self._measured)
+        reading = _Reading(np.empty(count), np.empty(count), [np.empty(0)] * count, [0] * count)
+        for tensors in self._fetcher.batches(feeds):
+            for name in tensors:
+                reading.add(self._rows[name], tensors[name].ravel(), phase)
         return reading
 
 

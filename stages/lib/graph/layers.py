@@ -10,6 +10,18 @@ from stages.lib.graph.nodes import attribute, constant, dims, is_activation, kin
 
 LAYER_KINDS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
+# These multiply matrices too, but the default recipe has no integer form for them.
+_RECURRENT = ("LSTM", "GRU", "RNN")
+_OTHER_LAYER_KINDS = ("DeformConv", "Einsum", "Attention", *_RECURRENT)
+
+
+def is_counted(node: ir.Node) -> bool:
+    """Whether it is a layer of any kind, ONNX Runtime's own fused operators included."""
+    if kind(node):
+        return kind(node) in (*LAYER_KINDS, *_OTHER_LAYER_KINDS) and len(node.inputs) > 1
+    named = any(word in node.op_type for word in ("Conv", "Gemm", "MatMul", "Attention", "Linear", *_RECURRENT))
+    return named or any(array is not None and array.ndim > 1 for array in map(constant, node.inputs))
+
 
 def layers(graph: ir.Graph) -> list[ir.Node]:
     return [node for node in graph if kind(node) in LAYER_KINDS]
@@ -17,12 +29,33 @@ def layers(graph: ir.Graph) -> list[ir.Node]:
 
 def multiplications(node: ir.Node) -> int:
     """In one run. A dimension that depends on the data counts as 1."""
-    first, second, output = _known(node.inputs[0]), _known(node.inputs[1]), _known(node.outputs[0])
-    if kind(node) == "Conv":
-        return math.prod(output) * math.prod(second[1:])
-    if kind(node) == "ConvTranspose":
+    first, second, output = _known(operand(node, 0)), _known(operand(node, 1)), _known(node.outputs[0])
+    if "ConvTranspose" in node.op_type:
         return math.prod(first) * math.prod(second[1:])
+    if "Conv" in node.op_type:
+        return math.prod(output) * math.prod(second[1:])
+    if kind(node) in _RECURRENT:
+        return math.prod(first[:2]) * (math.prod(second) + math.prod(_known(operand(node, 2))))
+    if kind(node) == "Einsum":
+        return _einsum_multiplications(node)
+    if "Attention" in node.op_type:
+        if constant(operand(node, 1)) is not None:
+            return math.prod(first[:-1]) * math.prod(second) + 2 * math.prod(output) * [1, *first][-2]
+        return (math.prod(first) + math.prod(output)) * [1, *second][-2]
     return math.prod(output) * first[0 if attribute(node, "transA") else -1]
+
+
+def _einsum_multiplications(node: ir.Node) -> int:
+    """The product of the sizes of all its indices."""
+    sizes: dict[str, int] = {}
+    terms = attribute(node, "equation").replace(" ", "").partition("->")[0].split(",")
+    for term, value in zip(terms, node.inputs, strict=False):
+        (start, _, end), sides = term.partition("..."), _known(value)
+        rest = len(sides) - len(end)
+        named = [*zip(start + end, sides[: len(start)] + sides[rest:], strict=False)]
+        for index, size in (*named, ("...", math.prod(sides[len(start) : rest]))):
+            sizes[index] = max(size, sizes.get(index, 1))
+    return math.prod(sizes.values())
 
 
 def work(nodes: Iterable[ir.Node]) -> int:

@@ -25,10 +25,16 @@ class Session(BaseSession):
         fetch: Sequence[str] | None = None,
         threads: int = 1,
         profile: Path | None = None,
+        arena: bool = True,
+        exact_sums: bool = False,
     ) -> None:
         options = session_options(threads)
         # One block for a whole run, between fetched tensors of all sizes, fragments the arena.
         options.enable_mem_pattern = fetch is None
+        # An arena keeps its memory between runs, which is quicker, but adds up over sessions that take turns.
+        options.enable_cpu_mem_arena = arena
+        if exact_sums:
+            options.add_session_config_entry("session.x64quantprecision", "1")
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if profile:

@@ -59,10 +59,14 @@ class Calibration:
         work = layers.work(layers.layers(model.graph))
         return min(len(self.samples), most, max(FEWEST_SAMPLES, PASS_MULTIPLICATIONS // max(work, 1)))
 
-    def each(self, function: Callable[[Arrays], T], count: int, label: str) -> Iterator[T]:
+    def inputs(self, index: int) -> Arrays:
+        """The body's inputs for one sample."""
+        return self.chain.before(self.samples.load(index).feeds)
+
+    def each(self, function: Callable[[Arrays], T], count: int, label: str, workers: int) -> Iterator[T]:
         """Applies `function` to the body's inputs for the first samples, in threads and in order."""
         count = min(count, len(self.samples))
-        results = ordered_map(lambda index: function(self.chain.before(self.samples.load(index).feeds)), range(count))
+        results = ordered_map(lambda index: function(self.inputs(index)), range(count), workers)
         return progress(results, count, label)
 
     def measure(self, model: ir.Model, names: Iterable[str], most: int = 128) -> Statistics:
@@ -81,5 +85,6 @@ class Calibration:
         return self.statistics.get(name_of(value))
 
     def gather(self, model: ir.Model, names: list[str] | None, most: int) -> Statistics:
-        feeds = self.each(lambda values: values, self.affordable(model, most), "ranges")
-        return Gatherer(model, names).gather(feeds, [entry["path"] for entry in self.samples.entries])
+        gatherer = Gatherer(model, names)
+        feeds = self.each(lambda values: values, self.affordable(model, most), "ranges", gatherer.workers)
+        return gatherer.gather(feeds, [entry["path"] for entry in self.samples.entries])

@@ -10,6 +10,7 @@ from stages.lib.graph.nodes import is_activation, kind
 from stages.lib.graph.walk import name_of
 
 INTEGER_OPERATORS = {"QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger"}
+INTEGER_OPERATORS |= {"DynamicQuantizeLSTM", "QAttention"}
 # What ONNX Runtime's quantizer adds to the name of a node that it replaces.
 SUFFIXES = ("", "_quant", "_MatMul_quant")
 
@@ -24,7 +25,7 @@ def integer_nodes(quantized: ir.Model) -> set[str]:
             node.op_type in INTEGER_OPERATORS
             or node.op_type.startswith("QLinear")
             or (kind(node) in layers.LAYER_KINDS and all(dequantized))
-            or (kind(node) not in layers.LAYER_KINDS and any(dequantized) and requantized)
+            or (not layers.is_counted(node) and any(dequantized) and requantized)
         ):
             names.update(name_of(node).removesuffix(suffix) for suffix in SUFFIXES)
     return names
@@ -39,7 +40,7 @@ def explain(
     others: dict[str, list[str]] = {}
     for node in model.graph.all_nodes():
         name = name_of(node)
-        if kind(node) not in layers.LAYER_KINDS:
+        if not layers.is_counted(node):
             if name in reasons:
                 others.setdefault(reasons[name], []).append(name)
             continue
@@ -60,6 +61,6 @@ def explain(
 
 
 def _obstacle(node: ir.Node) -> str:
-    if all(map(is_activation, node.inputs[:2])):
+    if kind(node) in layers.LAYER_KINDS and all(map(is_activation, node.inputs[:2])):
         return "it multiplies two activations"
     return "the quantizer has no integer form for it"

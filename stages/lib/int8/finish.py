@@ -1,40 +1,85 @@
 """The last steps that every static artifact takes."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 
 import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph import layers
 from stages.lib.graph.editing import Editor
-from stages.lib.graph.nodes import constant, kind, source
+from stages.lib.graph.fetcher import size_in_bytes
+from stages.lib.graph.nodes import attribute, constant, float_inputs, kind, operand, operands, source
 
 # The runtime moves QuantizeLinear and DequantizeLinear across these, or merges them into one.
 _TRANSPARENT = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Relu", "Clip", "Identity"}
 
 
-def shield_float_layers(editor: Editor) -> None:
-    """ONNX Runtime quantizes, as it loads a model, any float layer that lies between two integer ones.
+def shield_float_nodes(editor: Editor, stays_float: Callable[[ir.Node], bool]) -> None:
+    """As it loads a model, ONNX Runtime gives an integer kernel to a float node that lies between two integer ones.
 
-    A Sum of one tensor, which is a copy, hides the pattern, and so a layer that is kept in float runs in float.
+    Some of those kernels ignore an attribute, and compute something else. A Sum of one tensor, which is a copy, hides
+    the pattern. Float layers are always shielded, and other nodes if `stays_float` says so.
     """
-    for node in layers.layers(editor.graph):
-        if kind(source(node, 1).producer()) == "DequantizeLinear":
-            continue
-        fed = _meets(node, "DequantizeLinear", lambda current: [source(current).producer()])
-        if fed and _meets(node, "QuantizeLinear", ir.Node.successors):
-            node.replace_input_with(0, editor.add(node, "Sum", [source(node)], name="shield"))
+    for node in list(editor.graph):
+        if kind(node) in layers.LAYER_KINDS:
+            exposed = kind(source(node, 1).producer()) != "DequantizeLinear" and _is_between_integers(node)
+        elif kind(node) in _TRANSPARENT:
+            exposed = editor.opset >= 21 and _moves_signed_values(node)
+        else:
+            exposed = stays_float(node) and _is_wrapped(node)
+        if exposed:
+            index = min(_dequantized_inputs(node), key=lambda index: size_in_bytes(source(node, index)))
+            node.replace_input_with(index, editor.add(node, "Sum", [source(node, index)], name="shield"))
 
 
-def _meets(start: ir.Node, wanted: str, step: Callable[[ir.Node], Iterable[ir.Node | None]]) -> bool:
-    pending = [start]
+def pin_layouts(editor: Editor) -> None:
+    """ONNX Runtime moves a cubic Resize to channels-last, where it cannot shrink. It moves no float MaxPool."""
+    for node in editor.nodes("Resize"):
+        if attribute(node, "mode") == "cubic" and len(source(node).shape or ()) == 4:
+            copy = editor.add(node, "Sum", [source(node)], name="shield")
+            node.replace_input_with(0, editor.add(node, "MaxPool", [copy], name="shield", kernel_shape=[1, 1]))
+
+
+def _dequantized_inputs(node: ir.Node) -> list[int]:
+    """The positions of the inputs that come from integers, directly or through nodes that the runtime sees through."""
+
+    def is_dequantized(value: ir.Value | None) -> bool:
+        before = value.producer() if value is not None else None
+        while before is not None and _is_transparent(before, node):
+            before = next(value for value in operands(before) if constant(value) is None).producer()
+        return kind(before) == "DequantizeLinear"
+
+    return [index for index, value in enumerate(node.inputs) if is_dequantized(value)]
+
+
+def _is_between_integers(node: ir.Node) -> bool:
+    pending = list(node.successors()) if _dequantized_inputs(node) else []
     while pending:
-        for node in step(pending.pop()):
-            if kind(node) == wanted:
-                return True
-            if node is not None and (kind(node) in _TRANSPARENT or _merges_into_layer(node)):
-                pending.append(node)
+        after = pending.pop()
+        if kind(after) == "QuantizeLinear":
+            return True
+        if _is_transparent(after, node):
+            pending += after.successors()
     return False
+
+
+def _moves_signed_values(node: ir.Node) -> bool:
+    """From opset 21 the pair that the runtime adds after such a node names its type, and then fails to load on x86."""
+    before = source(node).producer()
+    if before is None or kind(before) != "DequantizeLinear" or (zero := constant(operand(before, 2))) is None:
+        return False
+    return zero.dtype == np.int8 and any(kind(after) != "QuantizeLinear" for after in node.successors() or [None])
+
+
+def _is_wrapped(node: ir.Node) -> bool:
+    """An operator other than a layer is fused only if all its float inputs come from integers."""
+    return len(_dequantized_inputs(node)) >= len(float_inputs(node)) and _is_between_integers(node)
+
+
+def _is_transparent(node: ir.Node, seen_from: ir.Node) -> bool:
+    if all(constant(value) is not None for value in operands(node)):
+        return False
+    return kind(node) in _TRANSPARENT or (kind(seen_from) in layers.LAYER_KINDS and _merges_into_layer(node))
 
 
 def _merges_into_layer(node: ir.Node) -> bool:

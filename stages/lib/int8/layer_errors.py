@@ -5,51 +5,89 @@ import onnx_ir as ir
 
 from stages.lib.graph import layers
 from stages.lib.graph.difference import Difference
-from stages.lib.graph.editing import Editor
-from stages.lib.graph.nodes import attributes, constant, kind, producer
-from stages.lib.graph.runtime import Arrays, Session
+from stages.lib.graph.fetcher import Fetcher
+from stages.lib.graph.nodes import attribute, attributes, constant, kind, operand, producer, source
+from stages.lib.graph.one_node import run_node
+from stages.lib.graph.runtime import Arrays
 from stages.lib.graph.walk import name_of
 from stages.lib.int8.calibration import Calibration
+from stages.lib.int8.portable import portable
 
 SAMPLES = 2
+# A share of a large result is enough for a figure in tenths of a dB.
+MOST_VALUES = 1 << 18
 
 
 def layer_errors(model: ir.Model, qdq: ir.Model, calibration: Calibration) -> dict[str, float]:
     """Signal to noise in dB, by node. It is simulated in float, since INT8 kernels differ from CPU to CPU."""
-    editor = Editor(model.clone())
-    quantized = {node.name: node for node in layers.layers(qdq.graph)}
-    pairs = {}
-    for node in layers.layers(editor.graph):
-        twin = quantized.get(node.name)
-        if twin is not None and all(
-            value and kind(value.producer()) == "DequantizeLinear" for value in twin.inputs[:2]
-        ):
-            exact = [*node.inputs, None]
-            operands = [_rounded(editor, exact[index], value) for index, value in enumerate(twin.inputs)]
-            result = editor.add(None, node.op_type, operands, **attributes(node))
-            pairs[name_of(node)] = name_of(node.outputs[0]), name_of(result)
-    if not pairs:
+    twins = quantized_twins(model, qdq)
+    readers: dict[str, list[ir.Node]] = {}
+    for node in twins:
+        readers.setdefault(name_of(source(node, int(constant(node.inputs[0]) is not None))), []).append(node)
+    others = {name_of(v) for node in twins for v in node.inputs[1:] if v is not None and constant(v) is None}
+    if not twins:
         return {}
-    session = Session(editor.model, optimize=False, fetch=[name for pair in pairs.values() for name in pair])
+    fetcher = Fetcher(portable(model), [*readers, *sorted(others)])
 
-    def compare(values: Arrays) -> list[Difference]:
-        results = session.run(values)
-        return [Difference().add(results[exact], results[rounded]) for exact, rounded in pairs.values()]
+    def compare(feeds: Arrays) -> dict[ir.Node, Difference]:
+        found, held, waiting = {}, {}, []
+        for arrays in fetcher.batches(feeds):
+            held |= arrays
+            waiting += [node for name in arrays for node in readers.get(name, [])]
+            for node in [node for node in waiting if all(name in held for name in _activations(node))]:
+                found[node] = _own_error(node, twins[node], held)
+                waiting.remove(node)
+            needed = others.union(*map(_activations, waiting))
+            held = {name: array for name, array in held.items() if name in needed}
+        return found
 
-    totals = {name: Difference() for name in pairs}
-    for differences in calibration.each(compare, SAMPLES, "layer errors"):
-        for total, difference in zip(totals.values(), differences, strict=True):
-            total.merge(difference)
-    return {name: round(total.sqnr_db, 1) for name, total in totals.items()}
+    totals = {node: Difference() for node in twins}
+    for differences in calibration.each(compare, SAMPLES, "layer errors", fetcher.workers):
+        for node, difference in differences.items():
+            totals[node].merge(difference)
+    return {name_of(node): round(total.sqnr_db, 1) for node, total in totals.items()}
 
 
-def _rounded(editor: Editor, exact: ir.Value | None, quantized: ir.Value | None) -> ir.Value | None:
-    """`exact`, as the quantized graph sees it."""
+def quantized_twins(model: ir.Model, qdq: ir.Model) -> dict[ir.Node, ir.Node]:
+    """Each float layer that runs in integers, with the node that stands for it in the QDQ graph."""
+    quantized = {
+        node.name: node
+        for node in layers.layers(qdq.graph)
+        if all(value and kind(value.producer()) == "DequantizeLinear" for value in node.inputs[:2])
+    }
+    return {node: quantized[node.name] for node in layers.layers(model.graph) if node.name in quantized}
+
+
+def _activations(node: ir.Node) -> list[str]:
+    return [name_of(value) for value in node.inputs if value is not None and constant(value) is None]
+
+
+def _own_error(node: ir.Node, twin: ir.Node, arrays: Arrays) -> Difference:
+    values = [operand(node, index) for index in range(len(twin.inputs))]
+    exact = [
+        constant(value) if value is None or value.name not in arrays else arrays[name_of(value)] for value in values
+    ]
+    settings = {name: attribute(node, name) for name in attributes(node)}
+
+    def result(operands: list[np.ndarray | None]) -> np.ndarray:
+        flat = run_node(node.op_type, *operands, **settings).ravel()
+        return flat[:: flat.size // MOST_VALUES * 2 + 1].copy()
+
+    return Difference().add(result(exact), result(list(map(as_quantized, exact, twin.inputs))))
+
+
+def as_quantized(exact: np.ndarray | None, quantized: ir.Value | None) -> np.ndarray | None:
+    """An operand of a layer, as the layer's twin in the QDQ graph receives it."""
     if quantized is None or kind(quantized.producer()) != "DequantizeLinear":
-        return exact
+        return exact if (stored := constant(quantized)) is None else stored
     node = producer(quantized)
-    grid = [constant(value) for value in node.inputs[1:]]
-    stored: ir.Value | np.ndarray | None = constant(node.inputs[0])
-    if stored is None:
-        stored = editor.add(None, "QuantizeLinear", [exact, *grid], dtype=None, **attributes(node))
-    return editor.add(None, "DequantizeLinear", [stored, *grid], **attributes(node))
+    levels, scale, zero = (constant(operand(node, index)) for index in range(3))
+    assert scale is not None
+    if levels is None:
+        assert exact is not None and zero is not None
+        limits, steps = np.iinfo(zero.dtype), exact / scale
+        np.clip(np.rint(steps, out=steps), limits.min - int(zero.item()), limits.max - int(zero.item()), out=steps)
+        return np.multiply(steps, scale, out=steps)
+    along = [-1 if axis == attribute(node, "axis", 1) % levels.ndim else 1 for axis in range(levels.ndim)]
+    shifted = levels if zero is None else levels.astype(np.int32) - zero.reshape(along)
+    return shifted.astype(np.float32) * scale.reshape(along)

@@ -12,11 +12,16 @@ from stages.lib.graph.runtime import Session
 _SUMMED_IN_LANES = ("Softmax", "LogSoftmax")
 
 
-def portable_session(model: ir.Model, fetch: Sequence[str] | None = None) -> Session:
+def portable_session(model: ir.Model, fetch: Sequence[str] | None = None, arena: bool = True) -> Session:
+    return Session(portable(model), optimize=False, fetch=fetch, arena=arena)
+
+
+def portable(model: ir.Model) -> ir.Model:
+    """A copy whose tensors have the same names."""
     editor = Editor(model.clone())
     for node in editor.nodes(*_SUMMED_IN_LANES):
         if is_activation(source(node)):
             wide = editor.add(node, "Cast", [source(node)], dtype=None, to=ir.DataType.DOUBLE.value)
             result = editor.add(node, node.op_type, [wide], dtype=None, **attributes(node))
             editor.replace(node.outputs[0], editor.add(node, "Cast", [result], to=ir.DataType.FLOAT.value))
-    return Session(editor.model, optimize=False, fetch=fetch)
+    return editor.model

@@ -1,34 +1,20 @@
-"""A target's settings, as this stage reads them."""
+"""A recipe: its settings, and the nodes of one graph that they keep in float."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection
 
 import onnx_ir as ir
 
 from stages.lib.graph.walk import name_of
+from stages.lib.int8.settings import RecipeSettings
 
 
-@dataclass(frozen=True)
-class Recipe:
-    mode: str = "static"
-    method: str = "auto"
-    format: str = "qdq"
-    activations: str = "uint8"
-    weights: str = "int8"
-    per_channel: bool = True
-    reduce_range: bool = False
-    op_types: list[str] | None = None
-    reach: dict[str, float] | None = None
-    automatic: bool = True
-    """Whether `keep_float` is, or lists, `auto`."""
-    kept: frozenset[str] = field(default_factory=frozenset)
+class Recipe(RecipeSettings):
+    kept: frozenset[str] = frozenset()
     """The nodes that `keep_float` names."""
 
     @classmethod
-    def of(cls, settings: dict[str, Any], kept: set[str]) -> "Recipe":
-        known = {key: value for key, value in settings.items() if key in cls.__dataclass_fields__}
-        automatic = settings["keep_float"] == "auto" or "auto" in settings["keep_float"]
-        return cls(**known, automatic=automatic, kept=frozenset(kept))
+    def from_settings(cls, settings: RecipeSettings, kept: Collection[str]) -> "Recipe":
+        return cls(**{key: getattr(settings, key) for key in RecipeSettings().to_json()}, kept=frozenset(kept))
 
     def allows(self, op_type: str) -> bool:
         return self.op_types is None or op_type in self.op_types

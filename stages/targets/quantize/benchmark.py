@@ -11,12 +11,14 @@ from stages.lib.graph.runtime import Session
 from stages.lib.graph.saturation import can_saturate
 from stages.lib.timing.cpu import cpu_name, int8_kernels_saturate
 from stages.lib.timing.timing import interleaved_medians, slowest_operators
+from stages.targets.quantize.optimizer_check import MOST_SAMPLES, gross_difference
 
 
 def main(job: Job) -> None:
     """With a cut, head and tail are timed with the body: the float model does their work too."""
     path = job.artifact_folder / "model.onnx"
-    feeds = probe_feeds(read_json(job.graph_folder / "interface.json"))
+    interface = read_json(job.graph_folder / "interface.json")
+    feeds = probe_feeds(interface)
     source, chain, body = Session(job.graph_folder / "model.onnx"), Chain.load(job.artifact_folder), Session(path)
     latency, float_latency = interleaved_medians(lambda: chain.run(body, feeds), lambda: source.run(feeds))
     speed: dict[str, Any] = {
@@ -27,8 +29,12 @@ def main(job: Job) -> None:
     }
     if speed["speedup"] < 1:
         speed["slowest_ops"] = slowest_operators(path, chain.before(feeds), job.work)
-    if int8_kernels_saturate() and can_saturate(load(path)):
+    model = load(path)
+    if int8_kernels_saturate() and can_saturate(model):
         speed["int8_saturates"] = True
+    probes = (chain.before(probe_feeds(interface, seed)) for seed in range(MOST_SAMPLES))
+    if found := gross_difference(model, load(job.graph_folder / "model.onnx"), probes):
+        speed["optimizer_changes"], speed["optimizer_sqnr_db"] = found
     write_json(job.out_file(f"metrics/{job.name}.speed.json"), speed)
     say(f"{job.name}: {speed['latency_ms']} ms, float {speed['float_latency_ms']} ms, {speed['speedup']}x")
     for notice in speed_notices(job.name, speed):

@@ -10,6 +10,7 @@ from stages.lib.core.console import say, warn
 from stages.lib.core.errors import UserError, suggest
 from stages.lib.core.files import write_json
 from stages.lib.core.job import Job, run
+from stages.lib.core.notices import optimizer_message
 from stages.lib.core.provenance import write_provenance
 from stages.lib.graph import io
 from stages.lib.graph.cut import Parts, cut_model
@@ -20,6 +21,7 @@ from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.recipe import Recipe
 from stages.targets.quantize.imported import copy_model
 from stages.targets.quantize.modes import build
+from stages.targets.quantize.optimizer_check import gross_difference
 from stages.targets.quantize.settings import QuantizeSettings
 
 
@@ -28,17 +30,20 @@ def main(job: Job) -> None:
     prepared = Prepared.load(job.graph_folder)
     parts = cut_model(prepared, settings.cut)
     folder = job.out_folder(job.artifact_folder)
+    calibration = Calibration.of(job, parts)
     if (path := job.file("from")) is not None:
         copy_model(path, parts.body, folder)
         calibrated = False
     else:
         recipe = read_recipe(job, prepared, parts.body)
-        result = build(parts.body.clone(), recipe, Calibration.of(job, parts))
+        result = build(parts.body.clone(), recipe, calibration)
         io.save(result.model, folder / "model.onnx")
         write_json(folder / "layers.json", result.explanation)
         say(f"{job.name}: {result.summary}")
         calibrated = result.calibrated
     check_runs(folder / "model.onnx", prepared, parts, settings.from_ or "the quantized model")
+    if settings.from_ or settings.mode != "fp16":
+        check_optimizer(job, folder / "model.onnx", parts.body, calibration)
     parts.save_ends(folder)
     write_provenance(job, folder, calibrated=calibrated, cut=parts.describe() if settings.cut else None)
 
@@ -54,7 +59,7 @@ def read_recipe(job: Job, prepared: Prepared, body: ir.Model) -> Recipe:
     kept = prepared.match_nodes(patterns, "keep_float")
     if kept and not kept & {node.name for node in body.graph.all_nodes()}:
         warn("keep_float names only nodes outside the cut, which stay float anyway.")
-    return Recipe.of(settings.to_json(), kept)
+    return Recipe.from_settings(settings, kept)
 
 
 def check_runs(path: Path, prepared: Prepared, parts: Parts, label: str) -> None:
@@ -71,6 +76,17 @@ def check_runs(path: Path, prepared: Prepared, parts: Parts, label: str) -> None
                 f"{label} gives NaN or infinity in {name!r}, and the float model does not. "
                 "List the nodes that overflow in `keep_float`."
             )
+
+
+def check_optimizer(job: Job, path: Path, body: ir.Model, calibration: Calibration) -> None:
+    """edgekiln's own recipe must mean the same with and without the optimizer. Other files are only called out."""
+    samples = (calibration.inputs(index) for index in range(len(calibration.samples)))
+    if (found := gross_difference(io.load(path), body, samples)) is None:
+        return
+    settings, message = QuantizeSettings.of(job), optimizer_message(*found)
+    if settings.is_static and settings.automatic:
+        raise UserError(message)
+    warn(f"{job.name}: {message}")
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ QUANTIZE = Stage("quantize", [GRAPH, STATISTICS, CALIBRATION, NAMED_FILES], [ART
 EVALUATE = scoring_stage("evaluate")
 BENCHMARK = Stage("benchmark", [ARTIFACT, GRAPH], metrics=[SPEED], quiet=True)
 
-_STATIC_KEYS = ("method", "format", "activations")
+_STATIC_KEYS = ("method", "format", "activations", "symmetric")
 _INTEGER_KEYS = (*_STATIC_KEYS, "weights", "per_channel", "reduce_range")
 _RECIPE_KEYS = ("mode", *_INTEGER_KEYS, "op_types", "keep_float")
 _UNUSED_KEYS = {"static": (), "dynamic": _STATIC_KEYS, "fp16": _INTEGER_KEYS}
@@ -45,7 +45,11 @@ class QuantizeTarget(Target[QuantizeSettings]):
         return FirstEntry("fp16", {"mode": "fp16"}, by_default=True)
 
     def jobs(self) -> list[Work]:
-        task = self.model.task.to_json() if self.settings.reach else None
+        task = None
+        if self.settings.reach:
+            task = self.model.task.to_json()
+        elif self.settings.is_static and self.settings.automatic:
+            task = self.model.task.for_building()
         return [
             Work(
                 QUANTIZE, [Step("stages.targets.quantize.build")], self.settings.to_json(), preprocess=True, task=task
@@ -101,7 +105,7 @@ class QuantizeTarget(Target[QuantizeSettings]):
         found: list[tuple[Key, str]] = [
             ((key,), f"this has no effect with {cause}.") for key in settings.changed(*unused)
         ]
-        if settings.is_static and (settings.format, settings.activations) == ("qoperator", "int8"):
+        if settings.is_static and (settings.format, settings.activation_type) == ("qoperator", "int8"):
             message = (
                 "QOperator with int8 activations is slow on x86, often several times slower than float. "
                 "For x86, use `activations: uint8`."

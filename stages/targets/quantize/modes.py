@@ -14,11 +14,11 @@ from stages.lib.graph.walk import name_of
 from stages.lib.int8.auto import default
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.explain import explain, integer_nodes
-from stages.lib.int8.finish import shield_float_layers
+from stages.lib.int8.finish import shield_float_nodes
 from stages.lib.int8.layer_errors import layer_errors
 from stages.lib.int8.recipe import Recipe
 from stages.lib.int8.response import range_of
-from stages.lib.int8.rewrites.fold import fold
+from stages.lib.int8.rewrites.fold import fold, lower_opset
 from stages.targets.quantize import half, stock
 
 OVERFLOW_SAMPLES = 16
@@ -43,6 +43,7 @@ def build(model: ir.Model, recipe: Recipe, calibration: Calibration) -> Result:
     reasons = recipe.exclusions(model)
     if recipe.mode == "fp16":
         return _half(model, recipe, calibration, reasons)
+    lower_opset(model)
     errors: dict[str, float] = {}
     if recipe.mode == "dynamic":
         if any(kind(node) == "Conv" and node.name not in reasons for node in model.graph.all_nodes()):
@@ -81,7 +82,7 @@ def _listed(
     }
     qdq = stock.quantize_static(model, replace(recipe, format="qdq"), ranges, reasons)
     quantized = qdq.clone() if recipe.format == "qdq" else stock.quantize_static(model, recipe, ranges, reasons)
-    shield_float_layers(Editor(quantized))
+    shield_float_nodes(Editor(quantized), lambda node: node.name in reasons)
     return qdq, quantized
 
 

@@ -41,13 +41,19 @@ def quantize_static(
             quant_format=FORMATS[recipe.format],
             per_channel=recipe.per_channel,
             reduce_range=recipe.reduce_range,
-            activation_type=TYPES[recipe.activations],
+            activation_type=TYPES[recipe.activation_type],
             weight_type=TYPES[recipe.weights],
             nodes_to_exclude=sorted({*excluded, *unranged}),
             use_external_data_format=external,
             calibration_cache_path=cache,
+            extra_options=_symmetric_options(recipe),
         )
         return _load(result)
+
+
+def _symmetric_options(recipe: Recipe) -> dict[str, bool]:
+    """TensorRT takes biases in float, and rounds them itself."""
+    return {"ActivationSymmetric": True, "QuantizeBias": recipe.format != "qdq"} if recipe.symmetric else {}
 
 
 def quantize_dynamic(model: ir.Model, recipe: Recipe, excluded: Collection[str]) -> ir.Model:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from stages.lib.graph.fetcher import Fetcher
 from stages.lib.graph.nodes import dims
-from stages.lib.graph.runtime import Arrays, Session
+from stages.lib.graph.runtime import Arrays
 from stages.lib.graph.walk import name_of
 from stages.lib.int8.calibration import Calibration
 
@@ -42,15 +43,16 @@ def measure_channels(model: ir.Model, values: Iterable[ir.Value], calibration: C
     values = [value for value in values if len(value.shape or ()) > 1]
     if not values:
         return {}
-    session = Session(model, optimize=False, fetch=[name_of(value) for value in values])
+    fetcher = Fetcher(model, map(name_of, values))
 
     def read(feeds: Arrays) -> list[np.ndarray]:
-        return [_summary(array) for array in session.run(feeds).values()]
+        summaries = {name: _summary(arrays[name]) for arrays in fetcher.batches(feeds) for name in arrays}
+        return [summaries[name_of(value)] for value in values]
 
     totals: list[np.ndarray] = []
     samples = calibration.affordable(model, SAMPLES)
     with np.errstate(all="ignore"):
-        for summaries in calibration.each(read, samples, "channels"):
+        for summaries in calibration.each(read, samples, "channels", fetcher.workers):
             pairs = zip(totals, summaries, strict=False)
             totals = [np.vstack([np.maximum(old[:2], new[:2]), old[2:] + new[2:]]) for old, new in pairs] or summaries
         found = {}

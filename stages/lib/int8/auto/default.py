@@ -13,7 +13,7 @@ from stages.lib.int8.explain import explain, integer_nodes
 from stages.lib.int8.layer_errors import layer_errors
 from stages.lib.int8.reach import describe, reach
 from stages.lib.int8.recipe import Recipe
-from stages.lib.int8.rewrites.fold import fold
+from stages.lib.int8.rewrites.fold import fold, lower_opset
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Quantized:
 
 def quantize(model: ir.Model, recipe: Recipe, calibration: Calibration, runtime: Runtime = ONNX_RUNTIME) -> Quantized:
     """`model` is rewritten in place, and stays a float graph that gives the same outputs."""
+    lower_opset(model)
     fold(Editor(model, recipe.kept))
     draft = Draft(model, recipe, calibration, runtime)
     kept, tuning = [], {}

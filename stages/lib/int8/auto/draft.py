@@ -22,7 +22,7 @@ from stages.lib.int8.auto.rounding import Rounded, round_weights
 from stages.lib.int8.auto.runtimes import Runtime
 from stages.lib.int8.auto.writer import write_qdq
 from stages.lib.int8.calibration import Calibration
-from stages.lib.int8.finish import shield_float_layers, store_in_half, strip
+from stages.lib.int8.finish import pin_layouts, shield_float_nodes, store_in_half, strip
 from stages.lib.int8.ranges import Range
 from stages.lib.int8.recipe import Recipe
 from stages.lib.int8.response import activated, range_of
@@ -53,7 +53,7 @@ class Draft:
         self._statistics: Statistics = calibration.measure(model, map(name_of, tensors))
         self._range_of = cache(self._find_range)
 
-        grids = choose_grids(graph, integer | set(compact), self._range_of)
+        grids = choose_grids(graph, integer | set(compact), self._range_of, self.recipe.symmetric)
         weighted = [node for node in layers.layers(graph) if node in integer or node in compact]
         patches = sample_patches(model, weighted, grids, calibration)
         rounded = ordered_map(
@@ -76,7 +76,7 @@ class Draft:
 
     def plan(self, kept: Collection[str] = ()) -> Plan:
         integer = self.integer_nodes(kept)
-        grids = choose_grids(self.model.graph, integer, self._range_of)
+        grids = choose_grids(self.model.graph, integer, self._range_of, self.recipe.symmetric)
         return Plan(integer, grids, {node: rounded for node, rounded in self._weights.items() if node.name not in kept})
 
     def write(self, kept: Collection[str] = (), simulation: bool = False) -> ir.Model:
@@ -85,7 +85,9 @@ class Draft:
         editor = write_qdq(self.model, plan.integer, plan.grids, plan.weights, self.recipe)
         if self.runtime.is_onnx_runtime and not simulation:
             store_in_half(editor, self._chosen)
-            shield_float_layers(editor)
+            pin_layouts(editor)
+            names = {name_of(node) for node in self.model.graph if node not in plan.integer}
+            shield_float_nodes(editor, lambda node: node.name in names)
             lower(editor, {name_of(node) for node in plan.integer}, self.recipe)
         strip(editor)
         return editor.model

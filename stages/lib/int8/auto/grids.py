@@ -10,7 +10,7 @@ from stages.lib.graph.nodes import float_inputs, kind, operand, scalar, sole_rea
 from stages.lib.int8.auto.placement import CLIPPING, MOVING, gives_integers
 from stages.lib.int8.ranges import Range
 
-TOP = 255
+TOP, MIDDLE = 255, 128
 # An input of Concat that others read too joins its grid, sparing a pass, if that makes it at most this much coarser.
 SHARING_LOSS = 1.5
 
@@ -30,6 +30,15 @@ class Grid:
         if exact_low and (zero := int(-low / scale)) >= 2:
             scale = -low / zero
         return cls(float(np.float32(scale)), min(round(-low / scale), TOP))
+
+    @classmethod
+    def symmetric(cls, low: float, high: float) -> "Grid":
+        """Its zero point is 0 as an int8."""
+        return cls(float(np.float32(max((max(-low, high) or 1.0) / (TOP - MIDDLE), 1e-20))), MIDDLE)
+
+    @property
+    def bounds(self) -> Range:
+        return -self.zero * self.scale, (TOP - self.zero) * self.scale
 
     def levels(self, values: np.ndarray | float) -> np.ndarray:
         return np.clip(np.rint(np.float32(values) / np.float32(self.scale)) + self.zero, 0, TOP).astype(np.uint8)
@@ -52,7 +61,7 @@ def rounded_tensors(graph: ir.Graph, integer: Collection[ir.Node]) -> list[ir.Va
 
 
 def choose_grids(
-    graph: ir.Graph, integer: Collection[ir.Node], range_of: Callable[[ir.Value], Range]
+    graph: ir.Graph, integer: Collection[ir.Node], range_of: Callable[[ir.Value], Range], symmetric: bool = False
 ) -> dict[ir.Value, Grid]:
     groups = {value: _Group([value], [value]) for value in rounded_tensors(graph, integer)}
 
@@ -97,7 +106,8 @@ def choose_grids(
         # Half of a clipped tensor may sit on the bound, where any rounding would be a bias.
         floors = [floor for value in group.deciding if (floor := _floor(value)) is not None]
         exact = bool(floors) and min(floors) - low < (high - low) / TOP
-        grids.update(dict.fromkeys(group.members, Grid.over(min(floors) if exact else low, high, exact)))
+        grid = Grid.symmetric(low, high) if symmetric else Grid.over(min(floors) if exact else low, high, exact)
+        grids.update(dict.fromkeys(group.members, grid))
     return grids
 
 

@@ -19,7 +19,7 @@ _CONTRIB = {"Add", "Mul", "Sigmoid", "LeakyRelu", "GlobalAveragePool", "AverageP
 def lower(editor: Editor, integer: Collection[str], recipe: Recipe) -> None:
     everything = recipe.format == "qoperator"
     # On x86 the runtime makes signed pairs unsigned, so a signed tensor between two pairs would stop that.
-    direct = MOVING | _NOT_FUSED if everything else _NOT_FUSED if recipe.activations == "uint8" else set()
+    direct = MOVING | _NOT_FUSED if everything else _NOT_FUSED if recipe.activation_type == "uint8" else set()
     for node in [node for node in editor.graph if node.name in integer]:
         if kind(node) in direct:
             _run_on_levels(editor, node)

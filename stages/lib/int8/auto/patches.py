@@ -8,12 +8,13 @@ import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
 from stages.lib.graph import layers
+from stages.lib.graph.fetcher import Fetcher
 from stages.lib.graph.nodes import attribute, kind, source
 from stages.lib.graph.runtime import Arrays
 from stages.lib.graph.walk import name_of
 from stages.lib.int8.auto.grids import Grid
 from stages.lib.int8.calibration import Calibration
-from stages.lib.int8.portable import portable_session
+from stages.lib.int8.portable import portable
 
 SAMPLES = 64
 TOTAL_BYTES = 250_000_000
@@ -31,17 +32,21 @@ def sample_patches(
     sizes = [layers.weights(node)[0].size for node in nodes]
     most = min(MOST_ROWS, TOTAL_BYTES // sum(size * layers.groups(n) for size, n in zip(sizes, nodes, strict=True)))
     rows = [math.ceil(min(most, max(2048, ROWS_PER_WEIGHT * size)) / count) or 1 for size in sizes]
-    session = portable_session(model, [name_of(source(node)) for node in nodes])
+    readers: dict[str, list[tuple[ir.Node, int]]] = {}
+    for node, wanted in zip(nodes, rows, strict=True):
+        readers.setdefault(name_of(source(node)), []).append((node, wanted))
+    fetcher = Fetcher(portable(model), readers)
 
-    def read(feeds: Arrays) -> list[np.ndarray]:
-        arrays = session.run(feeds)
-        return [
-            grids[source(node)].levels(np.nan_to_num(_patches(node, arrays[name_of(source(node))], wanted)))
-            for node, wanted in zip(nodes, rows, strict=True)
-        ]
+    def read(feeds: Arrays) -> dict[ir.Node, np.ndarray]:
+        return {
+            node: grids[source(node)].levels(np.nan_to_num(_patches(node, arrays[name], wanted)))
+            for arrays in fetcher.batches(feeds)
+            for name in arrays
+            for node, wanted in readers[name]
+        }
 
-    found = list(calibration.each(read, count, "weights"))
-    return {node: np.concatenate([sample.pop(0) for sample in found]) for node in nodes}
+    found = list(calibration.each(read, count, "weights", fetcher.workers))
+    return {node: np.concatenate([sample.pop(node) for sample in found]) for node in nodes}
 
 
 def _spread(total: int, wanted: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from stages.lib.graph import layers
 from stages.lib.graph.editing import Editor
 from stages.lib.graph.nodes import attribute, constant, escapes, is_activation, kind, operand, producer, scalar, source
 from stages.lib.graph.walk import name_of
-from stages.lib.int8.auto.grids import TOP, Grid
+from stages.lib.int8.auto.grids import MIDDLE, TOP, Grid
 from stages.lib.int8.auto.placement import CLIPPING, gives_integers
 from stages.lib.int8.auto.rounding import Rounded
 from stages.lib.int8.recipe import Recipe
@@ -84,7 +84,10 @@ class _Writer:
         # Never shared: ONNX Runtime's `session.x64quantprecision` refuses a model whose layers share either.
         stored = [self.editor.store(array, "k") for array in (levels.T if axis else levels, scales, zeros)]
         node.replace_input_with(1, self.editor.add(node, "DequantizeLinear", stored, name="w", axis=axis))
-        if kind(node) != "MatMul":
+        if kind(node) != "MatMul" and self.recipe.symmetric and self.recipe.format == "qdq":
+            # TensorRT takes biases in float, and rounds them itself.
+            self.editor.set_input(node, 2, weights.bias)
+        elif kind(node) != "MatMul":
             steps = scales * np.float32(self.grids[name_of(source(node))].scale)
             bias = np.clip(np.rint(weights.bias / steps), -(2**30), 2**30).astype(np.int32)
             node.resize_inputs(3)
@@ -120,15 +123,15 @@ class _Writer:
 
     def _scalar(self, before: ir.Node, array: np.ndarray) -> ir.Value:
         """Exactly: it is one step from the zero point."""
-        grid = Grid(abs(array.item()), int(array.item() < 0))
-        level = self._signed(np.full(array.shape, 1 - grid.zero))
+        grid = Grid(abs(array.item()), MIDDLE if self.recipe.symmetric else int(array.item() < 0))
+        level = self._signed(np.full(array.shape, grid.zero + (-1 if array.item() < 0 else 1)))
         return self.editor.add(before, "DequantizeLinear", [level, *self._parameters(grid)], name="d")
 
     def _parameters(self, grid: Grid) -> tuple[ir.Value, ir.Value]:
         return self._shared(np.float32(grid.scale)), self._shared(self._signed(np.array(grid.zero)))
 
     def _signed(self, levels: np.ndarray) -> np.ndarray:
-        return np.array(levels - 128 * (self.recipe.activations == "int8"), self.recipe.activations)
+        return np.array(levels - 128 * (self.recipe.activation_type == "int8"), self.recipe.activation_type)
 
     def _shared(self, array: np.ndarray | np.generic) -> ir.Value:
         key = array.dtype.name, array.shape, array.tobytes()

@@ -1,13 +1,16 @@
 """Folds away what costs nothing in float but would each be rounded in integers."""
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
+from stages.lib.core.errors import UserError
 from stages.lib.graph import layers
 from stages.lib.graph.editing import Editor, set_attributes
 from stages.lib.graph.nodes import (
     attribute,
     constant,
+    dims,
     escapes,
     kind,
     operand,
@@ -17,13 +20,32 @@ from stages.lib.graph.nodes import (
     split_constant,
 )
 
+NEWEST_QUANTIZED_OPSET = 27
+
 
 def fold(editor: Editor) -> None:
     drop_identities(editor)
+    spell_out_axes(editor)
     fold_padding(editor)
     plain_gemms(editor)
     fold_into_layers(editor)
     editor.tidy()
+
+
+def lower_opset(model: ir.Model) -> None:
+    """ONNX Runtime has no QuantizeLinear for the newest opset, whose operators mostly just take more types."""
+    if model.opset_imports.get("", 0) <= NEWEST_QUANTIZED_OPSET:
+        return
+    for node in filter(kind, model.graph.all_nodes()):
+        known = onnx.defs.has(node.op_type, NEWEST_QUANTIZED_OPSET)
+        if not known or not set(node.attributes) <= set(
+            onnx.defs.get_schema(node.op_type, NEWEST_QUANTIZED_OPSET).attributes
+        ):
+            raise UserError(
+                f"ONNX Runtime runs INT8 up to opset {NEWEST_QUANTIZED_OPSET}, and the node {node.name!r} "
+                f"({node.op_type}) needs a later one. Export the model at opset {NEWEST_QUANTIZED_OPSET} or below."
+            )
+    model.opset_imports[""] = NEWEST_QUANTIZED_OPSET
 
 
 def drop_identities(editor: Editor) -> None:
@@ -37,6 +59,31 @@ def drop_identities(editor: Editor) -> None:
             editor.drop_unread(node)
         elif before.producer() is not None and not escapes(before):
             editor.replace(after, before)
+
+
+def spell_out_axes(editor: Editor) -> None:
+    """ONNX Runtime moves a Transpose through Pad and Resize without heeding `axes`. Listed nodes are rewritten too."""
+    for node in editor.graph:
+        if kind(node) not in ("Pad", "Resize") or (before := source(node).shape) is None:
+            continue
+        axes, amounts = constant(operand(node, 3)), constant(operand(node, 1))
+        if kind(node) == "Pad" and axes is not None and amounts is not None:
+            pads = np.zeros((2, len(before)), np.int64)
+            pads[:, axes] = amounts.reshape(2, -1)
+            node.replace_input_with(1, editor.store(pads.ravel()))
+            node.resize_inputs(3 if operand(node, 2) else 2)
+        elif kind(node) == "Resize" and (listed := attribute(node, "axes")) is not None:
+            scales, after = constant(operand(node, 2)), dims(node.outputs[0])
+            if attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
+                continue
+            if scales is not None and scales.size:
+                every = np.ones(len(before), np.float32)
+                every[listed] = scales
+                node.replace_input_with(2, editor.store(every))
+                set_attributes(node, axes=None)
+            elif after is not None and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch":
+                node.replace_input_with(3, editor.store(np.array(after, np.int64)))
+                set_attributes(node, axes=None)
 
 
 def fold_padding(editor: Editor) -> None:

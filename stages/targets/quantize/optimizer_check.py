@@ -1,0 +1,96 @@
+"""Whether ONNX Runtime's optimizer changes what a quantized file computes. This is a check, and chooses nothing."""
+
+from collections.abc import Iterable
+
+import onnx_ir as ir
+
+from stages.lib.graph import layers
+from stages.lib.graph.difference import Difference
+from stages.lib.graph.editing import Editor
+from stages.lib.graph.nodes import attributes, constant, float_inputs, is_activation, kind, source
+from stages.lib.graph.runtime import Arrays, Session
+from stages.lib.graph.saturation import can_saturate
+from stages.lib.graph.walk import ancestors, descendants, name_of
+from stages.lib.timing.cpu import int8_kernels_saturate
+
+MOST_SAMPLES = 16
+# Fused kernels round a few values the other way, which at worst is as much noise again as quantizing gave.
+GROSS_RATIO, GROSS_DB = 8, 30
+# After one of these, the smallest difference can give another answer altogether.
+_JUMPING = {
+    *("TopK", "NonMaxSuppression", "NonZero", "ArgMax", "ArgMin", "Hardmax", "Round", "Floor", "Ceil", "Sign"),
+    *("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"),
+}
+
+
+def gross_difference(quantized: ir.Model, exact: ir.Model, samples: Iterable[Arrays]) -> tuple[str, float] | None:
+    """The tensor that the optimizer changes most, with its SQNR in dB, if rounding cannot explain the change.
+
+    `exact` is the float model, of which `quantized` may be a part. The samples hold the inputs of both.
+    """
+    names = _compared(quantized, exact)
+    if not names:
+        return None
+    optimized = exact_session(quantized, names)
+    plain, reference = (Session(model, optimize=False, fetch=names, arena=False) for model in (quantized, exact))
+    changes, roundings = ({name: Difference() for name in names} for _ in range(2))
+    gross: list[tuple[float, str]] = []
+    for count, feeds in enumerate(samples, 1):
+        written, run, expected = (session.run(feeds) for session in (plain, optimized, reference))
+        for name in names:
+            if written[name].shape != run[name].shape:
+                changes[name].broken = True
+            elif written[name].shape == expected[name].shape:
+                changes[name].add(written[name], run[name])
+                roundings[name].add(expected[name], written[name])
+        gross = [
+            (change.sqnr_db, name)
+            for name, change in changes.items()
+            if change.sqnr_db < GROSS_DB and (change.broken or change.noise > GROSS_RATIO * roundings[name].noise)
+        ]
+        # A few values can differ by chance, so a suspicion has to last through more samples.
+        if not gross or count == MOST_SAMPLES:
+            break
+    return (min(gross)[1], round(min(gross)[0], 1)) if gross else None
+
+
+def _compared(quantized: ir.Model, exact: ir.Model) -> list[str]:
+    """The float outputs. In place of those that follow a selection, what the selection reads."""
+    graph, values = exact.graph, ir.convenience.create_value_mapping(exact.graph, include_subgraphs=False)
+    outputs = [values[name_of(value)] for value in quantized.graph.outputs if value.name in values]
+    inside = ancestors(outputs)
+    jumping = [node for node in graph if node in inside and kind(node) in _JUMPING]
+    unsteady = descendants(graph, (value for node in jumping for value in node.outputs)).union(jumping)
+    read = [value for node in graph if node in unsteady and node in inside for value in float_inputs(node)]
+    present = ir.convenience.create_value_mapping(quantized.graph, include_subgraphs=False)
+    found = [
+        value
+        for value in dict.fromkeys([*outputs, *read])
+        if is_activation(value) and value.producer() and value.producer() not in unsteady and value.name in present
+    ]
+    # Fetching a tensor in the middle of the network would keep the runtime from fusing the nodes around it.
+    inner = ancestors(source(node) for node in layers.layers(graph) if node in inside and node not in unsteady)
+    return [name_of(value) for value in found if value in outputs or value.producer() not in inner]
+
+
+def exact_session(model: ir.Model, fetch: list[str] | None = None) -> Session:
+    """With the optimizer on, and with the sums that a CPU with VNNI gives."""
+    saturates = int8_kernels_saturate() and can_saturate(model)
+    return Session(_unshared(model) if saturates else model, fetch=fetch, exact_sums=saturates, arena=fetch is None)
+
+
+def _unshared(model: ir.Model) -> ir.Model:
+    """For exact sums the runtime makes the weights unsigned, which it cannot do if two layers share any part."""
+    editor = Editor(model.clone())
+    for node in layers.layers(editor.graph):
+        stored = source(node, 1).producer()
+        if stored is not None and kind(stored) == "DequantizeLinear" and constant(stored.inputs[0]) is not None:
+            copies = [constant(value) for value in stored.inputs]
+            node.replace_input_with(1, editor.add(node, stored.op_type, copies, **attributes(stored)))
+    for node in editor.graph:
+        for index, value in enumerate(node.inputs):
+            array = constant(value)
+            if value is not None and array is not None and array.dtype == "int8" and len(value.uses()) > 1:
+                node.replace_input_with(index, editor.store(array))
+    editor.tidy()
+    return editor.model
