@@ -44,7 +44,7 @@ base:
 # Tests import stages/ directly, so this environment holds the onnx toolchain's packages at the same versions.
 lock: $(VENV)/installed
 	$(LOCK) docker/onnx/requirements.in --python-platform x86_64-manylinux_2_28 -o docker/onnx/requirements.txt
-	$(LOCK) pyproject.toml docker/onnx/requirements.txt --extra s3 --group dev --universal -o requirements-dev.txt
+	$(LOCK) pyproject.toml docker/onnx/requirements.txt --extra ray --extra s3 --group dev --universal -o requirements-dev.txt
 
 $(VENV)/installed: requirements-dev.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("edgekiln needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -3,6 +3,8 @@
 import os
 import sys
 
+from stages.deferred import OnnxIrFinder
+
 # ONNX Runtime reports its use to Microsoft unless this is set before it loads. Only a container would stop it.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -16,3 +18,4 @@ def _note_open(event: str, arguments: tuple[object, ...]) -> None:
 
 
 sys.addaudithook(_note_open)
+sys.meta_path.insert(0, OnnxIrFinder())
