@@ -24,6 +24,7 @@ def artifact(target: Target, opened: bool) -> Html:
         status(target),
     )
     panels = [gallery.worst(target), *(each(target) for each in (_layers, _classes, _outputs, _kept_float, _cut))]
+    panels += [panel(each["title"], each["note"], bars(each["rows"], target.color)) for each in target.panels]
     content = tag("div.panels", panels), _provenance(target.provenance)
     return tag("details.artifact", summary, content, id=f"target-{target.name}", open="" if opened else None)
 

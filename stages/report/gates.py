@@ -41,10 +41,16 @@ def notices(settings: ReportSettings, target: str, metrics: Metrics, base: Base 
         return [Notice(target, "unbuilt", "not built yet. Run `dvc repro`.")]
     declared = settings.metrics_of(target).values()
     found = score_notices(target, metrics, declared, settings.targets[target].advice) + speed_notices(target, metrics)
+    found += stated_warnings(target, metrics)
     if main := headline(declared, metrics):
         found += _fine_limits(settings, target, main, metrics.get("margin"))
         found += _regressions(target, main, metrics, base) if base else []
     return found
+
+
+def stated_warnings(target: str, metrics: Metrics) -> list[Notice]:
+    """A target calls something out by writing a sentence into its metrics, under a key that ends in `_warning`."""
+    return [Notice(target, key.removesuffix("_warning"), metrics[key]) for key in metrics if key.endswith("_warning")]
 
 
 def _fine_limits(settings: ReportSettings, target: str, metric: Metric, margin: float | None) -> Iterator[Notice]:

@@ -27,6 +27,8 @@ class Target:
     details: dict[str, Any]
     layers: dict[str, Any]
     provenance: dict[str, Any]
+    panels: list[dict[str, Any]]
+    """Bar charts that the target wrote itself: each has a `title`, a `note`, and `rows` of name, length and figure."""
 
     @property
     def failed(self) -> list[Verdict]:
@@ -88,7 +90,8 @@ def load_models(settings: ReportSettings, stale: Mapping[str, str]) -> list[Mode
         called_out = notices(settings, name, metrics)
         called_out += [Notice(name, "stale", stale[name])] if metrics and name in stale else []
         color = f"c{len(siblings) % COLORS}"
-        siblings.append(Target(name, entry, color, metrics, gates, called_out, details, layers, provenance))
+        panels = _result(name, "panels").get("panels", [])
+        siblings.append(Target(name, entry, color, metrics, gates, called_out, details, layers, provenance, panels))
     return [model for model in models.values() if model.targets]
 
 

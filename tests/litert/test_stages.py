@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from stages.lib.core.errors import UserError
-from stages.lib.core.notices import stated_warnings
+from stages.report.gates import stated_warnings
 from stages.targets.litert import convert
 from stages.targets.litert.conversion import Converter
 from tests.litert.building import inside

@@ -122,6 +122,6 @@ def _write(job: Job, metrics: dict[str, Any], details: dict[str, Any]) -> None:
     write_json(job.out_file(f"plots/{job.name}/classes.json"), details["classes"] or [{"class": "none", "ap": None}])
     results = job.out_folder(job.results_folder)
     write_json(results / "details.json", details)
-    for name in ("provenance.json", "layers.json"):
+    for name in ("provenance.json", "layers.json", "panels.json"):
         if (job.artifact_folder / name).is_file():
             shutil.copyfile(job.artifact_folder / name, results / name)

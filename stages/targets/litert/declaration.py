@@ -75,6 +75,9 @@ class LitertTarget(Target[LitertSettings]):
         kind = settings.npu or ("integer only" if settings.integer_only else settings.precision.replace("int", "INT"))
         return [kind, *super().details()]
 
+    def advice(self) -> str:
+        return self.settings.advice
+
     def files(self) -> dict[str, NamedFile]:
         return {"vela_config": NamedFile(path=self.settings.vela_config)} if self.settings.vela_config else {}
 

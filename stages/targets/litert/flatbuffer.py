@@ -77,8 +77,14 @@ def serialize(program: Program) -> bytes:
     return bytes(builder.Output())
 
 
+def nodes_by_tensor(program: Program) -> dict[str, str]:
+    """For each computed tensor's name in the file, the ONNX node that writes it."""
+    names = _names(program)
+    return {names[tensor]: operator.node for operator in program.operators for tensor in operator.outputs}
+
+
 def _names(program: Program) -> dict[Tensor, str]:
-    """Every tensor, in order. A computed one is named after its ONNX node, which is how Vela names a layer."""
+    """Every tensor, in order. A computed one is named after its ONNX node."""
     names = {port.tensor: port.name for port in (*program.inputs, *program.outputs)}
     taken = set(names.values())
     for operator in program.operators:

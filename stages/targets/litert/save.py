@@ -11,7 +11,7 @@ from stages.lib.core.job import Job, run
 from stages.lib.core.provenance import write_provenance
 from stages.lib.scoring.parity import Parity
 from stages.lib.scoring.store import SampleStore
-from stages.targets.litert.flatbuffer import serialize
+from stages.targets.litert.flatbuffer import nodes_by_tensor, serialize
 from stages.targets.litert.handoff import Handoff
 from stages.targets.litert.predictor import MODEL, LitertPredictor
 from stages.targets.litert.program import Program
@@ -33,7 +33,7 @@ def main(job: Job) -> None:
         if settings.precision == "fp32":
             parity.require_same(MODEL, predictor.predict)
         else:
-            parity.require_close(MODEL, predictor.predict, _advice(settings))
+            parity.require_close(MODEL, predictor.predict, settings.advice)
         left, total = predictor.outside_xnnpack(), len(handoff.artifact.operators)
     kinds = listing(f"{code} ({count})" for code, count in left.most_common())
     rest = f" LiteRT's own kernels run {kinds}." if left else ""
@@ -41,7 +41,7 @@ def main(job: Job) -> None:
     parity.save(checks / "parity.json")
     SampleStore(checks).write("inputs", 0, parity.inputs())
 
-    npu = compile_for_npu(job, settings, folder) if settings.npu else None
+    npu = compile_for_npu(job, settings, folder, nodes_by_tensor(handoff.artifact)) if settings.npu else None
     calibrated = settings.precision == "int8"
     write_provenance(job, folder, calibrated=calibrated, cut=handoff.cut, tensors=handoff.artifact.describe(), npu=npu)
 
@@ -55,13 +55,6 @@ def _saved(program: Program, folder: Path) -> Iterator[LitertPredictor]:
     except RuntimeError as error:
         reason = " ".join(str(error).split())
         raise UserError(f"LiteRT cannot run the converted model: {reason} Cut before that operator.") from None
-
-
-def _advice(settings: LitertSettings) -> str:
-    if settings.precision == "fp16":
-        return "Use `precision: fp32`."
-    remedy = "Cut off its last layers" if settings.is_integer_only else "List the layers that lose most in `keep_float`"
-    return f"Look at its score. {remedy} if that is too low."
 
 
 if __name__ == "__main__":

@@ -58,6 +58,15 @@ class LitertSettings(TargetSettings):
         return self.integer_only or self.npu is not None
 
     @property
+    def advice(self) -> str:
+        """What to try if the file has lost accuracy."""
+        if self.precision != "int8":
+            return "Use `precision: fp32`." if self.precision == "fp16" else "Run `edgekiln verify` on it."
+        if self.is_integer_only:
+            return "Leave its last layers out with a `cut`, and check that `images` are like the holdout."
+        return "List the layers that lose most in `keep_float`, or use `precision: fp16`."
+
+    @property
     def vela_system(self) -> tuple[str, str]:
         """The system and the memory mode, with their defaults."""
         system, mode = _SYSTEMS[self._family]

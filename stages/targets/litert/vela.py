@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,11 @@ LAYERS_SHOWN = 8
 Row = dict[str, str]
 
 
-def compile_for_npu(job: Job, settings: LitertSettings, folder: Path) -> dict[str, Any]:
-    """Adds the compiled file and the report's panel to `folder`, and returns what provenance.json records."""
+def compile_for_npu(job: Job, settings: LitertSettings, folder: Path, nodes: Mapping[str, str]) -> dict[str, Any]:
+    """Adds the compiled file and the report's panel to `folder`, and returns what provenance.json records.
+
+    Vela names a layer after its result, and `nodes` leads from there to the name that the user knows.
+    """
     work = job.work / "vela"
     work.mkdir()
     shutil.copyfile(folder / MODEL, work / MODEL)
@@ -32,6 +36,8 @@ def compile_for_npu(job: Job, settings: LitertSettings, folder: Path) -> dict[st
     printed = _run(settings, work, job.logs / "vela.log")
     (summary,) = _table(next(work.glob("*_summary_*.csv")))
     layers = _table(next(work.glob("*_per-layer.csv")))
+    for row in layers:
+        row["label"] = f"{nodes.get(row['Name'], row['Name'])} ({row['Original Operator']})"
 
     # With all data in SRAM, Vela books the weights as on-chip flash.
     areas = ("sram", "on_chip_flash") if settings.vela_system[1] == "Sram_Only" else ("sram",)
@@ -51,7 +57,7 @@ def compile_for_npu(job: Job, settings: LitertSettings, folder: Path) -> dict[st
         "sram_bytes": sram,
     }
     say(f"{job.name}: Vela estimates " + ", ".join(f"{key} {value}" for key, value in metrics.items()))
-    on_cpu = [f"{_node(row)} ({row['Original Operator']})" for row in layers if row["Target"] == "CPU"]
+    on_cpu = [row["label"] for row in layers if row["Target"] == "CPU"]
     if counts["CPU"]:
         metrics["npu_warning"] = (
             f"{counts['CPU']} of {sum(counts.values())} operators fall back to the CPU: {listing(on_cpu, 4)}. "
@@ -59,7 +65,8 @@ def compile_for_npu(job: Job, settings: LitertSettings, folder: Path) -> dict[st
         )
         warn(f"{job.name}: {metrics['npu_warning']}{_reasons(printed)}")
     shutil.copyfile(work / COMPILED, folder / COMPILED)
-    write_json(folder / "panels.json", [_costliest(layers, str(settings.npu))])
+    costliest = _costliest(layers, str(settings.npu))
+    write_json(folder / "panels.json", {"panels": [costliest] if costliest["rows"] else []})
     return {
         "system_config": settings.vela_system[0],
         "memory_mode": settings.vela_system[1],
@@ -119,17 +126,13 @@ def _bytes(summary: Row, area: str) -> int:
     return round(float(summary[f"{area}_memory_used"]) * 1024)
 
 
-def _node(row: Row) -> str:
-    return re.sub(r";\d+$", "", row["Name"])
-
-
 def _reasons(printed: str) -> str:
     reasons = dict.fromkeys(re.findall(r"^Reason: (.+)", printed, re.MULTILINE))
     return f" Vela's reasons: {listing(reasons, 3, '; ')}." if reasons else ""
 
 
 def _costliest(layers: list[Row], npu: str) -> dict[str, Any]:
-    rows = [(f"{_node(row)} ({row['Original Operator']})", float(row["Op Cycles"])) for row in layers]
+    rows = [(row["label"], float(row["Op Cycles"])) for row in layers]
     total = sum(cycles for _, cycles in rows) or 1
     costliest = sorted(rows, key=lambda row: -row[1])[:LAYERS_SHOWN]
     return {
