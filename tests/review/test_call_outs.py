@@ -85,7 +85,9 @@ def test_the_ids_follow_content_and_not_names(tmp_path):
     model["holdout"] = "data/test"
     project.write_params(project.params)
     assert ids() == first
-    write(project, "data/labels.csv", (project.root / "data/labels.csv").read_text().replace("\np3.png,0", "\np3.png,1"))
+    write(
+        project, "data/labels.csv", (project.root / "data/labels.csv").read_text().replace("\np3.png,0", "\np3.png,1")
+    )
     shutil.copy(project.root / "data/other.onnx", project.root / "data/net.onnx")
     assert [now == before for now, before in zip(ids(), first, strict=True)] == [True, False, False]
 
