@@ -124,7 +124,7 @@ def trade_offs(model: Model) -> list[Html]:
     better = f"{'Down' if main.lower_is_better else 'Up'} and to the left is better."
     everyone = [
         ("float", "float", reference),
-        *((t.name, t.color, _levelled(t, accuracy, reference)) for t in model.targets),
+        *((t.name, t.color, _shifted_to_reference(t, accuracy, reference)) for t in model.targets),
     ]
     in_megabytes = (reference["size_bytes"] or 0) >= 1e6
     size_axis = ("size (MB)", 1e6) if in_megabytes else ("size (kB)", 1e3)
@@ -143,7 +143,7 @@ def trade_offs(model: Model) -> list[Html]:
     return panels
 
 
-def _levelled(target: Target, accuracy: str, reference: dict[str, Any]) -> dict[str, Any]:
+def _shifted_to_reference(target: Target, accuracy: str, reference: dict[str, Any]) -> dict[str, Any]:
     """Each target is drawn at its distance from float, which it may have met on other samples."""
     metrics = dict(target.metrics)
     if f"float_{accuracy}" in metrics and reference[accuracy] is not None:

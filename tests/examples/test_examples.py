@@ -55,8 +55,14 @@ def test_raw_head_yolo(project, zoo, capsys, train, val):
     provenance = project.read_json("artifacts/yolo-int8/provenance.json")
     assert (provenance["samples"]["count"], provenance["samples"]["skipped"]) == (train or 309, 1)
     assert "QLinearConv" in dict(operators(project))
-    assert project.metrics("yolo-int8")["map"] > 20
-    assert checked.returncode == 0 or val, checked.stdout
+    metrics = project.metrics("yolo-int8")
+    assert metrics["map"] > 20
+    # Sixteen images cannot resolve the example's gate, so there the verdict need only follow from the scores.
+    is_within_gate = metrics["float_map"] - metrics["map"] <= 4
+    assert checked.returncode == (0 if is_within_gate else 1), checked.stdout
+    assert f"1 of 1 gates {'passed' if is_within_gate else 'failed'}" in checked.stdout
+    if val is None:
+        assert is_within_gate
 
 
 @pytest.mark.parametrize(("train", "val"), [(24, 16), pytest.param(None, None, marks=pytest.mark.slow)])
