@@ -45,6 +45,11 @@ def inline_functions(model: ir.Model) -> Aliases:
     return aliases
 
 
+def chained(earlier: Aliases, later: Aliases) -> Aliases:
+    """The aliases after two changes in a row."""
+    return later | {name: [new for old in nodes for new in later.get(old, [old])] for name, nodes in earlier.items()}
+
+
 def surviving(aliases: Aliases, source_names: list[str], model: ir.Model) -> Aliases:
     """The aliases of the finished graph. A node that was folded away stands for none, which is no mistake to name."""
     present = {name_of(node) for node in model.graph.all_nodes()}

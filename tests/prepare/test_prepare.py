@@ -108,7 +108,7 @@ def test_a_float16_source_is_widened_and_says_so(capsys):
 
 
 def test_tensors_after_one_of_the_runtimes_own_operators_get_a_type():
-    result = prepared(parse("g (float[1, 4] x) => (float[1, 4] y) { a = com.microsoft.Gelu(x)  y = Neg(a) }"))
+    result = prepared(parse("g (float[1, 4] x) => (float[1, 4] y) { a = com.microsoft.Trilu(x)  y = Neg(a) }"))
     between = result.model.graph[0].outputs[0]
     assert (between.dtype, between.shape) == (ir.DataType.FLOAT, ir.Shape([1, 4]))
 

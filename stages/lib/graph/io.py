@@ -12,6 +12,8 @@ from stages.lib.graph.formats import looks_like
 
 # Protobuf stops at 2 GiB; the margin is for the graph itself.
 MAX_EMBEDDED_BYTES = 1_900_000_000
+# The version that goes with opset 13. Older ones also require every weight to be listed as an input.
+LOWEST_IR_VERSION = 7
 
 
 def load(path: Path) -> ir.Model:
@@ -31,6 +33,17 @@ def save(model: ir.Model, path: Path) -> None:
     for file in (path, path.with_name(f"{path.name}.data")):
         if file.exists():
             file.chmod(0o644)
+
+
+def lowest_ir_version(model: ir.Model) -> int:
+    """The oldest that allows the model's opsets. A runtime refuses a newer label, even on a graph that it could run."""
+    first_with = onnx.helper.OP_SET_ID_VERSION_MAP
+    needed = [
+        first_with.get((domain or "ai.onnx", version), model.ir_version)
+        for domain, version in model.opset_imports.items()
+        if domain in ("", "ai.onnx.ml")
+    ]
+    return min(model.ir_version, max([LOWEST_IR_VERSION, *needed]))
 
 
 def is_large(model: ir.Model) -> bool:

@@ -89,8 +89,7 @@ def _for_an_old_onnx(prepared: Prepared) -> ir.Model:
         del model.opset_imports[domain]
     if model.opset_imports[""] > NEWEST_LOADABLE_OPSET:
         model = _with_older_opset(model, prepared.interface)
-    imports = [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
-    model.ir_version = onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True)
+    model.ir_version = io.lowest_ir_version(model)
     return model
 
 

@@ -1,0 +1,138 @@
+"""Attention and rotary embeddings, as vision transformers use them, in terms of MatMul, Softmax and arithmetic."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from stages.lib.graph.nodes import attribute, constant, operand, source
+from stages.lib.graph.walk import shape_of
+from stages.prepare.fused import RUNTIME_DOMAIN
+from stages.prepare.rewriting import Rule, Writer, is_used
+
+_UNDERSTOOD = {"scale", "q_num_heads", "kv_num_heads", "softmax_precision", "is_causal", "softcap"}
+
+
+def attention(node: ir.Node, write: Writer) -> ir.Value | None:
+    """The standard's, without a cache or a window."""
+    extras = [name for name in node.attributes if name not in _UNDERSTOOD and attribute(node, name) not in (0, -1)]
+    query_dims, key_dims = (shape_of(source(node, index)) for index in range(2))
+    if extras or _has_more(node, range(4, 7)) or not (query_dims and key_dims and query_dims[-1]):
+        return None
+    is_flat, mask = len(query_dims) == 3, operand(node, 3)
+    heads, key_heads = (
+        (attribute(node, "q_num_heads"), attribute(node, "kv_num_heads")) if is_flat else (query_dims[1], key_dims[1])
+    )
+    # A mask that is shorter than the keys counts as padded, which broadcasting would not do.
+    if not (heads and key_heads) or (mask is not None and (shape_of(mask) or [0])[-1] != key_dims[-2]):
+        return None
+
+    query, key, value = (source(node, index) for index in range(3))
+    if is_flat:
+        query = _split_heads(query, heads, write)
+        key, value = (_split_heads(each, key_heads, write) for each in (key, value))
+    if heads != key_heads:
+        shared = [head * key_heads // heads for head in range(heads)]
+        key, value = (write("Gather", each, shared, axis=1) for each in (key, value))
+    head_size = query_dims[-1] // heads if is_flat else query_dims[-1]
+    scores = _scores(query, key, attribute(node, "scale", head_size**-0.5), write)
+    if cap := attribute(node, "softcap"):
+        scores = write("Mul", write("Tanh", write("Div", scores, cap)), cap)
+    if mask is not None:
+        scores = write("Add", scores, write("Where", mask, 0.0, -math.inf) if mask.dtype == ir.DataType.BOOL else mask)
+    if attribute(node, "is_causal"):
+        hidden = write("Expand", -math.inf, write("Shape", scores, start=2))
+        scores = write("Add", scores, write("Trilu", hidden, np.array(1)))
+    result = write("MatMul", write("Softmax", scores, axis=-1), value)
+    return _join_heads(result, write) if is_flat else result
+
+
+def packed_attention(node: ir.Node, write: Writer) -> ir.Value | None:
+    """ONNX Runtime's, which also holds the weights that make the queries, keys and values."""
+    weights, bias = constant(operand(node, 1)), constant(operand(node, 2))
+    if weights is None or bias is None or _has_more(node, (3, 4, 6)) or attribute(node, "do_rotary"):
+        return None
+    if attribute(node, "unidirectional"):
+        return None
+    sizes = attribute(node, "qkv_hidden_sizes") or [weights.shape[1] // 3] * 3
+    ends = np.cumsum(sizes)[:2]
+    parts = [
+        write("Add", write("MatMul", source(node), matrix), offsets)
+        for matrix, offsets in zip(np.split(weights, ends, axis=1), np.split(bias, ends), strict=True)
+    ]
+    return _runtime_attention(node, parts, sizes[0], write)
+
+
+def multi_head_attention(node: ir.Node, write: Writer) -> ir.Value | None:
+    shapes = [shape_of(value) or [] for value in node.inputs[:3] if value is not None]
+    widths = [dims[-1] for dims in shapes if len(dims) == 3 and dims[-1]]
+    if len(widths) != 3 or _has_more(node, (4, 6, 7, 8, 9)) or attribute(node, "unidirectional"):
+        return None
+    parts = [source(node, index) for index in range(3)]
+    if (bias := operand(node, 3)) is not None:
+        ends = np.cumsum([0, *widths]).tolist()
+        parts = [write("Add", parts[i], write("Slice", bias, [ends[i]], [ends[i + 1]])) for i in range(3)]
+    return _runtime_attention(node, parts, widths[0], write)
+
+
+def rotary_embedding(node: ir.Node, write: Writer) -> ir.Value | None:
+    x, dims = source(node), shape_of(source(node))
+    if not dims or not dims[-1]:
+        return None
+    is_flat, heads = len(dims) == 3, attribute(node, "num_heads")
+    head_size = dims[-1] // heads if is_flat else dims[-1]
+    rotated = attribute(node, "rotary_embedding_dim") or head_size
+    half, positions = rotated // 2, operand(node, 3)
+    if is_flat:
+        x = write("Reshape", x, [0, 0, heads, head_size])
+
+    def angles(table: ir.Value) -> ir.Value:
+        rows = table if positions is None else write("Gather", table, positions)
+        return write("Unsqueeze", write("Slice", rows, [0], [half], [-1]), [2 if is_flat else 1])
+
+    cos, sin = angles(source(node, 1)), angles(source(node, 2))
+    interleaved = attribute(node, "interleaved")
+    spans = ((0, rotated, 2), (1, rotated, 2)) if interleaved else ((0, half, 1), (half, rotated, 1))
+    first, second = (write("Slice", x, [start], [stop], [3], [step]) for start, stop, step in spans)
+    real = write("Sub", write("Mul", first, cos), write("Mul", second, sin))
+    imaginary = write("Add", write("Mul", first, sin), write("Mul", second, cos))
+    rest = [write("Slice", x, [rotated], [head_size], [3])] if rotated < head_size else []
+    result = write("Concat", real, imaginary, *rest, axis=3)
+    if interleaved:
+        order = [*(index // 2 + index % 2 * half for index in range(rotated)), *range(rotated, head_size)]
+        result = write("Gather", result, order, axis=3)
+    return write("Reshape", result, [0, 0, -1]) if is_flat else result
+
+
+def _has_more(node: ir.Node, inputs: Sequence[int]) -> bool:
+    """Whether it has one of these inputs, or more than one output in use."""
+    return any(operand(node, index) is not None for index in inputs) or any(map(is_used, node.outputs[1:]))
+
+
+def _runtime_attention(node: ir.Node, parts: list[ir.Value], width: int, write: Writer) -> ir.Value:
+    heads = attribute(node, "num_heads")
+    query, key, value = (_split_heads(part, heads, write) for part in parts)
+    scores = _scores(query, key, attribute(node, "scale") or (width // heads) ** -0.5, write)
+    return _join_heads(write("MatMul", write("Softmax", write.add(scores, operand(node, 5)), axis=-1), value), write)
+
+
+def _scores(query: ir.Value, key: ir.Value, scale: float, write: Writer) -> ir.Value:
+    """The queries are scaled first, since the unscaled product can overflow fp16."""
+    return write("MatMul", write("Mul", query, scale), write("Transpose", key, perm=[0, 1, 3, 2]))
+
+
+def _split_heads(value: ir.Value, heads: int, write: Writer) -> ir.Value:
+    return write("Transpose", write("Reshape", value, [0, 0, heads, -1]), perm=[0, 2, 1, 3])
+
+
+def _join_heads(value: ir.Value, write: Writer) -> ir.Value:
+    return write("Reshape", write("Transpose", value, perm=[0, 2, 1, 3]), [0, 0, -1])
+
+
+RULES: dict[tuple[str, str], Rule] = {
+    ("", "Attention"): attention,
+    ("", "RotaryEmbedding"): rotary_embedding,
+    (RUNTIME_DOMAIN, "Attention"): packed_attention,
+    (RUNTIME_DOMAIN, "MultiHeadAttention"): multi_head_attention,
+}
