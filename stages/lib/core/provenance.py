@@ -39,6 +39,12 @@ def source_id(job: Job) -> str:
     return (hashlib.sha256("".join(hashes).encode()).hexdigest() if source["external"] else source["sha256"])[:12]
 
 
+def artifact_id(folder: Path) -> str:
+    """A short hash of an artifact's files as they are now. New pins that give the same files leave it the same."""
+    names = [name for name in read_json(folder / "provenance.json")["files"] if (folder / name).is_file()]
+    return hashlib.sha256("".join(f"{sha256(folder / name)}  {name}\n" for name in names).encode()).hexdigest()[:12]
+
+
 def _samples(job: Job) -> dict[str, Any]:
     plan = read_json(job.plan_folder / "calibration.json")
     lines = "".join(f"{sample['sha256']}  {sample['path']}\n" for sample in plan["samples"])

@@ -8,9 +8,9 @@ import cv2
 import numpy as np
 
 from stages.lib.core.errors import UserError, listing, suggest
+from stages.lib.core.predictor import Arrays
 from stages.lib.core.preprocess import Preprocess
 from stages.lib.graph.probes import constant_feeds
-from stages.lib.graph.runtime import Arrays
 from stages.lib.samples.arrays import decode_arrays, fit_to_input
 from stages.lib.samples.decode import BadSample, decode_image
 from stages.lib.samples.resize import Geometry, fit

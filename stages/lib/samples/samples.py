@@ -10,10 +10,10 @@ from stages.lib.core.errors import UserError
 from stages.lib.core.files import checked_bytes, read_json
 from stages.lib.core.job import Job
 from stages.lib.core.parallel import ordered_map
+from stages.lib.core.predictor import Arrays
 from stages.lib.core.preprocess import Preprocess
 from stages.lib.core.requests import TASK_FUNCTION
 from stages.lib.graph.probes import probe_feeds
-from stages.lib.graph.runtime import Arrays
 from stages.lib.samples.arrays import is_array_file
 from stages.lib.samples.decode import BadSample
 from stages.lib.samples.feeder import Fed, Feeder

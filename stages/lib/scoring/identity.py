@@ -6,13 +6,14 @@ from typing import Any
 
 from stages.lib.core.files import read_json
 from stages.lib.core.job import Job
-from stages.lib.core.provenance import source_id
+from stages.lib.core.provenance import artifact_id, source_id
 from stages.lib.samples.picking import CALIBRATED_ON
 from stages.lib.samples.samples import Samples
 
 
 def identity(job: Job, samples: Samples) -> dict[str, Any]:
     found = {"samples": len(samples), "holdout_id": holdout_id(samples.entries), "source_id": source_id(job)}
+    found |= {"artifact_id": artifact_id(job.artifact_folder), "scoring_id": _scoring_id(job, samples)}
     provenance = job.artifact_folder / "provenance.json"
     calibrated = read_json(provenance).get("samples")
     if calibrated and (shared := sum(CALIBRATED_ON in entry for entry in samples.entries)):
@@ -25,3 +26,9 @@ def holdout_id(entries: list[dict[str, Any]]) -> str:
     kept = ({key: value for key, value in entry.items() if key not in ("path", CALIBRATED_ON)} for entry in entries)
     lines = sorted(json.dumps(entry, sort_keys=True) for entry in kept)
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:12]
+
+
+def _scoring_id(job: Job, samples: Samples) -> str:
+    """Of all that decides a score but the artifact and the machine."""
+    facts = holdout_id(samples.entries), job.preprocess.to_json(), job.task.to_json(), samples.plan["functions"]
+    return hashlib.sha256(json.dumps([source_id(job), *facts], sort_keys=True).encode()).hexdigest()[:12]

@@ -2,7 +2,7 @@ import shutil
 
 from stages.lib.core.files import write_json
 from stages.lib.core.job import Job, run
-from stages.lib.core.provenance import source_id, write_provenance
+from stages.lib.core.provenance import artifact_id, source_id, write_provenance
 from stages.lib.core.target_settings import Cut, TargetSettings
 from stages.lib.graph import io
 from stages.lib.graph.cut import cut_model
@@ -24,6 +24,7 @@ def main(job: Job) -> None:
         "cosine": round(min(difference.cosine for difference in differences), 5),
         "max_abs_diff": float(f"{max(difference.max_abs_diff for difference in differences):.4g}"),
         "source_id": source_id(job),
+        "artifact_id": artifact_id(out),
     }
     write_json(job.out_file(f"metrics/{job.name}.json"), metrics)
 
