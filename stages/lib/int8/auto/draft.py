@@ -1,7 +1,7 @@
 """The default recipe, up to the point where only the choice of float nodes is still open."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import onnx_ir as ir
@@ -58,7 +58,11 @@ class Draft:
         patches = sample_patches(model, weighted, grids, calibration)
         rounded = ordered_map(
             lambda node: round_weights(
-                node, patches.pop(node), grids[source(node)], recipe, runtime.can_saturate and node in integer
+                node,
+                patches.pop(node),
+                grids[source(node)],
+                replace(recipe, reduce_range=True) if _has_other_pairs(node, runtime) else recipe,
+                runtime.can_saturate and node in integer,
             ),
             weighted,
         )
@@ -93,6 +97,14 @@ class Draft:
         return editor.model
 
 
+def _has_other_pairs(node: ir.Node, runtime: Runtime) -> bool:
+    """Whether the runtime adds other pairs of this layer's products than those that the rounding limits."""
+    if runtime.pairs_across_window or layers.is_depthwise(node):
+        return False
+    weights = layers.weights(node)
+    return weights.shape[1] % 2 == 1 and weights[0, 0].size > 1
+
+
 def _rewrite(model: ir.Model, recipe: Recipe, calibration: Calibration, runtime: Runtime) -> dict[str, str]:
     reasons = recipe.exclusions(model)
     editor, graph = Editor(model, reasons), model.graph
@@ -121,10 +133,11 @@ def _rewrite(model: ir.Model, recipe: Recipe, calibration: Calibration, runtime:
     editor.frozen.update(reasons)
     if runtime.has_float_gemm_results and not runtime.integer_only:
         layout.pointwise_convs_to_gemms(editor, floats.last_convs(graph))
-    if not (recipe.reach or runtime.integer_only):
+    if not (recipe.reach or runtime.integer_only or runtime.has_float_conv_results):
         reasons = floats.output_layers(graph) | reasons
     editor.frozen.update(reasons)
-    activations.prelus_to_max(editor)
+    if not runtime.has_float_conv_results:
+        activations.prelus_to_max(editor)
     operators.pools_to_convs(editor)
     if runtime.is_onnx_runtime:
         layout.fold_stems(editor)

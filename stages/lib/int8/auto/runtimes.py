@@ -13,6 +13,10 @@ class Runtime:
     """Whether an integer Gemm can give floats, so that a last 1x1 Conv is better written as one."""
     can_saturate: bool = True
     """Whether its x86 kernels add pairs of products in 16 bits, so that pairs of weights must be limited."""
+    pairs_across_window: bool = True
+    """Whether those pairs run on through a Conv's window. If not, a Conv with an odd count of inputs gets 7 bits."""
+    has_float_conv_results: bool = False
+    """Whether an integer Conv can give floats and apply any activation, so that only what layers read is rounded."""
 
 
 ONNX_RUNTIME = Runtime()
