@@ -1,7 +1,9 @@
 """The command line. Only the command that was asked for is imported, since every stage pays for start-up."""
 
 import argparse
+import atexit
 import errno
+import gc
 import importlib
 import signal
 import sys
@@ -30,6 +32,9 @@ EPILOG = "exit status: 0 done, 1 failed, 2 wrong usage, 130 interrupted"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Importing DVC makes many objects and no garbage, and Python would search them again and again, and on exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     arguments = list(sys.argv[1:] if argv is None else argv)
     args = _parser(arguments[0] if arguments else "").parse_args(arguments)
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -1,6 +1,7 @@
 """The environment variables that choose how things run. None of them is part of a hash."""
 
 import os
+import re
 
 from edgekiln.errors import UserError
 
@@ -11,3 +12,12 @@ def choice(variable: str, *choices: str) -> str:
     if value not in choices:
         raise UserError(f"{variable} is {value!r}. Set it to one of: {', '.join(choices)}.")
     return value
+
+
+def size(variable: str, default: str) -> int:
+    """The variable's value in bytes. It is written as for Docker's --memory."""
+    value = os.environ.get(variable) or default
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)i?b?", value.strip().lower())
+    if not found:
+        raise UserError(f"{variable} is {value!r}. Set it to a size, such as 500m or 8g.")
+    return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))

@@ -1,5 +1,7 @@
 """A project's job files. Each holds all that one run of a stage needs, and nothing that should not rerun it."""
 
+import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +11,7 @@ from stages.config.common_stages import DATA, REPORT, model_work, report_work
 from stages.config.params import Params
 from stages.lib.core.errors import UserError
 from stages.lib.core.job import PROTOCOL
-from stages.lib.core.stage import Step, Work
+from stages.lib.core.stage import Memo, Step, Work
 
 JobSpec = dict[str, Any]
 
@@ -55,12 +57,23 @@ class _JobWriter:
             job["task"] = work.task
         if work.advice:
             job["advice"] = work.advice
+        if stage.memo and work.steps:
+            job["memo"] = self._memo(stage.memo, job)
         if model:
             sections, tasks = [section] if section else [], [work.task["type"]] if work.task else []
         else:
             sections = [target.section for target in self.params.targets.values()]
             tasks = [each.task.type for each in self.params.models.values()]
         return job | {"code": self.code.record([step.module for step in work.steps], sections, tasks)}
+
+    def _memo(self, memo: Memo, job: JobSpec) -> dict[str, Any]:
+        settings = [job["settings"].get(key) for key in memo.settings]
+        code = self.code.record([f"stages.{memo.module}"], [], [])
+        recipe = [code, job["steps"][0]["toolchain"], job.get("preprocess"), settings]
+        return {
+            "recipe": hashlib.sha256(json.dumps(recipe).encode()).hexdigest(),
+            "inputs": [path.format(name=job["name"], model=job["model"]) for path in memo.inputs],
+        }
 
     def _toolchain(self, step: Step) -> dict[str, Any]:
         if step.toolchain not in self.toolchain_hashes:

@@ -5,8 +5,7 @@ import os
 
 from edgekiln.errors import UserError
 from edgekiln.project.root import find_project
-from edgekiln.run import configure
-from edgekiln.run.job import IN_BUILD, find_job, name_from_dvc
+from edgekiln.run.job import CONFIGURE, IN_BUILD, find_job, name_from_dvc
 from edgekiln.run.stage import run_job
 from edgekiln.run.watch import end_with_dvc
 
@@ -24,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     if name is None:
         stage, at, typed = stage.partition("@")
         name = typed if at else name_from_dvc(stage, os.environ.get("DVC_STAGE", ""))
-    if stage != configure.STAGE:
+    if stage != CONFIGURE:
         job = find_job(project, stage, name)
         run_job(project, job)
         if job.needs.review and IN_BUILD not in os.environ:
@@ -32,7 +31,9 @@ def run(args: argparse.Namespace) -> int:
 
             tables.print_after_build(gather.review_after_build(project))
     elif name is None:
-        configure.configure(project)
+        from edgekiln.run.configure import configure
+
+        configure(project)
     else:
         raise UserError(f"the stage {stage} takes no name.")
     return 0

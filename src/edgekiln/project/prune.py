@@ -11,6 +11,7 @@ from edgekiln.project import dvc_yaml
 from edgekiln.project.config import read_config
 from edgekiln.run.claims import release_claims
 from edgekiln.run.job import OUTPUT_FOLDERS
+from edgekiln.run.memo import MEMOS
 from edgekiln.run.scratch import LOGS, SCRATCH_ROOT, logs_folder
 
 
@@ -43,6 +44,7 @@ def prune(project: Path, dry_run: bool) -> Pruned:
             for path in (*files, *leftovers):
                 remove(path)
                 remove_empty_folders(path.parent, below=project / path.relative_to(project).parts[0])
+            remove(project / MEMOS)
             release_claims(project, [output["path"] for output in outputs])
             if pruned.lock_entries:
                 repository.drop_lock_entries(pruned.lock_entries)

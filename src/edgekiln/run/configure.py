@@ -4,30 +4,28 @@ from pathlib import Path
 from typing import Any
 
 from edgekiln.run.claims import claim_outputs, job_outputs
-from edgekiln.run.job import CONFIG, PROTOCOL
+from edgekiln.run.job import CONFIG, CONFIGURE, PROTOCOL
 from edgekiln.run.scratch import publish, stage_scratch
 from edgekiln.run.step import run_on_host
 from edgekiln.toolchain.spec import folder_hash, toolchain_names
 
-STAGE = "configure"
-
 
 def configure(project: Path) -> None:
-    with stage_scratch(project, STAGE, configure_job(project)) as scratch:
+    with stage_scratch(project, CONFIGURE, configure_job(project)) as scratch:
         resolve_params(project, scratch)
         out = scratch / "out"
         claim_outputs(project, job_outputs(out))
         # Other stages' outputs share these files' folders, so each is moved by itself.
         others = [path for path in out.rglob("*") if path.is_file() and not path.is_relative_to(out / CONFIG)]
-        publish(project, STAGE, scratch, [CONFIG, *(path.relative_to(out).as_posix() for path in others)])
+        publish(project, CONFIGURE, scratch, [CONFIG, *(path.relative_to(out).as_posix() for path in others)])
     (project / "metrics").mkdir(exist_ok=True)
 
 
 def configure_job(project: Path) -> dict[str, Any]:
     hashes = {name: folder_hash(project, name) for name in toolchain_names(project)}
-    return {"protocol": PROTOCOL, "stage": STAGE, "settings": {"toolchains": hashes}}
+    return {"protocol": PROTOCOL, "stage": CONFIGURE, "settings": {"toolchains": hashes}}
 
 
 def resolve_params(project: Path, scratch: Path, output: int | None = None) -> None:
     """Writes the job files under scratch/out."""
-    run_on_host(STAGE, "stages.config", project, scratch, output)
+    run_on_host(CONFIGURE, "stages.config", project, scratch, output)

@@ -12,6 +12,7 @@ from edgekiln.toolchain.spec import Toolchain
 
 PROTOCOL = 2
 CONFIG = "build/config"
+CONFIGURE = "configure"
 # Set for a stage that `edgekiln build` runs, which prints the results itself when all stages have ended.
 IN_BUILD = "EDGEKILN_IN_BUILD"
 OUTPUT_FOLDERS = ("build", "artifacts", "metrics", "plots", "report")
@@ -55,9 +56,7 @@ def find_job(project: Path, stage: str, name: str | None) -> Job:
         raise UserError(f"{CONFIG} is missing. Run `dvc repro`, or `edgekiln run configure` first.")
     stages = {path.name.removesuffix(".json"): path for path in config.iterdir()}
     if stage not in stages:
-        raise UserError(
-            f"params.yaml gives no work to a stage {stage!r}. {did_you_mean(stage, [*stages, 'configure'])}"
-        )
+        raise UserError(f"params.yaml gives no work to a stage {stage!r}. {did_you_mean(stage, [*stages, CONFIGURE])}")
     if stages[stage].is_file():
         if name is not None:
             raise UserError(f"the stage {stage} takes no name.")

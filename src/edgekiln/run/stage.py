@@ -1,9 +1,11 @@
 """Runs one stage from its job file."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from edgekiln.run.job import Job
+from edgekiln.run.memo import Memo, memo_fields
 from edgekiln.run.scratch import publish, stage_scratch
 from edgekiln.run.step import run_step
 
@@ -14,9 +16,10 @@ def run_job(project: Path, job: Job) -> None:
 
         for toolchain in licensed:
             sdk.check(toolchain)
-    with stage_scratch(project, job.label, _record_for_steps(project, job)) as scratch:
-        for step in job.steps:
-            run_step(job.label, step.module, step.toolchain, scratch, job.record.get("code", {}).get("files"))
+    with stage_scratch(project, job.label, _record_for_steps(project, job) | memo_fields(project, job)) as scratch:
+        for index, step in enumerate(job.steps):
+            with nullcontext() if index else Memo(project, job).around_first_step(scratch):
+                run_step(job.label, step.module, step.toolchain, scratch, job.record.get("code", {}).get("files"))
         if not job.steps:
             _write_placeholders(scratch, job.outputs)
         publish(project, job.label, scratch, job.outputs)

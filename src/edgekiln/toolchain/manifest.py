@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import tomllib
-
 from edgekiln import released
 from edgekiln.errors import UserError
 
@@ -53,6 +51,8 @@ def read_manifest(folder: Path) -> Manifest:
     file = folder / FILE if (folder / FILE).is_file() else released.toolchain_manifest(folder.name)
     if file is None:
         return Manifest()
+    import tomllib
+
     try:
         keys = tomllib.loads(file.read_text(encoding="utf-8-sig"))
         sdk = LicensedSdk(**keys.pop("sdk")) if "sdk" in keys else None

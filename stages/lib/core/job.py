@@ -40,6 +40,10 @@ class Job:
     """For `plan`: what .dvcignore hides under data/."""
     stale: dict[str, str] = field(default_factory=dict)
     """For `report`: why a target's scores are out of date, by its name."""
+    kept_memo: str = ""
+    """The folder of the stage's memo, which is there if an earlier job or step has written it."""
+    memo_bytes: int = 0
+    """How large a memo the job may write."""
 
     @classmethod
     def load(cls, job_file: Path, scratch: Path) -> "Job":

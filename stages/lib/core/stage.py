@@ -25,6 +25,23 @@ class Plot:
 
 
 @dataclass(frozen=True)
+class Memo:
+    """Results that several jobs need, and that are too large for DVC's cache.
+
+    A job's first step writes them to SCRATCH/memo/ unless it finds `job.kept_memo`. The host keeps that folder, for a
+    while, for each job with the same `inputs`, `settings`, `preprocess`, first toolchain, and code of `module`.
+    """
+
+    module: str
+    """Without `stages.` in front, since whatever spells out a module's whole name is rerun when it is edited."""
+    inputs: Sequence[str]
+    settings: Sequence[str] = ()
+
+
+FLOAT_PASS = Memo("lib.scoring.baseline", (GRAPH, HOLDOUT), ["holdout_samples"])
+
+
+@dataclass(frozen=True)
 class Stage:
     """DVC caches `outputs`, and git keeps `metrics` and `plots`."""
 
@@ -35,6 +52,7 @@ class Stage:
     plots: Sequence[Plot] = ()
     quiet: bool = False
     """It takes timings, so it needs the machine to itself."""
+    memo: Memo | None = None
 
     @property
     def written(self) -> list[str]:
@@ -69,4 +87,4 @@ class Work:
 def scoring_stage(name: str, *inputs: str) -> Stage:
     """A stage that scores the artifact on the holdout with stages.lib.scoring."""
     plots = Plot("plots/{name}/outputs.json", "sqnr_db", "output"), Plot("plots/{name}/classes.json", "ap", "class")
-    return Stage(name, (ARTIFACT, *inputs, GRAPH, HOLDOUT), [RESULTS], [METRICS], plots)
+    return Stage(name, (ARTIFACT, *inputs, GRAPH, HOLDOUT), [RESULTS], [METRICS], plots, memo=FLOAT_PASS)

@@ -12,15 +12,17 @@ from stages.lib.core.parallel import ordered_map
 from stages.lib.core.predictor import Arrays
 from stages.lib.graph.chain import Chain
 from stages.lib.samples.samples import Sample, Samples
+from stages.lib.scoring.baseline import Baseline
 from stages.lib.scoring.store import SampleStore
 
 
 def main(job: Job) -> None:
     samples, chain, store = holdout(job), Chain.load(job.artifact_folder), SampleStore(job.work)
     pixel_inputs = read_json(job.artifact_folder / "provenance.json").get("pixel_inputs", ())
+    baseline = Baseline(job, samples)
 
     def write(index: int) -> None:
-        store.write("inputs", index, body_inputs(samples.load(index), samples, chain, pixel_inputs))
+        store.write("inputs", index, body_inputs(baseline.sample(index), samples, chain, pixel_inputs))
 
     for _ in progress(ordered_map(write, range(len(samples))), len(samples), "preprocessing"):
         pass

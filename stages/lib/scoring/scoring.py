@@ -15,8 +15,8 @@ from stages.lib.core.notices import score_notices
 from stages.lib.core.parallel import ordered_map
 from stages.lib.core.plugins import task_module
 from stages.lib.graph.io import load
-from stages.lib.graph.runtime import Session
 from stages.lib.samples.samples import Sample, Samples
+from stages.lib.scoring.baseline import Baseline
 from stages.lib.scoring.comparison import Comparison, Measurement
 from stages.lib.scoring.identity import identity
 from stages.lib.scoring.pictures import input_picture
@@ -38,11 +38,11 @@ def score(
     source = job.graph_folder / "model.onnx"
     picks_rows = has_row_picker(load(source))
     comparison = Comparison(job.task, samples, labelled=True, picks_rows=picks_rows)
-    reference = Session(source)
+    baseline = Baseline(job, samples)
 
     def measure(index: int) -> Measurement:
-        sample = samples.load(index)
-        return comparison.measure(sample, reference.run(sample.feeds), run_artifact(sample))
+        sample, reference = baseline.load(index)
+        return comparison.measure(sample, reference, run_artifact(sample))
 
     def harm(measured: Measurement) -> tuple[float, float]:
         return round(comparison.scorer.loss(measured.by_task), 3), -round(measured.sqnr_db or 0, 1)

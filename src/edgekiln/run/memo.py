@@ -1,0 +1,99 @@
+"""Keeps what one job computed for other jobs that would compute the same, such as a model's float outputs.
+
+A memo only saves time. It is no input of any stage, DVC does not see it, and it never leaves the machine.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from edgekiln import environment
+from edgekiln.files import locked, remove, sha256
+from edgekiln.run.job import Job
+from edgekiln.run.scratch import SCRATCH_ROOT
+from edgekiln.toolchain.engine import wanted_runtime
+
+MEMOS = SCRATCH_ROOT / "memos"
+
+
+def memo_fields(project: Path, job: Job) -> dict[str, Any]:
+    """For the job file: where a step finds the memo if there is one, and how large a one it may write if not."""
+    if "memo" not in job.record:
+        return {}
+    room = min(_limit() // 2, shutil.disk_usage(project / "build").free // 4)
+    return {"kept_memo": _shown_at(job).as_posix(), "memo_bytes": room}
+
+
+class Memo:
+    """While one job's first step computes the memo, other jobs that need it wait."""
+
+    def __init__(self, project: Path, job: Job) -> None:
+        self._project, self._job = project, job
+        self._store = project / MEMOS
+
+    @contextmanager
+    def around_first_step(self, scratch: Path) -> Iterator[None]:
+        if "memo" not in self._job.record or not _limit():
+            yield
+            return
+        folder = self._store / self._key()
+        with ExitStack() as turn:
+            turn.enter_context(locked(folder.with_suffix(".lock"), None))
+            if self._show(folder):
+                turn.close()
+            yield
+            if (written := scratch / "memo").is_dir() and not written.is_symlink():
+                self._keep(written, folder)
+                self._show(folder)
+
+    def _key(self) -> str:
+        """The last bits of a result depend on the CPU, and a crash can damage a file, so a memo lasts for one boot."""
+        import psutil
+
+        memo = self._job.record["memo"]
+        files = sorted(file for path in memo["inputs"] for file in _files(self._project / path))
+        hashes = [(file.relative_to(self._project).as_posix(), sha256(file)) for file in files]
+        parts = [memo["recipe"], hashes, os.uname().nodename, round(psutil.boot_time()), wanted_runtime()]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+    def _show(self, folder: Path) -> bool:
+        """The job gets links of its own, read-only like all of build/, which outlast the memo's removal."""
+        shown = self._project / _shown_at(self._job)
+        with locked(self._store / "lock", None):
+            try:
+                shutil.copytree(folder, shown, copy_function=os.link, symlinks=True)
+            except OSError:
+                remove(shown)
+                return False
+            folder.touch()
+        return True
+
+    def _keep(self, written: Path, folder: Path) -> None:
+        """The memos that were used longest ago make room."""
+        with locked(self._store / "lock", None):
+            remove(folder)
+            written.rename(folder)
+            folder.touch()
+            total = 0
+            for each in sorted(filter(Path.is_dir, self._store.iterdir()), key=lambda path: -path.stat().st_mtime_ns):
+                total += sum(file.lstat().st_size for file in each.iterdir())
+                if total > _limit():
+                    remove(each)
+                    remove(each.with_suffix(".lock"))
+
+
+def _limit() -> int:
+    return environment.size("EDGEKILN_MEMO_LIMIT", "8g")
+
+
+def _shown_at(job: Job) -> Path:
+    return SCRATCH_ROOT / job.label / "memo"
+
+
+def _files(path: Path) -> list[Path]:
+    return [file for file in (path, *path.rglob("*")) if file.is_file()]
