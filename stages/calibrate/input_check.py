@@ -16,7 +16,7 @@ SUSPECT_WIDTH = 0.1
 
 def check_input(graph: ir.Graph, interface: Mapping[str, Any], statistics: Statistics) -> None:
     for value in graph.inputs:
-        if not interface["image"] or value.name != interface["image"]["name"]:
+        if value.name not in {image["name"] for image in interface["images"]}:
             continue
         fed, seen = statistics.get(name_of(value)), statistics.get(name_of(network_input(value)))
         if fed:

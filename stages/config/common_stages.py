@@ -22,13 +22,17 @@ def model_work(params: Params, name: str) -> list[Work]:
     model, preprocess = params.models[name], params.models[name].preprocess
     targets = {key: target for key, target in sorted(params.targets.items()) if target.settings.model == name}
     plan = PlanSettings(
-        **{key: value for key, value in vars(model).items() if key not in ("preprocess", "inputs", "task")},
+        **{
+            key: value for key, value in vars(model).items() if key not in ("preprocess", "inputs", "open_axes", "task")
+        },
+        image_inputs=model.image_inputs,
+        alpha=preprocess.channels == 4,
         exif=preprocess.exif,
         functions={".".join(map(str, key)): path for key, path in model.functions().items()},
         files={key: target.files() for key, target in targets.items()},
         sample_minimums={key: least for key, target in targets.items() if (least := target.sample_minimum())},
     )
-    prepare = PrepareSettings.for_model(preprocess, model.inputs)
+    prepare = PrepareSettings.for_model(preprocess, model.inputs, model.image_inputs, sorted(set(model.open_axes)))
     calibrated = any(target.needs_statistics() for target in targets.values())
     return [
         Work(PLAN, [Step("stages.plan")], plan.to_json(), task=model.task.for_labels() if model.labels else None),

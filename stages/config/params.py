@@ -38,6 +38,8 @@ class Params:
             yield from ((("models", name, "preprocess", *key), text) for key, text in model.preprocess.warnings())
         for name, target in self.targets.items():
             yield from (((target.section, name, *key), text) for key, text in target.warnings())
+            if target.model.open_axes and not target.keeps_open_axes:
+                yield (target.section, name), f"`open_axes` is for ONNX artifacts, so {name} gets fixed shapes."
 
 
 @functools.cache

@@ -3,11 +3,12 @@ from typing import Any
 
 from stages.lib.core.console import warn
 from stages.lib.core.errors import UserError
-from stages.lib.core.files import describe, write_json
+from stages.lib.core.files import describe, files_of, write_json
 from stages.lib.core.job import Job, run
 from stages.lib.graph.io import external_files
 from stages.lib.samples.ignored import Ignored
 from stages.lib.samples.listing import find_samples
+from stages.lib.samples.pairing import Partners, find_pairs
 from stages.lib.samples.picking import CALIBRATED_ON, Picked, pick, ranked
 from stages.lib.scoring.labels import attach_labels
 from stages.plan.function_files import function_files
@@ -34,7 +35,7 @@ def main(job: Job) -> None:
             )
     labels = None
     if settings.labels:
-        root = Path(settings.holdout or settings.images or "")
+        root = Path(_first_folder(settings.holdout or settings.images or "", settings))
         labels = attach_labels(settings.labels, job.task, root, holdout.samples, ignored)
     # Calibration never decodes, so an edit to the user's decoder must leave its plan as it is.
     feeding = {entry["path"]: entry for key, entry in functions.items() if key.startswith("preprocess.")}
@@ -62,30 +63,47 @@ def _describe_function(path: Path, settings: PlanSettings, ignored: Ignored) -> 
     return _describe(path, ignored) | {"external": needed}
 
 
+def _first_folder(folders: str | dict[str, str], settings: PlanSettings) -> str:
+    return folders if isinstance(folders, str) else folders[settings.image_inputs[0]]
+
+
+def _find(
+    folders: str | dict[str, str] | None, key: str, settings: PlanSettings, ignored: Ignored
+) -> tuple[dict[str, Path], Partners]:
+    if not isinstance(folders, dict):
+        return find_samples(Path(folders), key, ignored) if folders else {}, {}
+    in_order = {name: folders[name] for name in settings.image_inputs}
+    return find_pairs(in_order, key, ignored, skip_unpaired=settings.bad_images == "skip")
+
+
+def _hashes(sample: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(file["sha256"] for file in files_of(sample))
+
+
 def _pick_both(settings: PlanSettings, ignored: Ignored) -> tuple[Picked, Picked]:
-    images, holdout = (
-        find_samples(Path(path), key, ignored) if path else {}
-        for key, path in (("images", settings.images), ("holdout", settings.holdout))
-    )
+    images, image_partners = _find(settings.images, "images", settings, ignored)
+    holdout, holdout_partners = _find(settings.holdout, "holdout", settings, ignored)
     # The holdout ignores `seed`, so that runs with different seeds are scored on the same images.
     held_out = ranked(holdout or images, "holdout")
     if images and not holdout:
         if len(images) < 2:
-            raise UserError(f"{settings.images} holds one sample, and none is left to evaluate on. Set `holdout`.")
+            folder = _first_folder(settings.images or "", settings)
+            raise UserError(f"{folder} holds one sample, and none is left to evaluate on. Set `holdout`.")
         held_out = held_out[: max(1, len(images) // 5)]
         taken = set(held_out)
         images = {name: path for name, path in images.items() if path not in taken}
 
-    def choose(candidates: list[Path], wanted: int | str, purpose: str) -> Picked:
+    def choose(candidates: list[Path], partners: Partners, wanted: int | str, purpose: str) -> Picked:
         if not candidates:
             return Picked.noise()
-        return pick(candidates, wanted, purpose, skip_bad=settings.bad_images == "skip", exif=settings.exif)
+        reading = {"skip_bad": settings.bad_images == "skip", "exif": settings.exif, "alpha": settings.alpha}
+        return pick(candidates, wanted, purpose, partners=partners, **reading)
 
-    calibration = choose(ranked(images, settings.seed), settings.samples, "calibration")
-    evaluation = choose(held_out, settings.holdout_samples, "holdout")
+    calibration = choose(ranked(images, settings.seed), image_partners, settings.samples, "calibration")
+    evaluation = choose(held_out, holdout_partners if holdout else image_partners, settings.holdout_samples, "holdout")
     if images:
-        seen = {sample["sha256"] for sample in calibration.samples}
-        shared = [sample for sample in evaluation.samples if sample["sha256"] in seen]
+        seen = set(map(_hashes, calibration.samples))
+        shared = [sample for sample in evaluation.samples if _hashes(sample) in seen]
         for sample in shared:
             sample[CALIBRATED_ON] = True
         if shared:

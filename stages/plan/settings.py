@@ -8,14 +8,17 @@ from stages.lib.core.settings import Section
 
 class PlanSettings(Section):
     onnx: str
-    images: str | None
+    images: str | dict[str, str] | None
     samples: int | Literal["all"]
     seed: int
     bad_images: Literal["error", "skip"]
-    holdout: str | None
+    holdout: str | dict[str, str] | None
     holdout_samples: int | Literal["all"]
     labels: str | None
+    image_inputs: list[str]
     exif: bool
+    alpha: bool
+    """Whether the model reads a fourth channel."""
     functions: dict[str, str]
     """The user's Python files, by the key that names each, such as `preprocess.function`."""
     function_files: list[str]

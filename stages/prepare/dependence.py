@@ -1,5 +1,6 @@
 """Which tensors, and which shapes, are the same for every input."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -23,10 +24,10 @@ class Dependence:
     fixed_shape: set[ir.Value]
 
     @classmethod
-    def of(cls, graph: ir.Graph) -> "Dependence":
-        """The graph's inputs must have fixed shapes."""
+    def of(cls, graph: ir.Graph, open_inputs: Collection[str] = ()) -> "Dependence":
+        """The graph's inputs count as having fixed shapes, apart from `open_inputs`."""
         constant = set(graph.initializers.values())
-        fixed_shape = {*constant, *graph.inputs}
+        fixed_shape = {*constant, *(value for value in graph.inputs if value.name not in open_inputs)}
         for node in graph:
             read = reads(node)
             known = fixed_shape if node.op_type in ("Shape", "Size") else constant

@@ -1,5 +1,7 @@
 """Replaces whatever does not depend on the inputs' values with its result, under the same name."""
 
+from collections.abc import Collection
+
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass, NameFixPass
 
@@ -10,12 +12,15 @@ from stages.lib.graph.walk import name_of, reads
 from stages.prepare.dependence import Dependence
 
 
-def fold_constants(model: ir.Model, feeds: Arrays) -> None:
-    """One run yields every constant, shapes included, however deep the chain. Each If that it settles takes another."""
+def fold_constants(model: ir.Model, feeds: Arrays, open_inputs: Collection[str] = ()) -> None:
+    """One run gives every constant, however long the chain. An If with a constant condition then needs another run.
+
+    Shapes count as constants, unless they follow from one of `open_inputs`.
+    """
     while True:
         LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
         editor = Editor(model)
-        _fold_once(editor, feeds)
+        _fold_once(editor, feeds, open_inputs)
         settled = [node for node in model.graph if node.op_type == "If" and _condition(node) is not None]
         for node in settled:
             _take_branch(editor, node)
@@ -25,9 +30,9 @@ def fold_constants(model: ir.Model, feeds: Arrays) -> None:
         NameFixPass()(model)
 
 
-def _fold_once(editor: Editor, feeds: Arrays) -> None:
+def _fold_once(editor: Editor, feeds: Arrays, open_inputs: Collection[str]) -> None:
     model, graph = editor.model, editor.graph
-    known = Dependence.of(graph).constant
+    known = Dependence.of(graph, open_inputs).constant
     # The node behind a constant output stays, since an output needs a node to compute it.
     kept = [node for node in graph if node.outputs[0] not in known or any(v.is_graph_output() for v in node.outputs)]
     staying = set(kept)

@@ -1,4 +1,4 @@
-"""Takes apart the operators that ONNX Runtime's optimizer fuses, since quantizers and converters know only their parts."""
+"""Takes apart the operators that ONNX Runtime's optimizer fuses. Quantizers and converters know only the parts."""
 
 import math
 

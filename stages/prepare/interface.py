@@ -1,6 +1,6 @@
-"""The model's inputs: which is the image, how it is laid out, and a fixed shape and a value for the rest."""
+"""The model's inputs: which are images and how those are laid out, and a fixed shape for each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from stages.lib.graph.walk import name_of, shape_of
 from stages.prepare.settings import PrepareSettings
 
 Shape = list[int | None]
-_COLOURS = (1, 3)
+USUAL_CHANNELS = (1, 3)
 
 
 def describe(value: ir.Value) -> dict[str, Any]:
@@ -21,36 +21,38 @@ def describe(value: ir.Value) -> dict[str, Any]:
 
 
 def resolve_inputs(graph: ir.Graph, settings: PrepareSettings) -> dict[str, Any]:
-    """The `inputs`, `batch` and `image` of interface.json."""
+    """The `inputs`, `batch`, `images` and `image` of interface.json. `image` is the first of `images`, or None."""
     specs = {name_of(value): describe(value) for value in graph.inputs}
     constants = settings.inputs
-    for name in constants:
-        if name not in specs:
-            known = suggest(name, specs) or f" Its inputs are {listing(map(repr, specs))}."
-            raise UserError(f"`inputs`: the model has no input {name!r}.{known}")
+    for key, names in (("inputs", constants), ("images", settings.image_inputs)):
+        for name in names:
+            if name not in specs:
+                known = suggest(name, specs) or f" Its inputs are {listing(map(repr, specs))}."
+                raise UserError(f"`{key}`: the model has no input {name!r}.{known}")
     fed = [spec for name, spec in specs.items() if name not in constants]
     if not fed:
         raise UserError("`inputs` gives every input a constant value, so none is left for the samples.")
 
-    image = _image(fed, settings)
-    first = specs[image["name"]] if image else fed[0]
-    batched = image["layout"].startswith("n") if image else len(first["shape"] or []) > 1
+    chosen = [specs[name] for name in settings.image_inputs] or _only_image(fed, settings)
+    images = [_image(spec, settings, is_first=spec is chosen[0]) for spec in chosen]
+    first = chosen[0] if images else fed[0]
+    batched = images[0]["layout"].startswith("n") if images else len(first["shape"] or []) > 1
     batch = (first["shape"][0] or 1) if batched else 1
     for name, spec in specs.items():
         if name in constants:
             spec.update(_constant(spec, constants[name], batch))
         else:
             spec["shape"] = _closed(spec, batch, settings.size)
-    return {"inputs": list(specs.values()), "batch": batch, "image": image}
+    return {"inputs": list(specs.values()), "batch": batch, "image": images[0] if images else None, "images": images}
 
 
-def image_layouts(shape: Shape | None) -> list[str]:
-    """The layouts that fit a shape, taking one or three channels as the sign."""
+def image_layouts(shape: Shape | None, channel_counts: Collection[int] = USUAL_CHANNELS) -> list[str]:
+    """The layouts that fit a shape. An axis whose size is one of `channel_counts` is taken for the channels."""
     if shape is None or len(shape) not in (3, 4):
         return []
     first, last = ("nchw", "nhwc") if len(shape) == 4 else ("chw", "hwc")
     channels = {first: shape[-3], last: shape[-1]}
-    known = [layout for layout, count in channels.items() if count in _COLOURS]
+    known = [layout for layout, count in channels.items() if count in channel_counts]
     if known or len(shape) == 3:
         return known
     # With its channels known and its sides open, this is an image of some other number of bands.
@@ -59,26 +61,37 @@ def image_layouts(shape: Shape | None) -> list[str]:
     return [layout for layout, count in channels.items() if count is None]
 
 
-def _image(fed: Sequence[dict[str, Any]], settings: PrepareSettings) -> dict[str, Any] | None:
-    """Also closes the image's own shape, but for its batch."""
-    layout, size = settings.layout, settings.size
-    if layout:
-        candidates = [spec for spec in fed if spec["shape"] is None or len(spec["shape"]) == len(layout)]
-        if not candidates:
-            raise UserError(f"`preprocess.layout` is {layout}, but no input has {len(layout)} axes.")
-    else:
-        candidates = [spec for spec in fed if image_layouts(spec["shape"])]
-    if len(candidates) != 1:
-        return None
+def _layouts(spec: Mapping[str, Any], settings: PrepareSettings) -> list[str]:
+    if settings.layout:
+        return [settings.layout] if spec["shape"] is None or len(spec["shape"]) == len(settings.layout) else []
+    with_alpha = image_layouts(spec["shape"], [4]) if settings.channels == 4 else []
+    return with_alpha or image_layouts(spec["shape"])
 
-    spec = candidates[0]
-    if not layout:
-        layout, *others = image_layouts(spec["shape"])
-        if others:
-            raise UserError(
-                f"the input {_shown(spec)} could be {layout} or {others[0]}. Say which with `preprocess.layout`."
-            )
+
+def _only_image(fed: Sequence[dict[str, Any]], settings: PrepareSettings) -> list[dict[str, Any]]:
+    """The one input that looks like an image. None is chosen if several do."""
+    candidates = [spec for spec in fed if _layouts(spec, settings)]
+    if settings.layout and not candidates:
+        raise UserError(f"`preprocess.layout` is {settings.layout}, but no input has {len(settings.layout)} axes.")
+    return candidates if len(candidates) == 1 else []
+
+
+def _image(spec: dict[str, Any], settings: PrepareSettings, is_first: bool) -> dict[str, Any]:
+    """Also fixes the height, width and channels in `spec`. A later image input may have a fixed size of its own."""
+    layouts, size = _layouts(spec, settings), settings.size
+    if not layouts:
+        raise UserError(
+            f"`images`: the input {_shown(spec)} does not look like an image. If it has four channels, set "
+            "`preprocess.color: rgba`. Otherwise set `preprocess.layout`, or use .npz samples."
+        )
+    if len(layouts) > 1:
+        raise UserError(
+            f"the input {_shown(spec)} could be {' or '.join(layouts)}. Say which with `preprocess.layout`."
+        )
+    layout = layouts[0]
     axes = dict(zip(layout, spec["shape"] or [None] * len(layout), strict=True))
+    if not is_first and axes["h"] and axes["w"]:
+        size = None
     if size and any(axes[axis] not in (None, side) for axis, side in zip("hw", size, strict=True)):
         raise UserError(
             f"`preprocess.size` is {size}, but the input is {_shown(spec)}. Remove `size`, or export again."

@@ -1,5 +1,6 @@
 """What `prepare` is told: only the settings that shape the graph, so that no other change reruns it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from stages.lib.core.preprocess import Preprocess
@@ -11,8 +12,23 @@ class PrepareSettings(Section):
     layout: str | None
     channels: int
     inputs: dict[str, Any]
+    image_inputs: list[str]
+    """The inputs that have a folder of images each. Empty: the image input is found from the shapes."""
+    open_axes: list[str]
 
     @classmethod
-    def for_model(cls, preprocess: Preprocess, inputs: dict[str, Any]) -> "PrepareSettings":
-        channels = 1 if preprocess.color == "gray" else 3
-        return cls(size=preprocess.size, layout=preprocess.layout, channels=channels, inputs=inputs)
+    def for_model(
+        cls,
+        preprocess: Preprocess,
+        inputs: dict[str, Any],
+        image_inputs: Sequence[str] = (),
+        open_axes: Sequence[str] = (),
+    ) -> "PrepareSettings":
+        return cls(
+            size=preprocess.size,
+            layout=preprocess.layout,
+            channels=preprocess.channels,
+            inputs=inputs,
+            image_inputs=list(image_inputs),
+            open_axes=list(open_axes),
+        )

@@ -75,7 +75,11 @@ class Sketch:
     def adapted(self, toolchain="coreml"):
         body = ir.from_proto(self.proto())
         features = name_features(body.graph, {})
-        return body, rewrite(body, body.graph, features, {}, CoremlSettings(model="m", toolchain=toolchain)), features
+        return (
+            body,
+            rewrite(body, body.graph, features, Preprocess(), CoremlSettings(model="m", toolchain=toolchain)),
+            features,
+        )
 
     def stage(self, folder, toolchain="coreml", synthetic=False):
         """What the first step of the `coreml` stage leaves for the second."""

@@ -124,7 +124,7 @@ def test_a_users_function_does_the_preprocessing(tmp_path):
         ("def feed(image):\n    return image\n", "returns does not fit: it has the shape"),
         ("def feed(image):\n    pass\n", "not an array"),
         ("def fed(image): pass\n", "Did you mean 'fed'"),
-        ("import torchvisionn\n", r"mine\.py:1: .*only what the toolchain holds"),
+        ("import torchvisionn\n", r"mine\.py:1: .*the packages of the toolchain"),
     ],
 )
 def test_a_fault_in_a_users_function_is_one_message(tmp_path, code, expected):

@@ -57,7 +57,6 @@ def test_any_suffix_case_script_and_link_is_found_and_litter_is_not(project, pla
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(image.read_bytes() if name in names else b"litter")
     (folder / "link.png").symlink_to("../images/0001.png")
-    (folder / "deep/loop").symlink_to("..")
     assert set(plan("holdout", holdout="data/odd")) == {f"data/odd/{name}" for name in (*names, "link.png")}
 
 

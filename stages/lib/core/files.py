@@ -8,6 +8,9 @@ from typing import Any
 
 from stages.lib.core.errors import UserError
 
+# In a planned sample: the files of the image inputs after the first, by input name.
+PAIRED = "paired"
+
 
 def read_json(path: Path) -> Any:
     try:
@@ -33,6 +36,11 @@ def sha256(path: Path) -> str:
 def describe(path: Path) -> dict[str, Any]:
     """How a plan records a file."""
     return {"path": path.as_posix(), "sha256": sha256(path)}
+
+
+def files_of(sample: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """A planned sample has one file, or one for each image input."""
+    return [sample, *sample.get(PAIRED, {}).values()]
 
 
 def checked_path(entry: Mapping[str, Any]) -> Path:

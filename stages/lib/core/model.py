@@ -4,11 +4,22 @@ from dataclasses import field
 from typing import Annotated, Any, Literal
 
 from stages.lib.core.preprocess import Preprocess
-from stages.lib.core.settings import After, Expecting, Key, KeyProblem, Section
+from stages.lib.core.settings import After, Expecting, Key, KeyProblem, Limits, Section
 from stages.lib.core.task import Task
 from stages.lib.core.values import Count, DataPath, data_path, shown
 
 HowMany = Annotated[Count | Literal["all"], Expecting("a whole number above 0, or `all`")]
+
+
+def _data_paths(value: str | dict[str, str]) -> str | dict[str, str]:
+    return data_path(value) if isinstance(value, str) else {name: data_path(path) for name, path in value.items()}
+
+
+SampleFiles = Annotated[
+    str | Annotated[dict[str, str], Limits(min_length=1)],
+    Expecting("a folder or a .txt list under data/, or one for each image input, as in {left: data/l, right: data/r}"),
+    After(_data_paths),
+]
 
 
 def _numbers(value: Any) -> Any:
@@ -22,15 +33,16 @@ def _numbers(value: Any) -> Any:
 class Model(Section):
     onnx: DataPath
     """The float model. Its external data files are found and tracked."""
-    images: DataPath | None = None
-    """Calibration samples: a folder, of any depth, of images or .npy/.npz files, or a .txt list of files."""
+    images: SampleFiles | None = None
+    """Calibration samples: a folder, of any depth, of images or .npy/.npz files, or a .txt list of files.
+    A model with several image inputs takes a folder for each, by input name, and their files are paired by name."""
     samples: HowMany = 256
     """How many to calibrate on, ranked by a hash of `seed` and the file's name. With fewer files, all are used."""
     seed: int = 0
     """Chooses the calibration samples. The holdout does not depend on it."""
     bad_images: Literal["error", "skip"] = "error"
     """`skip` lists and counts the unreadable files, and takes the next in rank."""
-    holdout: DataPath | None = None
+    holdout: SampleFiles | None = None
     """Evaluation samples, in the forms of `images`. Absent: a fifth of `images`, kept out of calibration."""
     holdout_samples: HowMany = 1000
     """How many to evaluate on."""
@@ -40,12 +52,23 @@ class Model(Section):
     """From an image to the input. Layout, type and batch size are read off the graph."""
     inputs: dict[str, Annotated[Any, After(_numbers)]] = field(default_factory=dict)
     """Constant values for the inputs that are not the image."""
+    open_axes: list[Literal["batch", "height", "width"]] = field(default_factory=list)
+    """The dynamic axes that stay open in ONNX artifacts. Any other is fixed, and so is every axis for other targets."""
     function_files: list[DataPath] = field(default_factory=list)
     """Files and folders that your functions read by a computed name. Imports and names that are spelt out are found."""
     task: Task
     """What the outputs mean, which decides the metrics."""
 
+    @property
+    def image_inputs(self) -> list[str]:
+        """The inputs that `images` or `holdout` names. Labels describe the first one's images."""
+        return next((list(each) for each in (self.images, self.holdout) if isinstance(each, dict)), [])
+
     def validate(self) -> None:
+        if isinstance(self.holdout, dict) and set(self.holdout) != set(self.image_inputs):
+            raise KeyProblem("holdout", f"name the same inputs as `images` does: {', '.join(self.image_inputs)}.")
+        if both := [name for name in self.image_inputs if name in self.inputs]:
+            raise KeyProblem(("inputs", both[0]), "this input also has a folder of images. Remove one of the two.")
         if self.labels and not (self.images or self.holdout):
             raise KeyProblem("labels", "there are no images for these labels. Set `holdout`.")
         if self.labels and not self.task.takes_labels():
@@ -59,5 +82,10 @@ class Model(Section):
     def files(self) -> dict[Key, str]:
         labels = None if self.labels == "folders" else self.labels
         named = {"onnx": self.onnx, "images": self.images, "holdout": self.holdout, "labels": labels}
-        found: dict[Key, str] = {(key,): path for key, path in named.items() if path}
+        found: dict[Key, str] = {}
+        for key, paths in named.items():
+            if isinstance(paths, dict):
+                found |= {(key, name): path for name, path in paths.items()}
+            elif paths:
+                found[(key,)] = paths
         return found | self.functions() | {("function_files", i): path for i, path in enumerate(self.function_files)}

@@ -35,8 +35,8 @@ class Preprocess(Section):
         "nearest", "linear", "area", "cubic", "lanczos", "pil-bilinear", "pil-bicubic", "pil-lanczos"
     ] = "linear"
     """OpenCV's filters, or with `pil-` Pillow's, which torchvision and timm use."""
-    color: Literal["rgb", "bgr", "gray"] = "rgb"
-    """The channels that the model expects."""
+    color: Literal["rgb", "bgr", "gray", "rgba", "bgra"] = "rgb"
+    """The channels that the model expects. `rgba` and `bgra` add the file's fourth channel, such as alpha or depth."""
     mean: PerChannel = 0.0
     """The input is (pixel - mean) / std, with pixels in 0-255, in the order of `color`."""
     std: PerChannel = 255.0
@@ -46,7 +46,12 @@ class Preprocess(Section):
     layout: Layout | None = None
     """The order of the input's axes, where the graph leaves a doubt."""
     function: Function | None = None
-    """`FILE.py:NAME`, in place of the keys above: from an RGB uint8 array to the input, or to a dict of inputs."""
+    """`FILE.py:NAME`, in place of the keys above: from an RGB uint8 array to the input, or to a dict of inputs.
+    With `color: rgba` the array has four channels, and with several image inputs it is a dict of arrays."""
+
+    @property
+    def channels(self) -> int:
+        return {"gray": 1, "rgba": 4, "bgra": 4}.get(self.color, 3)
 
     def validate(self) -> None:
         for resize, keys in (("crop", ["short_side"]), ("letterbox", ["align", "pad"])):
@@ -54,7 +59,7 @@ class Preprocess(Section):
                 raise KeyProblem(idle[0], f"this applies only to `resize: {resize}`. Set that, or remove this key.")
         if self.function and (idle := self.changed("resize", "interpolation", "mean", "std")):
             raise KeyProblem(idle[0], "`function` does all the preprocessing, so this would be ignored. Remove one.")
-        channels = 1 if self.color == "gray" else 3
+        channels = self.channels
         for key, value in (("mean", self.mean), ("std", self.std)):
             if isinstance(value, list) and len(value) not in (1, channels):
                 raise KeyProblem(key, f"`color: {self.color}` has {channels} channel(s), and this has {len(value)}.")

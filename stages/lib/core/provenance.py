@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.files import read_json, sha256, write_json
+from stages.lib.core.files import files_of, read_json, sha256, write_json
 from stages.lib.core.job import Job
 
 FORMAT = 1
@@ -47,7 +47,7 @@ def artifact_id(folder: Path) -> str:
 
 def _samples(job: Job) -> dict[str, Any]:
     plan = read_json(job.plan_folder / "calibration.json")
-    lines = "".join(f"{sample['sha256']}  {sample['path']}\n" for sample in plan["samples"])
+    lines = "".join(f"{file['sha256']}  {file['path']}\n" for sample in plan["samples"] for file in files_of(sample))
     return {
         "count": len(plan["samples"]),
         "skipped": len(plan["skipped"]),
@@ -56,10 +56,13 @@ def _samples(job: Job) -> dict[str, Any]:
 
 
 def _resolved_input(interface: dict[str, Any]) -> dict[str, Any]:
-    image = interface["image"]
-    if image is None:
+    if interface["image"] is None:
         return {}
-    return {"input": image["name"], "layout": image["layout"], "size": image["size"], "dtype": image["dtype"]}
+    first, *paired = (
+        {"input": each["name"], "layout": each["layout"], "size": each["size"], "dtype": each["dtype"]}
+        for each in interface["images"]
+    )
+    return first | ({"paired_inputs": paired} if paired else {})
 
 
 def _pins(toolchain: dict[str, Any]) -> dict[str, Any]:

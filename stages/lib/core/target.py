@@ -26,6 +26,8 @@ class Target(ABC, Generic[S]):
     stages: ClassVar[Sequence[Stage]]
     reproducible: ClassVar[bool] = True
     """Whether the same inputs give the same bytes. If not, `edgekiln verify` skips it."""
+    keeps_open_axes: ClassVar[bool] = False
+    """Whether its artifacts keep the model's `open_axes` open. If not, `configure` says so."""
     caveat: ClassVar[str] = ""
     """A sentence for the report on what its scores do not show."""
     caveat_when: ClassVar[Mapping[str, object]] = {}

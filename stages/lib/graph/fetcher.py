@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from stages.lib.core.parallel import workers_within_budget
 from stages.lib.graph.runtime import Arrays, Session
-from stages.lib.graph.walk import ancestors, name_of, reads, shape_of
+from stages.lib.graph.walk import ancestors, name_of, reads, typical_shape
 
 SEGMENT_BYTES = 280_000_000
 # Beside the fetched tensors, a run holds a kernel's input and result, and its caller a copy or two.
@@ -17,7 +17,7 @@ _WORKING_TENSORS = 4
 
 def size_in_bytes(value: ir.Value) -> int:
     """As float32. An open side counts as 1."""
-    return 4 * math.prod(side or 1 for side in shape_of(value) or [])
+    return 4 * math.prod(side or 1 for side in typical_shape(value))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph.nodes import attribute, constant, dims, is_activation, kind, operand
+from stages.lib.graph.walk import typical_shape
 
 LAYER_KINDS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
@@ -63,8 +64,7 @@ def work(nodes: Iterable[ir.Node]) -> int:
 
 
 def _known(value: ir.Value | None) -> list[int]:
-    shape = value.shape if value is not None and value.shape else [1]
-    return [size if isinstance(size, int) else 1 for size in shape]
+    return typical_shape(value) if value is not None and value.shape else [1]
 
 
 def has_weights(node: ir.Node | None) -> bool:

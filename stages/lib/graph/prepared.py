@@ -9,9 +9,12 @@ from typing import Any
 import onnx_ir as ir
 
 from stages.lib.core.errors import UserError, suggest
-from stages.lib.core.files import read_json
+from stages.lib.core.files import read_json, write_json
 from stages.lib.graph import io
 from stages.lib.graph.walk import name_of
+
+# The subfolder that holds the graph with open axes, if the model has `open_axes`.
+OPEN = "open"
 
 
 @dataclass
@@ -27,6 +30,17 @@ class Prepared:
     def load(cls, folder: Path) -> "Prepared":
         interface, aliases, source = (read_json(folder / f"{name}.json") for name in ("interface", "names", "source"))
         return cls(io.load(folder / "model.onnx"), interface, aliases, source, folder)
+
+    @classmethod
+    def load_open(cls, folder: Path) -> "Prepared":
+        """For a target that keeps the model's `open_axes` open. With none, this is the same as `load`."""
+        return cls.load(folder / OPEN if (folder / OPEN).is_dir() else folder)
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        io.save(self.model, folder / "model.onnx")
+        for name, content in (("interface", self.interface), ("names", self.aliases), ("source", self.source)):
+            write_json(folder / f"{name}.json", content)
 
     def node_names(self) -> dict[str, list[str]]:
         """Every name that a user may give for a node, with the nodes that it means."""

@@ -17,17 +17,20 @@ def constant_feeds(interface: Mapping[str, Any]) -> Arrays:
     }
 
 
-def probe_feeds(interface: Mapping[str, Any], seed: int = 0) -> Arrays:
+def probe_feeds(interface: Mapping[str, Any], seed: int = 0, shapes: Mapping[str, list[int]] | None = None) -> Arrays:
+    """`shapes` replaces the interface's shapes, for a graph with open axes."""
     random = np.random.default_rng(seed)
     feeds = constant_feeds(interface)
     for spec in interface["inputs"]:
+        shape = shapes[spec["name"]] if shapes else spec["shape"]
         if spec["name"] in feeds:
+            feeds[spec["name"]] = np.resize(feeds[spec["name"]], shape)
             continue
         dtype = np.dtype(spec["dtype"])
         if dtype.kind == "f":
-            values = random.random(spec["shape"], dtype=np.float32)
+            values = random.random(shape, dtype=np.float32)
         else:
             # Wider integers may be indices, of which only the smallest are sure to be valid.
-            values = random.integers(0, 256 if dtype == np.uint8 else 2, spec["shape"])
+            values = random.integers(0, 256 if dtype == np.uint8 else 2, shape)
         feeds[spec["name"]] = np.asarray(values).astype(dtype)
     return feeds

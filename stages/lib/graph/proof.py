@@ -1,6 +1,6 @@
 """Shows by running them that two forms of a model give the same outputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,9 @@ import numpy as np
 from stages.lib.core.errors import UserError
 from stages.lib.graph.difference import Difference
 from stages.lib.graph.probes import probe_feeds
-from stages.lib.graph.runtime import Arrays
+from stages.lib.graph.runtime import Runner
 
 PROBES = 2
-Runner = Callable[[Arrays], Arrays]
 
 
 def prove_same(
@@ -26,7 +25,9 @@ def prove_same(
     """`any_order` is for graphs that rank their rows, where a change in the last bit can swap two of them."""
     differences: dict[str, Difference] = {}
     for seed in range(PROBES):
-        feeds = probe_feeds(interface, seed)
+        # A graph with open axes gets its last probe at another size.
+        shapes = interface["open"]["other_shapes"] if interface.get("open") and seed == PROBES - 1 else None
+        feeds = probe_feeds(interface, seed, shapes)
         results = actual(feeds)
         for name, reference in expected(feeds).items():
             result = results[name]

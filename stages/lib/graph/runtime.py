@@ -1,7 +1,7 @@
 """ONNX Runtime sessions, on one thread unless asked, so that results do not depend on the core count."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
@@ -11,7 +11,9 @@ from stages.lib.core.predictor import Arrays
 from stages.lib.graph import io
 from stages.lib.graph.session import BaseSession, RuntimeRefusal, create_session, session_options
 
-__all__ = ["Arrays", "RuntimeRefusal", "Session"]
+__all__ = ["Arrays", "Runner", "RuntimeRefusal", "Session"]
+
+Runner = Callable[[Arrays], Arrays]
 
 
 class Session(BaseSession):

@@ -1,5 +1,7 @@
 """Questions about a graph's wiring. A node with subgraphs also reads whatever they read from outside."""
 
+import re
+import zlib
 from collections.abc import Collection, Iterable, Iterator
 
 import onnx_ir as ir
@@ -60,3 +62,14 @@ def shape_of(value: ir.Value) -> list[int | None] | None:
     if value.shape is None:
         return None
     return [size if isinstance(size, int) and size >= 0 else None for size in value.shape]
+
+
+def open_dim(typical_size: int, value: ir.Value, axis: int) -> ir.SymbolicDim:
+    """A dimension that `open_axes` keeps open. Its name is unique, and holds the size that it has for the samples."""
+    return ir.SymbolicDim(f"typically_{typical_size}_{zlib.crc32(name_of(value).encode()):x}_{axis}")
+
+
+def typical_shape(value: ir.Value) -> list[int]:
+    """For estimating work and memory, never for rewriting. A size that depends on the data counts as 1."""
+    sizes = (str(dim).removeprefix("typically_") for dim in value.shape or ())
+    return [int(found[0]) if (found := re.match(r"\d+", size)) else 1 for size in sizes]

@@ -1,4 +1,4 @@
-"""Any image file to 8-bit RGB."""
+"""Any image file to 8-bit RGB, or RGBA."""
 
 import io
 import struct
@@ -15,7 +15,7 @@ MAX_FILE_BYTES = 1 << 30
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "TGA")
 _DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, KeyError, TypeError, struct.error)
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_BITS_PER_SAMPLE = 258
+_BITS_PER_SAMPLE, _SAMPLES_PER_PIXEL = 258, 277
 
 Image.MAX_IMAGE_PIXELS = None
 warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -28,21 +28,37 @@ class BadSample(Exception):
     """A file that cannot serve as a sample. The message says why, without the file's name."""
 
 
-def decode_image(content: bytes, exif: bool = True) -> np.ndarray:
-    """Height x width x 3. Deep and float pixels are scaled, alpha is dropped, an animation gives its first frame."""
+def decode_image(content: bytes, exif: bool = True, alpha: bool = False) -> np.ndarray:
+    """Height x width x 3, or with `alpha` x 4. A file with no fourth channel is opaque: that channel is 255.
+
+    Pixels of more than 8 bits are scaled, and an animation gives its first frame.
+    """
+    pixels = _decode(content, exif, alpha)
+    if alpha and pixels.shape[2] == 3:
+        return np.dstack([pixels, np.full(pixels.shape[:2], 255, np.uint8)])
+    return pixels
+
+
+def _decode(content: bytes, exif: bool, alpha: bool) -> np.ndarray:
     try:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise BadSample(f"it has {image.width} x {image.height} pixels, and the limit is {MAX_PIXELS:,}")
-            bits = image.tag_v2.get(_BITS_PER_SAMPLE, (16,))[0] if hasattr(image, "tag_v2") else 16
+            tags = getattr(image, "tag_v2", {})
+            bits = tags.get(_BITS_PER_SAMPLE, (16,))[0]
+            # Pillow drops a TIFF's fourth band, such as near infrared, unless it is marked as alpha.
+            has_other_band = alpha and image.mode in ("RGB", "RGBX") and tags.get(_SAMPLES_PER_PIXEL) == 4
+            if has_other_band and (pixels := _decode_with_opencv(content, alpha)) is not None:
+                return pixels
             image.load()
             if exif:
                 _turn_upright(image)
             if image.mode.startswith(("I", "F")):
                 return _to_rgb8(np.asarray(image), bits)
-            return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+            mode = "RGBA" if alpha else "RGB"
+            return np.asarray(image if image.mode == mode else image.convert(mode))
     except Image.UnidentifiedImageError:
-        if content.startswith(_TIFF_STARTS) and (pixels := _decode_with_opencv(content)) is not None:
+        if content.startswith(_TIFF_STARTS) and (pixels := _decode_with_opencv(content, alpha)) is not None:
             return pixels
         raise BadSample(_why_unidentified(content)) from None
     except _DECODING_ERRORS as error:
@@ -58,15 +74,17 @@ def _turn_upright(image: Image.Image) -> None:
     ImageOps.exif_transpose(image, in_place=True)
 
 
-def _decode_with_opencv(content: bytes) -> np.ndarray | None:
-    """For TIFFs of float colour, which Pillow lacks."""
+def _decode_with_opencv(content: bytes, alpha: bool) -> np.ndarray | None:
+    """For the kinds of TIFF that Pillow cannot read in full."""
     try:
         pixels = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
     except cv2.error:
         return None
     if pixels is None:
         return None
-    return _to_rgb8(pixels[..., 2::-1] if pixels.ndim == 3 else pixels, 8 * pixels.itemsize)
+    if pixels.ndim == 3:
+        pixels = pixels[..., [2, 1, 0, 3] if alpha and pixels.shape[2] == 4 else [2, 1, 0]]
+    return _to_rgb8(pixels, 8 * pixels.itemsize)
 
 
 def _to_rgb8(pixels: np.ndarray, bits: int) -> np.ndarray:

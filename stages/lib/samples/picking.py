@@ -8,10 +8,12 @@ from typing import Any
 
 from stages.lib.core.console import progress, say, warn
 from stages.lib.core.errors import UserError, listing
+from stages.lib.core.files import PAIRED
 from stages.lib.core.parallel import ordered_map
 from stages.lib.samples.arrays import decode_arrays, is_array_file
 from stages.lib.samples.decode import MAX_FILE_BYTES, BadSample, decode_image
 from stages.lib.samples.listing import UNREADABLE
+from stages.lib.samples.pairing import Partners
 
 SYNTHETIC_SAMPLES = 8
 # Marks a holdout sample whose content is also among the calibration samples.
@@ -38,8 +40,25 @@ def ranked(files: Mapping[str, Path], seed: int | str) -> list[Path]:
     return [files[name] for name in sorted(files, key=rank)]
 
 
-def pick(candidates: Sequence[Path], wanted: int | str, purpose: str, *, skip_bad: bool, exif: bool) -> Picked:
-    """The first that can be read, each decoded in full: a truncated file passes any lesser check."""
+def pick(
+    candidates: Sequence[Path],
+    wanted: int | str,
+    purpose: str,
+    *,
+    skip_bad: bool,
+    exif: bool,
+    alpha: bool = False,
+    partners: Partners | None = None,
+) -> Picked:
+    """The first files that can be read. Each is decoded in full, since only that finds a truncated file."""
+    opaque: list[Path] = []
+
+    def examine(path: Path) -> dict[str, Any]:
+        entry = _examine(path, exif, opaque if alpha else None)
+        paired = {name: _examine(file, exif, None) for name, file in (partners or {}).get(path, {}).items()}
+        unreadable = next((each for each in (entry, *paired.values()) if "reason" in each), None)
+        return unreadable or entry | ({PAIRED: paired} if paired else {})
+
     picked = Picked()
     usable = [path for path in candidates if path.suffix.lower() not in UNREADABLE]
     for path in candidates:
@@ -48,7 +67,7 @@ def pick(candidates: Sequence[Path], wanted: int | str, purpose: str, *, skip_ba
             picked.skipped.append({"path": path.as_posix(), "reason": reason})
 
     count = min(wanted, len(usable)) if isinstance(wanted, int) else len(usable)
-    for entry in progress(ordered_map(lambda path: _examine(path, exif), usable), count, f"reading {purpose} samples"):
+    for entry in progress(ordered_map(examine, usable), count, f"reading {purpose} samples"):
         (picked.skipped if "reason" in entry else picked.samples).append(entry)
         if len(picked.samples) == count:
             break
@@ -56,15 +75,21 @@ def pick(candidates: Sequence[Path], wanted: int | str, purpose: str, *, skip_ba
     if picked.skipped:
         files = listing((f"{entry['path']}: {entry['reason']}" for entry in picked.skipped), 20, "\n  ")
         if not (skip_bad and picked.samples):
-            remedy = "No other is left." if skip_bad else "Mend or remove them, or set `bad_images: skip`."
+            remedy = "No other is left." if skip_bad else "Repair or remove them, or set `bad_images: skip`."
             raise UserError(f"{len(picked.skipped)} {purpose} file(s) cannot be read. {remedy}\n  {files}")
         warn(f"skipped {len(picked.skipped)} {purpose} file(s) that cannot be read:\n  {files}")
+    if without_alpha := sorted({path.as_posix() for path in opaque} & {entry["path"] for entry in picked.samples}):
+        warn(
+            f"{len(without_alpha)} of {len(picked.samples)} {purpose} images have nothing in a fourth channel, so the "
+            f"model gets 255 there: {listing(without_alpha, 3)}."
+        )
     fewer = isinstance(wanted, int) and len(picked.samples) < wanted
     say(f"{purpose}: {len(picked.samples)} samples" + (f", all there are, of the {wanted} asked for" if fewer else ""))
     return picked
 
 
-def _examine(path: Path, exif: bool) -> dict[str, Any]:
+def _examine(path: Path, exif: bool, opaque: list[Path] | None) -> dict[str, Any]:
+    """The file's entry in the plan, or the `reason` that it cannot be read. An image with no alpha joins `opaque`."""
     entry: dict[str, Any] = {"path": path.as_posix()}
     try:
         if not path.is_file():
@@ -76,7 +101,10 @@ def _examine(path: Path, exif: bool) -> dict[str, Any]:
         if is_array_file(path.name):
             decode_arrays(content)
         else:
-            entry["height"], entry["width"] = decode_image(content, exif).shape[:2]
+            pixels = decode_image(content, exif, alpha=opaque is not None)
+            entry["height"], entry["width"] = pixels.shape[:2]
+            if opaque is not None and pixels[..., 3].min() == 255:
+                opaque.append(path)
     except BadSample as reason:
         return {"path": entry["path"], "reason": str(reason)}
     except PermissionError:

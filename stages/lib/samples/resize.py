@@ -65,7 +65,7 @@ def fit(image: np.ndarray, size: Sequence[int], preprocess: Preprocess) -> tuple
     elif preprocess.resize == "letterbox":
         if preprocess.align == "center":
             top, left = (to_height - new_height) // 2, (to_width - new_width) // 2
-        canvas = np.full((to_height, to_width, 3), preprocess.pad, np.uint8)
+        canvas = np.full((to_height, to_width, image.shape[2]), preprocess.pad, np.uint8)
         canvas[top : top + new_height, left : left + new_width] = scaled
         scaled = canvas
     return scaled, Geometry(width, height, (new_width / width, new_height / height), (left, top))
@@ -85,6 +85,10 @@ def _scaled_size(height: int, width: int, size: Sequence[int], preprocess: Prepr
 def _resize(image: np.ndarray, height: int, width: int, interpolation: str) -> np.ndarray:
     if image.shape[:2] == (height, width):
         return image
+    if interpolation in _PILLOW and image.shape[2] == 4:
+        # Pillow would take the fourth channel for transparency, and weight the colours by it.
+        planes = (Image.fromarray(image[..., channel]) for channel in range(4))
+        return np.dstack([np.asarray(plane.resize((width, height), _PILLOW[interpolation])) for plane in planes])
     if interpolation in _PILLOW:
         return np.asarray(Image.fromarray(image).resize((width, height), _PILLOW[interpolation]))
     return cv2.resize(image, (width, height), interpolation=_OPENCV[interpolation])

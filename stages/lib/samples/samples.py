@@ -1,13 +1,13 @@
 """The samples that `plan` picked, ready to feed."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
 from stages.lib.core.errors import UserError
-from stages.lib.core.files import checked_bytes, read_json
+from stages.lib.core.files import PAIRED, checked_bytes, read_json
 from stages.lib.core.job import Job
 from stages.lib.core.parallel import ordered_map
 from stages.lib.core.predictor import Arrays
@@ -31,6 +31,8 @@ class Sample:
     pixels: np.ndarray | None
     """Height x width x channels in 0-255, before `mean` and `std`. None unless edgekiln did the preprocessing."""
     geometry: Geometry
+    pixels_by_input: Arrays = field(default_factory=dict)
+    """The same for every image input. `pixels` and `geometry` are the first one's."""
 
     @property
     def name(self) -> str:
@@ -49,6 +51,7 @@ class Samples:
         self.entries: list[dict[str, Any]] = plan["samples"][:limit]
         spec = preprocess.function
         self._feeder = Feeder(interface, preprocess, load_function(spec, plan["functions"]) if spec else None)
+        self.images = self._feeder.images
 
     @classmethod
     def of(cls, job: Job, which: Literal["calibration", "holdout"], limit: int | None = None) -> "Samples":
@@ -59,7 +62,7 @@ class Samples:
 
     @property
     def synthetic(self) -> bool:
-        """The model has no images, so these are seeded noise: fit for a parity check, never for shaping an artifact."""
+        """The model has no images, so these are seeded noise. It can check a conversion, but not calibrate one."""
         return bool(self.plan["synthetic"])
 
     def __len__(self) -> int:
@@ -71,14 +74,14 @@ class Samples:
 
     def load(self, index: int) -> Sample:
         fed = self._feed(index)
-        return Sample(index, self.entries[index], fed.feeds, fed.pixels, fed.geometry)
+        return Sample(index, self.entries[index], fed.feeds, fed.pixels, fed.geometry, fed.pixels_by_input)
 
     def pixels_of(self, sample: Sample, name: str) -> np.ndarray:
         """The image input `name` as 8-bit pixels, for an artifact that applies `mean` and `std` itself."""
-        if sample.pixels is not None:
-            return sample.pixels
+        if name in sample.pixels_by_input:
+            return sample.pixels_by_input[name]
         # An array file, or noise, holds the input as it is after normalisation.
-        pixels = self._feeder.denormalise(sample.feeds[name])
+        pixels = self.images[name].denormalise(sample.feeds[name])
         if not self.synthetic and not -1 < pixels.min() <= pixels.max() < 256:
             raise UserError(
                 f"the artifact takes pixels, and by `preprocess.mean` and `std`, {sample.name} holds pixels from "
@@ -88,14 +91,16 @@ class Samples:
         return np.rint(pixels).clip(0, 255).astype(np.uint8)
 
     def normalise(self, pixels: np.ndarray, name: str) -> np.ndarray:
-        return self._feeder.normalise(pixels)
+        return self.images[name].normalise(pixels)
 
     def _feed(self, index: int) -> Fed:
         if self.synthetic:
             return self._feeder.from_feeds(probe_feeds(self.interface, index))
         entry = self.entries[index]
-        read = self._feeder.from_arrays if is_array_file(entry["path"]) else self._feeder.from_image
         try:
-            return read(checked_bytes(entry))
+            if is_array_file(entry["path"]):
+                return self._feeder.from_arrays(checked_bytes(entry))
+            paired = {name: checked_bytes(file) for name, file in entry.get(PAIRED, {}).items()}
+            return self._feeder.from_image(checked_bytes(entry), entry.get("region"), paired)
         except BadSample as reason:
             raise UserError(f"{entry['path']} cannot be fed to the model: {reason}.") from None

@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Any
 
-from stages.lib.core.files import read_json
+from stages.lib.core.files import PAIRED, read_json
 from stages.lib.core.job import Job
 from stages.lib.core.provenance import artifact_id, source_id
 from stages.lib.samples.picking import CALIBRATED_ON
@@ -23,8 +23,14 @@ def identity(job: Job, samples: Samples) -> dict[str, Any]:
 
 def holdout_id(entries: list[dict[str, Any]]) -> str:
     """Of the samples' content and labels, whatever their names and order."""
-    kept = ({key: value for key, value in entry.items() if key not in ("path", CALIBRATED_ON)} for entry in entries)
-    lines = sorted(json.dumps(entry, sort_keys=True) for entry in kept)
+
+    def content(entry: dict[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in entry.items() if key not in ("path", CALIBRATED_ON)}
+        return kept | (
+            {PAIRED: {name: content(file) for name, file in entry[PAIRED].items()}} if PAIRED in entry else {}
+        )
+
+    lines = sorted(json.dumps(content(entry), sort_keys=True) for entry in entries)
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:12]
 
 

@@ -28,7 +28,7 @@ def as_picture(pixels: np.ndarray, color: str) -> np.ndarray:
     pixels = np.nan_to_num(pixels).clip(0, 255).round().astype(np.uint8)
     if pixels.shape[2] not in (3, 4):
         return np.ascontiguousarray(pixels[..., 0])
-    return np.ascontiguousarray(pixels[..., :3] if color == "bgr" else pixels[..., 2::-1])
+    return np.ascontiguousarray(pixels[..., :3] if color.startswith("bgr") else pixels[..., 2::-1])
 
 
 def data_uri(picture: np.ndarray) -> str:

@@ -1,11 +1,11 @@
 """Turns the body into the graph that is converted: Core ML's types and names, the patches, and the features."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from stages.lib.core.preprocess import Preprocess
 from stages.lib.graph.builder import Builder, origin_of
 from stages.lib.graph.editing import Editor, redirect, set_attributes
 from stages.lib.graph.nodes import dtype, is_static
@@ -31,8 +31,8 @@ def retype(graph: ir.Graph, types: Mapping[ir.DataType, ir.DataType]) -> None:
             set_attributes(node, to=int(new))
 
 
-def adapt(body: ir.Model, features: Features, preprocess: Mapping[str, Any]) -> ir.Model:
-    """`preprocess` holds `mean`, `std` and `layout`, for an image. The result's nodes remember their `origin_of`."""
+def adapt(body: ir.Model, features: Features, preprocess: Preprocess) -> ir.Model:
+    """Each node of the result remembers which of the user's nodes it came from: see `origin_of`."""
     model = body.clone()
     graph = model.graph
     retype(graph, WIDE_INTEGERS)
@@ -64,7 +64,7 @@ def finish(model: ir.Model, features: Features) -> None:
     graph.initializers.update({names[value]: value for value in weights})
 
 
-def _add_inputs(editor: Editor, features: Features, preprocess: Mapping[str, Any]) -> None:
+def _add_inputs(editor: Editor, features: Features, preprocess: Preprocess) -> None:
     graph = editor.graph
     for index, feature in enumerate(features.inputs):
         old = graph.inputs[index]
@@ -92,14 +92,14 @@ def _only_moved_until_float(value: ir.Value) -> list[ir.Value]:
     return found
 
 
-def _normalised(pixels: ir.Value, feature: Feature, preprocess: Mapping[str, Any], build: Builder) -> ir.Value:
+def _normalised(pixels: ir.Value, feature: Feature, preprocess: Preprocess, build: Builder) -> ir.Value:
     """In the graph, since Core ML's own image scaling has one factor for all channels."""
     if np.dtype(feature.tensor_dtype).kind == "f":
-        for op_type, key, idle in (("Sub", "mean", 0), ("Div", "std", 1)):
-            amounts = np.array(preprocess[key], np.float32)
-            if (amounts != idle).any():
+        for op_type, setting, neutral in (("Sub", preprocess.mean, 0), ("Div", preprocess.std, 1)):
+            amounts = np.array(setting, np.float32)
+            if (amounts != neutral).any():
                 pixels = build(op_type, pixels, amounts.reshape((1, -1, 1, 1) if amounts.size > 1 else ()))
-    return pixels if preprocess["layout"].endswith("chw") else build.transpose(pixels, [0, 2, 3, 1])
+    return pixels if str(feature.layout).endswith("chw") else build.transpose(pixels, [0, 2, 3, 1])
 
 
 def _add_outputs(editor: Editor, features: Features) -> None:

@@ -20,7 +20,7 @@ from stages.targets.coreml.backend import to_model
 from stages.targets.coreml.compress import compress
 from stages.targets.coreml.features import PACKAGE
 from stages.targets.coreml.handoff import Handoff
-from stages.targets.coreml.metadata import describe
+from stages.targets.coreml.metadata import Source, describe
 from stages.targets.coreml.mil.interpreter import Interpreter
 from stages.targets.coreml.package import check_platform, read_spec, write_spec
 from stages.targets.coreml.parity import Parity
@@ -40,19 +40,17 @@ def main(job: Job) -> None:
     parity.show()
     write_json(job.out_file(f"build/coreml/{job.name}/parity.json"), parity.record)
 
-    image = read_json(job.graph_folder / "interface.json")["image"]
-    preprocess = image and {
-        **job.preprocess.to_json(),
-        "input": image["name"],
-        "layout": image["layout"],
-        "size": image["size"],
-    }
     spec = read_spec(folder / PACKAGE)
-    describe(spec.description, features, settings, read_json(job.graph_folder / "source.json"), preprocess)
+    describe(spec.description, features, settings, _source(job, handoff))
     write_spec(folder / PACKAGE, spec)
     surveyed = settings.surveys_fp16 and not parity.record["synthetic"]
     more = {"features": features.to_json(), "pixel_inputs": features.pixel_inputs, "kept_fp32": kept}
     write_provenance(job, folder, calibrated=surveyed, cut=read_json(handoff.cut), **more)
+
+
+def _source(job: Job, handoff: Handoff) -> Source:
+    file, interface = (read_json(job.graph_folder / name) for name in ("source.json", "interface.json"))
+    return Source(file["path"], file["sha256"], read_json(handoff.metadata), interface["images"], job.preprocess)
 
 
 def build_package(

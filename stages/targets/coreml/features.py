@@ -33,6 +33,8 @@ class Feature:
     tensor_dtype: str
     color: str | None = None
     """For an image: rgb, bgr or gray. The package then takes pixels in 0-255."""
+    layout: str | None = None
+    """For an image: the order of the ONNX tensor's axes."""
 
     def from_tensor(self, array: np.ndarray) -> np.ndarray:
         return array.astype(self.dtype).reshape(self.shape)

@@ -20,6 +20,10 @@ class Handoff(SampleStore):
     def cut(self) -> Path:
         return self.folder / "cut.json"
 
+    @property
+    def metadata(self) -> Path:
+        return self.folder / "metadata.json"
+
     def write_features(self, features: Features) -> None:
         write_json(self.folder / "features.json", features.to_json())
 

@@ -1,77 +1,88 @@
 """What Xcode shows of a package, and what an app can read from it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 
+from stages.lib.core.preprocess import Preprocess
 from stages.targets.coreml.features import CLASS_LABEL, CLASS_PROBABILITIES, Feature, Features
 from stages.targets.coreml.settings import CoremlSettings
 
 DATE = "com.github.apple.coremltools.conversion_date"
-CUT_OFF = {
-    "inputs": "head.onnx computes its inputs.",
-    "outputs": "tail.onnx computes the source's outputs from its own.",
-}
+HEAD_NOTE = "head.onnx computes its inputs."
+TAIL_NOTE = "tail.onnx computes the source's outputs from its own."
 
 
-def describe(
-    description: Any,
-    features: Features,
-    settings: CoremlSettings,
-    source: Mapping[str, Any],
-    preprocess: Mapping[str, Any] | None,
-) -> None:
-    """Fills in a Core ML ModelDescription. `preprocess` is None for a model that takes no image."""
+@dataclass(frozen=True)
+class Source:
+    """The ONNX model that a package is made from."""
+
+    path: str
+    sha256: str
+    metadata: Mapping[str, str]
+    """The exporter's own fields, such as class names and the stride."""
+    images: Sequence[Mapping[str, Any]]
+    """Its image inputs, as in interface.json."""
+    preprocess: Preprocess
+
+
+def describe(description: Any, features: Features, settings: CoremlSettings, source: Source) -> None:
+    """Fills in a Core ML ModelDescription."""
     given, metadata = settings.metadata, description.metadata
-    texts = {feature.name: _input_text(feature, preprocess) for feature in features.inputs}
-    texts |= {feature.name: f"The ONNX tensor {feature.tensor}." for feature in features.outputs}
-    texts |= {CLASS_LABEL: "The most likely class.", CLASS_PROBABILITIES: "The probability of each class."}
+    images = {image["name"]: image for image in source.images}
+    image_texts = {
+        each.name: _image_text(each, images[each.tensor], source.preprocess)
+        for each in features.inputs
+        if each.tensor in images
+    }
+    texts = {each.name: f"The ONNX tensor {each.tensor}." for each in (*features.inputs, *features.outputs)}
+    texts |= image_texts | {
+        CLASS_LABEL: "The most likely class.",
+        CLASS_PROBABILITIES: "The probability of each class.",
+    }
     for feature in (*description.input, *description.output):
         feature.shortDescription = given.descriptions.get(feature.name, texts[feature.name])
 
-    summary = [f"Converted from {PurePosixPath(source['path']).name} (SHA-256 {source['sha256'][:12]})."]
-    summary += [f"{each.name}: {texts[each.name]}" for each in features.inputs if _is_image(each, preprocess)]
-    summary += [text for side, text in CUT_OFF.items() if getattr(settings.cut, side, None)]
+    summary = [f"Converted from {PurePosixPath(source.path).name} (SHA-256 {source.sha256[:12]})."]
+    summary += [f"{name}: {text}" for name, text in image_texts.items()]
+    summary += [HEAD_NOTE] if settings.cut and settings.cut.inputs else []
+    summary += [TAIL_NOTE] if settings.cut and settings.cut.outputs else []
     metadata.shortDescription = " ".join(summary) if given.description is None else given.description
     metadata.author, metadata.license = given.author or "", given.license or ""
     metadata.versionString = given.version or ""
 
-    fields = {"edgekiln.source": source["path"], "edgekiln.source_sha256": source["sha256"]}
-    if preprocess is not None:
-        fields["edgekiln.preprocess"] = json.dumps(preprocess)
+    fields = {**source.metadata, "edgekiln.source": source.path, "edgekiln.source_sha256": source.sha256}
+    for image in source.images[:1]:
+        resolved = {"input": image["name"], "layout": image["layout"], "size": image["size"]}
+        fields["edgekiln.preprocess"] = json.dumps(source.preprocess.to_json() | resolved)
     if features.classes:
         fields["classes"] = json.dumps(features.classes, ensure_ascii=False)
     metadata.userDefined.pop(DATE, None)
     metadata.userDefined.update(fields | given.user)
 
 
-def _is_image(feature: Feature, preprocess: Mapping[str, Any] | None) -> bool:
-    return preprocess is not None and feature.tensor == preprocess["input"]
-
-
-def _input_text(feature: Feature, preprocess: Mapping[str, Any] | None) -> str:
-    if preprocess is None or not _is_image(feature, preprocess):
-        return f"The ONNX tensor {feature.tensor}."
-    if preprocess["function"]:
-        return f"An image, as {preprocess['function']} prepares it."
-    height, width = preprocess["size"]
+def _image_text(feature: Feature, image: Mapping[str, Any], preprocess: Preprocess) -> str:
+    if preprocess.function:
+        return f"An image, as {preprocess.function} prepares it."
+    height, width = image["size"]
     size = f"{width} x {height}"
-    scaled = f"to a short side of {preprocess['short_side']}" if preprocess["short_side"] else "to cover the frame"
+    scaled = f"to a short side of {preprocess.short_side}" if preprocess.short_side else "to cover the frame"
     fitted = {
         "stretch": f"stretched to {size}",
-        "letterbox": f"scaled to fit {size} and padded with {preprocess['pad']}, aligned {preprocess['align']}",
+        "letterbox": f"scaled to fit {size} and padded with {preprocess.pad}, aligned {preprocess.align}",
         "crop": f"scaled {scaled} and centre-cropped to {size}",
-    }[preprocess["resize"]]
-    color = preprocess["color"].replace("rgb", "RGB").replace("bgr", "BGR")
+    }[preprocess.resize]
+    color = "gray" if image["channels"] == 1 else preprocess.color.upper()
     if feature.color:
         return f"A {'gray' if color == 'gray' else 'colour'} image, {fitted}. The package normalises it."
     values = "pixels in 0-255"
     if np.dtype(feature.tensor_dtype).kind == "f":
-        values = f"(pixel - {_numbers(preprocess['mean'])}) / {_numbers(preprocess['std'])}, with {values}"
-    return f"An image {fitted}, as {color} in {preprocess['layout'].upper()} order: {values}."
+        values = f"(pixel - {_numbers(preprocess.mean)}) / {_numbers(preprocess.std)}, with {values}"
+    return f"An image {fitted}, as {color} in {image['layout'].upper()} order: {values}."
 
 
 def _numbers(value: float | list[float]) -> str:

@@ -14,6 +14,7 @@ from stages.lib.core.job import Job
 from stages.lib.core.text import read_lines
 from stages.lib.graph.nodes import dtype, is_static, shape
 from stages.lib.graph.walk import name_of
+from stages.lib.samples.image_input import ImageInput, image_inputs
 from stages.targets.coreml.features import (
     CLASS_LABEL,
     CLASS_PROBABILITIES,
@@ -30,7 +31,7 @@ def choose_features(job: Job, body: ir.Graph, interface: Mapping[str, Any]) -> F
     settings = CoremlSettings.of(job)
     features = name_features(body, settings.rename)
     if settings.input == "image":
-        features = _with_image(features, interface["image"], job.preprocess.color)
+        features = _with_images(features, image_inputs(interface, job.preprocess))
     if (classes := _classes(job)) is not None:
         features = replace(features, classes=classes, scores=_scores(job, features, interface, len(classes)))
         if features.scores and (twice := [name for name, count in Counter(classes).items() if count > 1]):
@@ -75,18 +76,26 @@ def name_features(body: ir.Graph, rename: Mapping[str, str]) -> Features:
     return Features([feature(value) for value in body.inputs], [feature(value) for value in body.outputs])
 
 
-def _with_image(features: Features, image: Mapping[str, Any] | None, color: str) -> Features:
-    found = next((each for each in features.inputs if image and each.tensor == image["name"]), None)
-    if image is None or found is None:
+def _with_images(features: Features, images: Mapping[str, ImageInput]) -> Features:
+    if not any(each.tensor in images for each in features.inputs):
         raise UserError("`input: image`: no input of this model is an image. Use `input: tensor`.")
-    dims = [1, image["channels"], *image["size"]]
-    if math.prod(found.shape) != math.prod(dims):
+    inputs = [_as_image(each, images[each.tensor]) if each.tensor in images else each for each in features.inputs]
+    return replace(features, inputs=inputs)
+
+
+def _as_image(feature: Feature, image: ImageInput) -> Feature:
+    if image.channels not in (1, 3):
         raise UserError(
-            f"`input: image`: Core ML takes one image at a time, and {found.tensor!r} has the shape {found.shape}. "
+            f"`input: image`: a Core ML image has one or three channels, and {image.name!r} has {image.channels}. "
+            "Use `input: tensor`."
+        )
+    dims = [1, image.channels, *image.size]
+    if math.prod(feature.shape) != math.prod(dims):
+        raise UserError(
+            f"`input: image`: Core ML takes one image at a time, and {image.name!r} has the shape {feature.shape}. "
             "Export the model with a batch of 1, or use `input: tensor`."
         )
-    picture = replace(found, shape=dims, dtype="float32", color=color)
-    return replace(features, inputs=[picture if each is found else each for each in features.inputs])
+    return replace(feature, shape=dims, dtype="float32", color=image.color, layout=image.layout)
 
 
 def _classes(job: Job) -> list[str] | None:

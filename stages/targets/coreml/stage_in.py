@@ -1,13 +1,13 @@
 """`coreml`, first step: cuts and rewrites the graph, and hands it over with samples and the source's answers."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 import onnx_ir as ir
 
 from stages.lib.core.files import write_json
 from stages.lib.core.job import Job, run
+from stages.lib.core.preprocess import Preprocess
 from stages.lib.graph import io
 from stages.lib.graph.cut import cut_model
 from stages.lib.graph.prepared import Prepared
@@ -19,7 +19,7 @@ from stages.targets.coreml.inputs import package_inputs
 from stages.targets.coreml.naming import choose_features
 from stages.targets.coreml.reference import check_rewriting, write_reference
 from stages.targets.coreml.settings import CoremlSettings
-from stages.targets.coreml.support import check_support
+from stages.targets.coreml.support import check_support, warn_of_computed_weights
 
 PARITY_SAMPLES = 2
 # `keep_fp32: auto` runs every op twice on each.
@@ -32,11 +32,9 @@ def main(job: Job) -> None:
     parts = cut_model(prepared, settings.cut)
     parts.save_ends(job.out_folder(job.artifact_folder))
     write_json(Handoff(job.work).cut, parts.describe() if settings.cut else None)
+    write_json(Handoff(job.work).metadata, dict(prepared.model.metadata_props))
     features = choose_features(job, parts.body.graph, prepared.interface)
-    layout = (prepared.interface["image"] or {}).get("layout")
-    adapted = rewrite(
-        parts.body, prepared.model.graph, features, {**job.preprocess.to_json(), "layout": layout}, settings
-    )
+    adapted = rewrite(parts.body, prepared.model.graph, features, job.preprocess, settings)
 
     samples = Samples.of(job, "calibration", SURVEY_SAMPLES if settings.surveys_fp16 else PARITY_SAMPLES)
     chain = parts.chain(optimize=False)
@@ -45,12 +43,13 @@ def main(job: Job) -> None:
 
 
 def rewrite(
-    body: ir.Model, source: ir.Graph, features: Features, preprocess: Mapping[str, Any], settings: CoremlSettings
+    body: ir.Model, source: ir.Graph, features: Features, preprocess: Preprocess, settings: CoremlSettings
 ) -> ir.Model:
     """A half-precision body is widened in place, since its own rounding is no part of what is checked."""
     retype(body.graph, WIDE_FLOATS)
     adapted = adapt(body, features, preprocess)
     check_support(adapted.graph, source, settings.toolchain)
+    warn_of_computed_weights(adapted.graph)
     finish(adapted, features)
     return adapted
 

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
+from stages.lib.core.console import warn
 from stages.lib.core.errors import UserError, listing
 from stages.lib.graph.builder import origin_of
 from stages.lib.graph.cut_advice import cut_advice
@@ -43,6 +44,16 @@ def check_support(adapted: ir.Graph, source: ir.Graph, toolchain: str) -> None:
     blocked = {originals[origin_of(node)] for node in problems if origin_of(node) in originals}
     remedies.append(cut_advice(source, blocked, "the package"))
     raise UserError("\n".join([f"`toolchain: {toolchain}` cannot convert these nodes:", *lines, *remedies]))
+
+
+def warn_of_computed_weights(adapted: ir.Graph) -> None:
+    """coremltools' own tests expect such a convolution to fail on any compute unit but the CPU."""
+    if names := [origin_of(node) for node in adapted if node.op_type == "Conv" and not has_constants(node)]:
+        warn(
+            f"the weights of the convolution(s) {listing(dict.fromkeys(names), 5)} are computed at run time. Core ML "
+            "may run these correctly only on the CPU, so load the package with `computeUnits = .cpuOnly`, or `cut` "
+            "before them."
+        )
 
 
 def obstacle(node: ir.Node, toolchain: str) -> str | None:

@@ -6,15 +6,19 @@ from stages.lib.core.provenance import artifact_id, source_id, write_provenance
 from stages.lib.core.target_settings import Cut, TargetSettings
 from stages.lib.graph import io
 from stages.lib.graph.cut import cut_model
+from stages.lib.graph.open_axes import open_axes_record, restore_axis_names
 from stages.lib.graph.prepared import Prepared
 
 
 def main(job: Job) -> None:
-    parts = cut_model(Prepared.load(job.graph_folder), TargetSettings.of(job).cut or Cut())
+    prepared = Prepared.load_open(job.graph_folder)
+    parts = cut_model(prepared, TargetSettings.of(job).cut or Cut())
     out = job.out_folder(job.artifact_folder)
+    for part in (parts.head, parts.body, parts.tail):
+        restore_axis_names(part, prepared.interface)
     io.save(parts.body, out / "model.onnx")
     parts.save_ends(out)
-    write_provenance(job, out, calibrated=False, cut=parts.describe())
+    write_provenance(job, out, calibrated=False, cut=parts.describe(), **open_axes_record(prepared.interface))
     shutil.copyfile(out / "provenance.json", job.out_folder(job.results_folder) / "provenance.json")
 
     differences = parts.differences.values()

@@ -23,6 +23,7 @@ class CutTarget(Target[TargetSettings]):
     title = "float cut"
     settings_class = TargetSettings
     stages = (CUT,)
+    keeps_open_axes = True
 
     @classmethod
     def first_entry(cls, facts: ModelFacts) -> FirstEntry:

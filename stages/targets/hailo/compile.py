@@ -59,7 +59,7 @@ def hailort_version(sdk_version: str) -> str:
 def _write_provenance(job: Job, sdk_version: str, header: hef.Header, recipe: dict[str, Any]) -> None:
     settings = HailoSettings.of(job)
     network = Network.load(parse_folder(job))
-    normalized = [recipe["normalization"]["layer"]] if recipe["normalization"] else []
+    normalized = [each["layer"] for each in recipe["normalizations"]]
     more: dict[str, Any] = {
         "cut": network.cut,
         "pixel_inputs": [port.tensor for port in network.inputs if port.layer in normalized],

@@ -64,8 +64,7 @@ def _starts(parts: Parts, prepared: Prepared, values: dict[str, np.ndarray]) -> 
 
 
 def _is_nhwc(prepared: Prepared, tensor: str) -> bool:
-    image = prepared.interface["image"]
-    return image is not None and (image["name"], image["layout"]) == (tensor, "nhwc")
+    return any((image["name"], image["layout"]) == (tensor, "nhwc") for image in prepared.interface["images"])
 
 
 def _ends(parts: Parts, values: dict[str, np.ndarray]) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""What the chip is fed. One Normalization, or its absence, decides both the model script and the samples' range."""
+"""What the chip is fed. The same normalizations decide both the model script and the range of the samples."""
 
 from dataclasses import dataclass
 
@@ -25,31 +25,33 @@ class Normalization:
     std: list[float]
 
 
-def choose_normalization(job: Job, network: Network, samples: Samples) -> Normalization | None:
+def choose_normalizations(job: Job, network: Network, samples: Samples) -> list[Normalization]:
+    """One for each image input that the chip can normalize."""
     if not HailoSettings.of(job).normalize_on_chip:
-        return None
-    image, pixels = samples.interface["image"], samples.load(0).pixels
-    port = next((port for port in network.inputs if image and port.tensor == image["name"]), None)
-    if pixels is None:
-        reason = "the samples arrive already preprocessed"
-    elif port is None:
-        reason = "the body starts inside the graph, so the host normalizes and then runs head.onnx"
-    elif np.dtype(port.dtype).kind != "f":
-        reason = "the graph takes raw pixels and does its own"
-    elif port.chip_shape != list(pixels.shape):
-        reason = f"the compiler lays the input out as {port.chip_shape}, not as an image"
-    else:
-        mean, std = (
-            np.broadcast_to(amounts, pixels.shape[2]).tolist() for amounts in (job.preprocess.mean, job.preprocess.std)
-        )
-        return Normalization(port.layer, mean, std)
-    say(f"The HEF adds no normalization: {reason}.")
-    return None
+        return []
+    pixels_by_input = samples.load(0).pixels_by_input
+    if not pixels_by_input:
+        say("The HEF adds no normalization: the samples arrive already preprocessed.")
+    found = []
+    for name, pixels in pixels_by_input.items():
+        port = next((port for port in network.inputs if port.tensor == name), None)
+        if port is None:
+            reason = "the body starts inside the graph, so the host normalizes and then runs head.onnx"
+        elif np.dtype(port.dtype).kind != "f":
+            reason = "the graph takes raw pixels and normalizes them itself"
+        elif port.chip_shape != list(pixels.shape):
+            reason = f"the compiler lays the input out as {port.chip_shape}, not as an image"
+        else:
+            amounts = job.preprocess.mean, job.preprocess.std
+            found.append(Normalization(port.layer, *(np.broadcast_to(x, pixels.shape[2]).tolist() for x in amounts)))
+            continue
+        say(f"The HEF adds no normalization{f' to {name!r}' if len(pixels_by_input) > 1 else ''}: {reason}.")
+    return found
 
 
-def write_inputs(job: Job, network: Network, samples: Samples, normalization: Normalization | None) -> None:
+def write_inputs(job: Job, network: Network, samples: Samples, normalizations: list[Normalization]) -> None:
     chain = Chain.load(parse_folder(job))
-    raw = [port.tensor for port in network.inputs if normalization and port.layer == normalization.layer]
+    raw = [port.tensor for port in network.inputs if port.layer in {each.layer for each in normalizations}]
 
     def chip_inputs(index: int) -> list[np.ndarray]:
         sample = samples.load(index)

@@ -9,7 +9,7 @@ from stages.lib.core.job import Job, run
 from stages.lib.graph.chain import Chain
 from stages.lib.samples.samples import Samples
 from stages.targets.hailo.anchors import read_anchors
-from stages.targets.hailo.feed import choose_normalization, write_inputs
+from stages.targets.hailo.feed import choose_normalizations, write_inputs
 from stages.targets.hailo.folders import NMS_CONFIG, RECIPE, SCRIPT, optimize_folder, parse_folder
 from stages.targets.hailo.levels import too_few_images
 from stages.targets.hailo.network import Network
@@ -25,9 +25,9 @@ def main(job: Job) -> None:
         warn(warning)
     own_file = job.file("script")
     own = read_own_script(own_file, has_nms=bool(settings.nms)) if own_file else ""
-    normalization = choose_normalization(job, network, samples)
+    normalizations = choose_normalizations(job, network, samples)
     nms = _plan_nms(job, settings.nms, network, samples) if settings.nms else None
-    commands = generated_commands(settings, network, len(samples), normalization, nms, own)
+    commands = generated_commands(settings, network, len(samples), normalizations, nms, own)
     script = "\n".join([*commands, own]).strip() + "\n"
 
     out = job.out_folder(optimize_folder(job))
@@ -36,16 +36,17 @@ def main(job: Job) -> None:
         write_json(out / NMS_CONFIG, nms.config)
     recipe = {
         "calibration_images": len(samples),
-        "normalization": asdict(normalization) if normalization else None,
+        "normalization": asdict(normalizations[0]) if normalizations else None,
+        "normalizations": [asdict(each) for each in normalizations],
         "nms": find_command(NMS_COMMAND, script) is not None,
     }
     write_json(out / RECIPE, recipe)
-    write_inputs(job, network, samples, normalization)
+    write_inputs(job, network, samples, normalizations)
 
 
 def _plan_nms(job: Job, settings: NmsSettings, network: Network, samples: Samples) -> Nms:
     if (image := samples.interface["image"]) is None:
-        raise UserError("`nms` needs a model that takes one image.")
+        raise UserError("`nms` needs a model that takes an image.")
     return plan_nms(
         settings,
         network,

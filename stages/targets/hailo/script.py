@@ -30,18 +30,18 @@ def generated_commands(
     settings: HailoSettings,
     network: Network,
     count: int,
-    normalization: Normalization | None,
+    normalizations: list[Normalization],
     nms: Nms | None,
     own: str,
 ) -> list[str]:
     """`own` is the user's script, which will follow them."""
     commands = []
-    if normalization:
+    for number, normalization in enumerate(normalizations, 1):
         # The parser names layers of its own normalization1, normalization2 and so on.
         arguments = f"{_numbers(normalization.mean)}, {_numbers(normalization.std)}"
         if len(network.inputs) > 1:
             arguments += f", {normalization.layer}"
-        commands.append(f"input_normalization = normalization({arguments})")
+        commands.append(f"input_normalization{number if number > 1 else ''} = normalization({arguments})")
     level, batch_size = settings.optimization_level, min(settings.batch_size, count)
     commands += [
         f"model_optimization_flavor(optimization_level={level}, compression_level={settings.compression_level})",

@@ -19,8 +19,8 @@ from stages.targets.litert.settings import LitertSettings
 def main(job: Job) -> None:
     settings, prepared = LitertSettings.of(job), Prepared.load(job.graph_folder)
     parts, folder = cut_model(prepared, settings.cut), job.out_folder(job.artifact_folder)
-    image = prepared.interface["image"]
-    converter = Converter(prepared.model.graph, {image["name"]: image["layout"]} if image else {})
+    layouts = {image["name"]: image["layout"] for image in prepared.interface["images"]}
+    converter = Converter(prepared.model.graph, layouts)
     plain, calibration = converter.to_float(parts.body), Calibration.of(job, parts)
     artifact, rewritten = plain, None
     if settings.precision == "fp16":

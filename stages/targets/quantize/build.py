@@ -14,6 +14,7 @@ from stages.lib.core.notices import optimizer_message
 from stages.lib.core.provenance import write_provenance
 from stages.lib.graph import io
 from stages.lib.graph.cut import Parts, cut_model
+from stages.lib.graph.open_axes import check_other_size, open_axes_record, restore_axis_names
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.probes import probe_feeds
 from stages.lib.graph.runtime import RuntimeRefusal, Session
@@ -27,7 +28,7 @@ from stages.targets.quantize.settings import QuantizeSettings
 
 def main(job: Job) -> None:
     settings = QuantizeSettings.of(job)
-    prepared = Prepared.load(job.graph_folder)
+    prepared = Prepared.load_open(job.graph_folder)
     parts = cut_model(prepared, settings.cut)
     folder = job.out_folder(job.artifact_folder)
     calibration = Calibration.of(job, parts)
@@ -37,6 +38,7 @@ def main(job: Job) -> None:
     else:
         recipe = read_recipe(job, prepared, parts.body)
         result = build(parts.body.clone(), recipe, calibration)
+        restore_axis_names(result.model, prepared.interface)
         io.save(result.model, folder / "model.onnx")
         write_json(folder / "layers.json", result.explanation)
         say(f"{job.name}: {result.summary}")
@@ -44,8 +46,11 @@ def main(job: Job) -> None:
     check_runs(folder / "model.onnx", prepared, parts, settings.from_ or "the quantized model")
     if settings.from_ or settings.mode != "fp16":
         check_optimizer(job, folder / "model.onnx", parts.body, calibration)
+    for end in (parts.head, parts.tail):
+        restore_axis_names(end, prepared.interface)
     parts.save_ends(folder)
-    write_provenance(job, folder, calibrated=calibrated, cut=parts.describe() if settings.cut else None)
+    cut = parts.describe() if settings.cut else None
+    write_provenance(job, folder, calibrated=calibrated, cut=cut, **open_axes_record(prepared.interface))
 
 
 def read_recipe(job: Job, prepared: Prepared, body: ir.Model) -> Recipe:
@@ -76,6 +81,7 @@ def check_runs(path: Path, prepared: Prepared, parts: Parts, label: str) -> None
                 f"{label} gives NaN or infinity in {name!r}, and the float model does not. "
                 "List the nodes that overflow in `keep_float`."
             )
+    check_other_size(lambda feeds: parts.chain().run(Session(path), feeds), prepared, label)
 
 
 def check_optimizer(job: Job, path: Path, body: ir.Model, calibration: Calibration) -> None:

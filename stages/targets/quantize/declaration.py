@@ -37,6 +37,7 @@ class QuantizeTarget(Target[QuantizeSettings]):
     title = "ONNX"
     settings_class = QuantizeSettings
     stages = (QUANTIZE, EVALUATE, BENCHMARK)
+    keeps_open_axes = True
 
     @classmethod
     def first_entry(cls, facts: ModelFacts) -> FirstEntry:
