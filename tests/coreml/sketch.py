@@ -6,6 +6,7 @@ import onnx_ir as ir
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from stages.lib.core.preprocess import Preprocess
 from stages.targets.coreml.handoff import Handoff
 from stages.targets.coreml.naming import name_features
 from stages.targets.coreml.settings import CoremlSettings
@@ -75,11 +76,8 @@ class Sketch:
     def adapted(self, toolchain="coreml"):
         body = ir.from_proto(self.proto())
         features = name_features(body.graph, {})
-        return (
-            body,
-            rewrite(body, body.graph, features, Preprocess(), CoremlSettings(model="m", toolchain=toolchain)),
-            features,
-        )
+        settings = CoremlSettings(model="m", toolchain=toolchain)
+        return body, rewrite(body, body.graph, features, Preprocess(), settings), features
 
     def stage(self, folder, toolchain="coreml", synthetic=False):
         """What the first step of the `coreml` stage leaves for the second."""
