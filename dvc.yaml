@@ -73,6 +73,7 @@ stages:
         - artifacts/${key}
         - build/models/${item.model}/graph
         - build/models/${item.model}/plan/holdout.json
+        - build/models/${item.model}/plan/masks.bin
       outs:
         - build/results/${key}
       metrics:
@@ -140,6 +141,7 @@ stages:
         - build/hailo/${key}/optimize
         - build/models/${item.model}/graph
         - build/models/${item.model}/plan/holdout.json
+        - build/models/${item.model}/plan/masks.bin
       outs:
         - build/results/${key}
       metrics:
@@ -171,6 +173,7 @@ stages:
         - artifacts/${key}
         - build/models/${item.model}/graph
         - build/models/${item.model}/plan/holdout.json
+        - build/models/${item.model}/plan/masks.bin
       outs:
         - build/results/${key}
       metrics:
@@ -212,6 +215,7 @@ stages:
         - artifacts/${key}
         - build/models/${item.model}/graph
         - build/models/${item.model}/plan/holdout.json
+        - build/models/${item.model}/plan/masks.bin
       outs:
         - build/results/${key}
       metrics:

@@ -11,6 +11,7 @@ from stages.lib.samples.listing import find_samples
 from stages.lib.samples.pairing import Partners, find_pairs
 from stages.lib.samples.picking import CALIBRATED_ON, Picked, pick, ranked
 from stages.lib.scoring.labels import attach_labels
+from stages.lib.scoring.mask_file import MaskFile
 from stages.plan.function_files import function_files
 from stages.plan.settings import PlanSettings
 from stages.plan.tracked import Untracked
@@ -33,10 +34,11 @@ def main(job: Job) -> None:
             raise UserError(
                 f"{minimum.reason} needs at least {minimum.count} images, and there are {count}. {minimum.remedy}"
             )
-    labels = None
+    labels, masks = None, MaskFile(out / "masks.bin", job.plan_folder / "masks.bin")
+    masks.written.touch()
     if settings.labels:
         root = Path(_first_folder(settings.holdout or settings.images or "", settings))
-        labels = attach_labels(settings.labels, job.task, root, holdout.samples, ignored)
+        labels = attach_labels(settings.labels, job.task, root, holdout.samples, ignored, masks)
     # Calibration never decodes, so an edit to the user's decoder must leave its plan as it is.
     feeding = {entry["path"]: entry for key, entry in functions.items() if key.startswith("preprocess.")}
     every = {entry["path"]: entry for entry in functions.values()}

@@ -3,8 +3,9 @@ import pytest
 from faster_coco_eval import COCO, COCOeval_faster
 
 from stages.tasks.detection import average_precision as module
-from stages.tasks.detection.average_precision import BoxStore, average_precision
+from stages.tasks.detection.average_precision import average_precision
 from stages.tasks.detection.boxes import Detections, corner_and_size, iou, suppress
+from stages.tasks.detection.store import BoxStore
 
 
 def random_boxes(random, count, classes=3):
@@ -14,7 +15,7 @@ def random_boxes(random, count, classes=3):
 
 
 def test_class_by_class_from_disk_equals_one_whole_coco_evaluation(monkeypatch):
-    monkeypatch.setattr(module, "ROWS_A_READ", 64)
+    monkeypatch.setattr("stages.tasks.detection.store.ROWS_A_READ", 64)
     monkeypatch.setattr(module, "IMAGES_AT_ONCE", 7)
     random, stores, annotations = np.random.default_rng(0), (BoxStore(), BoxStore()), ([], [])
     for image in range(30):
@@ -33,7 +34,8 @@ def test_class_by_class_from_disk_equals_one_whole_coco_evaluation(monkeypatch):
     whole = COCOeval_faster(*(COCO(shared | {"annotations": rows}) for rows in annotations), "bbox")
     whole.run()
 
-    ours = np.mean([average_precision(*(store.of_class(label) for store in stores)) for label in range(3)], axis=0)
+    classes = [average_precision(*(store.of_class(label) for store in stores)) for label in range(3)]
+    ours = np.mean([each.by_threshold for each in classes], axis=0)
     assert 10 < ours.mean() < 90
     assert (ours.mean(), ours[0]) == pytest.approx((100 * whole.stats[0], 100 * whole.stats[1]))
 

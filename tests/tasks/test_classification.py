@@ -22,7 +22,7 @@ def test_scores_count_each_image_once(project, batch):
     metrics = evaluate(project, logits([0, 1, 2, 3, 0]), logits([0, 1, 0, 4, 0]), labels=labels, task=TASK, batch=batch)
     expected = {"top1": 40, "float_top1": 80, "top5": 80, "float_top5": 100, "agreement": 60}
     assert {key: metrics[key] for key in expected} == expected
-    assert list(metrics) == ["size_bytes", *expected, "sqnr_db", "cosine", "max_abs_diff"]
+    assert list(metrics)[:9] == ["size_bytes", *expected, "sqnr_db", "cosine", "max_abs_diff"]
     assert {case["name"] for case in details(project)["worst"][:2]} == {"data/val/2.png", "data/val/3.png"}
 
 
@@ -81,7 +81,7 @@ def test_outputs_or_a_function_settle_which_scores_count(project):
     assert evaluate(project, reference, candidate, task=TASK | {"function": "data/mine.py:odd"})["agreement"] == 100
 
 
-@pytest.mark.parametrize(("shape", "message"), [((2, 3, 4), "one score a class"), ((2, 1), "is one score")])
+@pytest.mark.parametrize(("shape", "message"), [((2, 3, 4), "one score for each class"), ((2, 1), "is one score")])
 def test_an_output_that_ranks_no_classes_is_refused(project, shape, message):
     with pytest.raises(UserError, match=message):
         evaluate(project, {"out": np.ones(shape)}, task=TASK)

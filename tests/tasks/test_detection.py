@@ -6,9 +6,9 @@ import pytest
 
 from stages.lib.core.errors import UserError
 from stages.lib.core.job import Job
+from stages.lib.core.predictor import Decoded
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring import scoring
-from stages.tasks.detection.formats import decoded
 from tests.support.scripted import HEIGHT, SIDE, WIDTH, details, evaluate, write
 
 CATEGORIES = {3: "cat", 7: "dog", 90: "owl"}
@@ -216,7 +216,7 @@ def test_an_artifact_with_its_own_nms_is_scored_by_its_boxes(project, monkeypatc
 
     def on_chip(sample):
         image = int(sample.name[-5])
-        return decoded(found.b[image], found.a[image], found.c[image])
+        return Decoded(boxes=found.b[image], scores=found.a[image], labels=found.c[image])
 
     scoring.score(job, Samples.of(job, "holdout"), on_chip, size_bytes=1)
     metrics = json.loads((tmp_path / "out/metrics/t.json").read_text())
@@ -234,7 +234,7 @@ def test_zeroed_confidences_are_a_collapse(project, capsys):
     blind = [[(*rest, 0) for *rest, _ in scene] for scene in SCENES]
     metrics = detect(project, yolov5(SCENES), yolov5(blind), format="yolov5")
     assert (metrics["collapsed"], metrics["agreement"]) == ("no detections", 0)
-    assert "t has collapsed: no detections" in capsys.readouterr().err
+    assert "t: collapsed: no detections" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("format", ["yolov5", "heads v4", "detr", "boxes in one output"])

@@ -17,7 +17,7 @@ from stages.lib.core.task import make_task
 from stages.lib.samples.ignored import Ignored
 from stages.lib.scoring.labels import attach_labels
 from stages.tasks.classification import table
-from stages.tasks.detection import coco, yolo
+from stages.tasks.detection.labels import coco, yolo
 from tests.support.project import REPOSITORY
 
 NAMES = ("a.jpg", "café b.PNG")
@@ -222,7 +222,7 @@ def test_yolo_finds_the_holdouts_subfolder_and_class_names():
         ("\n1 100 50 100 50", r"a.txt:2: this box is in other units"),
         ("1 .1 .2 .5 .6\n" * 3, "3 of 3 boxes hang out of their image, .* probably from a corner"),
         ("cat .5 .5 .5 .5", "expected five numbers"),
-        ("1 .1 .1 .2 .2 .3 .1", "Polygons"),
+        ("1 .5 .5 .2 .2 .9", "neither a box, a polygon"),
         ("1 nan .5 .5 .5", "expected five numbers"),
         ("-1 .5 .5 .5 .5", "out of range"),
     ],

@@ -15,7 +15,7 @@ def test_the_metrics_are_those_of_the_worst_output(project):
     reference = {"good": VALUES * 1000, "bad": VALUES}
     candidate = {"good": VALUES * 1001, "bad": VALUES * 1.1}
     metrics = evaluate(project, reference, candidate)
-    assert list(metrics) == ["size_bytes", "sqnr_db", "cosine", "max_abs_diff"]
+    assert list(metrics)[:4] == ["size_bytes", "sqnr_db", "cosine", "max_abs_diff"]
     assert (metrics["sqnr_db"], metrics["max_abs_diff"]) == (20, pytest.approx(VALUES.max(), abs=1e-3))
     assert {row["output"]: row["sqnr_db"] for row in project.read_json("plots/t/outputs.json")} == {
         "good": 60,

@@ -8,6 +8,7 @@ from typing import Any
 SOURCE = "build/models/{model}/plan/source.json"
 CALIBRATION = "build/models/{model}/plan/calibration.json"
 HOLDOUT = "build/models/{model}/plan/holdout.json"
+MASKS = "build/models/{model}/plan/masks.bin"
 NAMED_FILES = "build/models/{model}/plan/files/{name}.json"
 GRAPH = "build/models/{model}/graph"
 STATISTICS = "build/models/{model}/statistics"
@@ -87,4 +88,4 @@ class Work:
 def scoring_stage(name: str, *inputs: str) -> Stage:
     """A stage that scores the artifact on the holdout with stages.lib.scoring."""
     plots = Plot("plots/{name}/outputs.json", "sqnr_db", "output"), Plot("plots/{name}/classes.json", "ap", "class")
-    return Stage(name, (ARTIFACT, *inputs, GRAPH, HOLDOUT), [RESULTS], [METRICS], plots, memo=FLOAT_PASS)
+    return Stage(name, (ARTIFACT, *inputs, GRAPH, HOLDOUT, MASKS), [RESULTS], [METRICS], plots, memo=FLOAT_PASS)

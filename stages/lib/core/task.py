@@ -1,11 +1,11 @@
 """What a task declares. Each stages/tasks/NAME/settings.py has a subclass of `Task`, under the name `TASK`."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from stages.lib.core.metrics import Metric
 from stages.lib.core.plugins import task_module
-from stages.lib.core.settings import KeyProblem, Section, default_of, fields_of
+from stages.lib.core.settings import KeyProblem, Limits, Section, default_of, fields_of
 from stages.lib.core.values import Function
 
 
@@ -14,7 +14,7 @@ class Task(Section):
     """The most telling one first."""
     is_default: ClassVar[bool] = False
     """Whether a model with no `task` has this one."""
-    label_keys: ClassVar[tuple[str, ...]] = ("label_offset",)
+    label_keys: ClassVar[tuple[str, ...]] = ("label_offset", "classes")
     """The keys that reading the labels needs. A change to any other key does not rerun `plan`."""
     scoring_keys: ClassVar[tuple[str, ...]] = ()
     """The keys, such as thresholds, that only scoring uses. A change to one rebuilds no artifact."""
@@ -27,6 +27,8 @@ class Task(Section):
     """`FILE.py:NAME`: your own decoder."""
     label_offset: int = 0
     """Added to each class of CSV, folder and YOLO labels: -1 if they count from 1, 1 for a background class."""
+    classes: Annotated[list[str], Limits(min_length=1)] | None = None
+    """The model's class names, in its order. Labels that give names are matched with them."""
 
     def validate(self) -> None:
         if self.outputs is not None and not 0 < len(set(self.outputs)) == len(self.outputs):

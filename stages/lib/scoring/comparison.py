@@ -15,7 +15,7 @@ from stages.lib.graph.difference import Difference
 from stages.lib.samples.functions import load_function
 from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.collapse import CollapseWatch
-from stages.lib.scoring.outputs import Arrays, chosen_names, first_row
+from stages.lib.scoring.outputs import Arrays, check_names, first_row
 from stages.lib.scoring.scorer import Scorer, Setup
 
 
@@ -32,6 +32,22 @@ class Measurement:
         return min((each.sqnr_db for each in self.differences.values()), default=None)
 
 
+def make_scorer(task: Task, samples: Samples, labelled: bool, picks_rows: bool = False) -> Scorer[Any]:
+    check_names(task, [output["name"] for output in samples.interface["outputs"]])
+    image, labels = samples.interface["image"], samples.plan.get("labels") if labelled else None
+    setup = Setup(
+        task=task,
+        size=image and tuple(image["size"]),
+        function=load_function(task.function, samples.plan["functions"]) if task.function else None,
+        class_names={int(index): name for index, name in (labels["names"] if labels else {}).items()},
+        color=samples.preprocess.color,
+        samples=samples,
+        labels=labels,
+        picks_rows=picks_rows,
+    )
+    return task_module(task.type, "scorer").SCORER(setup)
+
+
 class Comparison:
     """`add` is `measure`, which is safe in any thread, and then `record`, which must see the samples in order."""
 
@@ -45,11 +61,7 @@ class Comparison:
     ) -> None:
         self._batch = samples.interface["batch"]
         self._names = [output["name"] for output in samples.interface["outputs"]]
-        function = load_function(task.function, samples.plan["functions"]) if task.function else None
-        labels = samples.plan.get("labels") if labelled else None
-        color = samples.preprocess.color
-        setup = Setup(task, samples.interface, chosen_names(task, self._names), labels, function, color, picks_rows)
-        self.scorer: Scorer[Any] = task_module(task.type, "scorer").SCORER(setup)
+        self.scorer = make_scorer(task, samples, labelled, picks_rows)
         self.watch = CollapseWatch(by_channel=self.scorer.watches_channels and not picks_rows)
         self.count = 0
         self._differences: dict[str, Difference] = {}
@@ -92,6 +104,15 @@ class Comparison:
         rows = self.outputs()
         worst = {"sqnr_db": min, "cosine": min, "max_abs_diff": max} if rows else {}
         return self.scorer.metrics() | {key: pick(row[key] for row in rows) for key, pick in worst.items()}
+
+    def margin(self) -> float | None:
+        """The half-width of a 95% interval on the headline metric's drop from float."""
+        margin = self.scorer.margin()
+        return None if margin is None else round(margin, 2)
+
+    def unscored(self) -> str | None:
+        """Why there is no `agreement`. Nothing is expected of a model that is fed noise."""
+        return None if self.scorer.setup.samples.synthetic else self.scorer.unscored()
 
     def collapse(self) -> str | None:
         return self.watch.verdict() or self.scorer.collapse()

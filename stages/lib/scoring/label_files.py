@@ -1,6 +1,7 @@
 """What the label readers share."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,14 @@ class Labels:
     names: dict[int, str] = field(default_factory=dict)
     ranked: int | None = None
     """How many classes there are, where a class's index is only its place in sorted order."""
+    likely_ids: list[int] | None = None
+    """A value for `task.category_ids` to suggest, if the model turns out to have that many classes."""
+    more: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """Further keys for each sample."""
+    masks: Iterable[tuple[int, bytes]] | None = None
+    """What is too large for the plan, by sample. The scorer gets it back from `read_masks`."""
+    parts: dict[int, list[dict[str, Any]]] | None = None
+    """For a model that looks at one object at a time: the keys of the samples that take each image's place."""
 
 
 def whole_number(text: str) -> int | None:

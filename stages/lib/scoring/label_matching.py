@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from stages.lib.core.errors import UserError, listing
+from stages.lib.samples.ignored import Ignored, is_litter
 from stages.lib.scoring.label_files import Sample
 
 Parts = tuple[str, ...]
@@ -54,6 +55,27 @@ def match_names(names: Sequence[str], source: Path, root: Path, samples: list[Sa
         )
     _refuse_shared_names(fits, names, source, samples)
     return {number: [index for index, _ in rows] for number, (_, rows) in fits.items()}
+
+
+def files_in(folder: Path, suffix: str, ignored: Ignored) -> list[Path]:
+    found = (file for file in folder.rglob("*") if file.suffix.casefold() == suffix and file.is_file())
+    visible = (file for file in found if not any(map(is_litter, file.relative_to(folder).parts)))
+    return sorted(file for file in visible if file not in ignored)
+
+
+def match_files(
+    files: list[Path], folder: Path, root: Path, samples: list[Sample], ending: str = ""
+) -> dict[int, Path]:
+    """For labels with a file for each image, which is named as the image is, but for its suffix and `ending`."""
+    names = [file.relative_to(folder).with_suffix("").as_posix().removesuffix(ending) for file in files]
+    matches = match_names(names, folder, root, samples)
+    for number, indices in matches.items():
+        if len(indices) > 1:
+            raise UserError(
+                f"{samples[number]['path']} matches {listing(files[index] for index in indices)}. "
+                "Name the folder that holds the holdout's labels alone."
+            )
+    return {number: files[index] for number, [index] in matches.items()}
 
 
 def _spellings(base: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Attaches the holdout's labels to its samples. The task's own `labels` module reads the files."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -7,51 +8,73 @@ from stages.lib.core.console import warn
 from stages.lib.core.errors import UserError, listing
 from stages.lib.core.plugins import task_module
 from stages.lib.core.task import Task
-from stages.lib.samples.ignored import NOTHING, Ignored
+from stages.lib.samples.ignored import NOTHING, Ignored, is_litter
+from stages.lib.scoring.class_names import NAME_LISTS
 from stages.lib.scoring.label_files import Labels, Sample
+from stages.lib.scoring.mask_file import MaskFile
 
 DESCRIPTIONS = {
     "coco": "a COCO JSON file",
-    "yolo": "a folder of YOLO .txt files",
-    "csv": "a CSV file of file names and class indices",
+    "yolo": "a folder of YOLO .txt files (or their data.yaml)",
+    "voc": "a folder of Pascal VOC .xml files",
+    "masks": "a folder of PNG masks",
+    "csv": "a CSV file with a row for each image",
     "folders": "`folders`, for a holdout with one subfolder for each class",
 }
+FORMATS_OF_FILES = {".json": "coco", ".yaml": "yolo", ".yml": "yolo"}
+FORMATS_OF_FOLDERS = {".txt": "yolo", ".xml": "voc", ".png": "masks"}
 
 
 def attach_labels(
-    labels: str, task: Task, root: Path, samples: list[Sample], ignored: Ignored = NOTHING
+    labels: str,
+    task: Task,
+    root: Path,
+    samples: list[Sample],
+    ignored: Ignored = NOTHING,
+    mask_file: MaskFile | None = None,
 ) -> dict[str, Any]:
     """Adds each sample's labels to it, and returns what the scorer needs to know of them all."""
     path = root if labels == "folders" else Path(labels)
-    format, reader = _format(labels), task_module(task.type, "labels")
+    if not path.exists():
+        raise UserError(f"labels: {path} does not exist.")
+    format, reader = label_format(labels, task, samples), task_module(task.type, "labels")
     if format not in (formats := reader.FORMATS if reader else ()):
         wanted = " or ".join(DESCRIPTIONS[each] for each in formats) or "no labels"
         raise UserError(
             f"labels: {labels} is read as {DESCRIPTIONS[format]}, but the task `{task.type}` takes {wanted}."
         )
-    if not path.exists():
-        raise UserError(f"labels: {path} does not exist.")
     ignored.refuse(path)
     found: Labels = reader.read(format, path, task, root, samples, ignored)
     for index, value in found.by_sample.items():
-        samples[index][reader.KEY] = value
+        samples[index].update({reader.KEY: value, **found.more.get(index, {})})
     if bare := [sample["path"] for index, sample in enumerate(samples) if index not in found.by_sample]:
-        warn(
-            f"{path} has nothing for {len(bare)} of {len(samples)} holdout images, which count only towards "
-            f"the metrics that need no labels: {listing(bare, 3)}."
-        )
-    return {
+        fate = "count only towards the metrics that need no labels" if found.parts is None else "are left out"
+        warn(f"{path} has nothing for {len(bare)} of {len(samples)} holdout images, which {fate}: {listing(bare, 3)}.")
+    summary = {
         "format": format,
         "path": path.as_posix(),
         "labelled": len(found.by_sample),
         "ranked": found.ranked,
+        "likely_ids": found.likely_ids,
         "names": {str(index): name for index, name in sorted(found.names.items())},
     }
+    if found.masks is not None and mask_file:
+        summary["masks"] = mask_file.write(found.masks, samples)
+    if found.parts is not None:
+        samples[:] = [samples[index] | part for index, parts in sorted(found.parts.items()) for part in parts]
+        summary["labelled"] = len(samples)
+    return summary
 
 
-def _format(labels: str) -> str:
+def label_format(labels: str, task: Task, samples: list[Sample]) -> str:
+    """A folder has the format of most of its files, among the formats that the task takes."""
     if labels == "folders":
         return "folders"
-    if Path(labels).is_dir():
-        return "yolo"
-    return "coco" if labels.casefold().endswith(".json") else "csv"
+    if not (path := Path(labels)).is_dir():
+        return FORMATS_OF_FILES.get(path.suffix.casefold(), "csv")
+    holds_images = Path(samples[0]["path"]).is_relative_to(path)
+    files = (file for file in path.rglob("*") if file.name.casefold() not in NAME_LISTS and not is_litter(file.name))
+    counts = Counter(FORMATS_OF_FOLDERS.get(file.suffix.casefold(), "") for file in files)
+    present = [format for format, _ in counts.most_common() if format and not (format == "masks" and holds_images)]
+    taken = getattr(task_module(task.type, "labels"), "FORMATS", ())
+    return next((format for format in present if format in taken), present[0] if present else "yolo")

@@ -17,13 +17,12 @@ def first_row(outputs: Arrays, batch: int) -> Arrays:
     return {name: value[:1] if value.shape[:1] == (batch,) else value for name, value in outputs.items()}
 
 
-def chosen_names(task: Task, names: list[str]) -> list[str]:
+def check_names(task: Task, names: list[str]) -> None:
     for name in task.outputs or []:
         if name not in names:
             raise UserError(
                 f"task.outputs: the model has no output {name!r}, only {listing(names)}.{suggest(name, names)}"
             )
-    return list(task.outputs or names)
 
 
 def only_output(outputs: Arrays, what: str) -> np.ndarray:

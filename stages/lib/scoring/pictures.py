@@ -6,29 +6,13 @@ from typing import Any
 import cv2
 import numpy as np
 
+from stages.lib.page.colors import COLORS
 from stages.lib.samples.samples import Sample
+from stages.lib.scoring.pixels import as_picture, channels_last
 
 LONGEST_SIDE = 320
 JPEG_QUALITY = 80
-
-
-def channels_last(value: np.ndarray) -> np.ndarray | None:
-    """(H, W, C), whichever end the channels were at; None if this cannot be a picture."""
-    while value.ndim > 3 and value.shape[0] == 1:
-        value = value[0]
-    if value.ndim == 2:
-        return value[..., None]
-    if value.ndim != 3 or value.size == 0:
-        return None
-    return value if value.shape[2] <= 4 and value.shape[2] < value.shape[0] else value.transpose(1, 2, 0)
-
-
-def as_picture(pixels: np.ndarray, color: str) -> np.ndarray:
-    """(H, W, C) in 0-255 to the 8-bit BGR or gray that OpenCV encodes."""
-    pixels = np.nan_to_num(pixels).clip(0, 255).round().astype(np.uint8)
-    if pixels.shape[2] not in (3, 4):
-        return np.ascontiguousarray(pixels[..., 0])
-    return np.ascontiguousarray(pixels[..., :3] if color.startswith("bgr") else pixels[..., 2::-1])
+LAYER_OPACITY = 150
 
 
 def data_uri(picture: np.ndarray) -> str:
@@ -39,6 +23,18 @@ def data_uri(picture: np.ndarray) -> str:
         picture = cv2.resize(picture, size, interpolation=cv2.INTER_AREA)
     encoded = cv2.imencode(".jpg", picture, [cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY])[1]
     return "data:image/jpeg;base64," + base64.b64encode(encoded.tobytes()).decode()
+
+
+def painted(indices: np.ndarray) -> str:
+    """A layer to lay over a picture: clear where the index is 0, and elsewhere in the colour `index - 1`."""
+    height, width = indices.shape
+    scale = min(1, LONGEST_SIDE / max(height, width))
+    size = max(1, round(width * scale)), max(1, round(height * scale))
+    small = cv2.resize(indices, size, interpolation=cv2.INTER_NEAREST_EXACT).astype(np.int32)
+    palette = np.array([[*bytes.fromhex(color[1:])[::-1], LAYER_OPACITY] for color in COLORS], np.uint8)
+    layer = palette[(small - 1) % len(COLORS)] * (small > 0)[..., None]
+    encoded = cv2.imencode(".png", layer, [cv2.IMWRITE_PNG_COMPRESSION, 6])[1]
+    return "data:image/png;base64," + base64.b64encode(encoded.tobytes()).decode()
 
 
 def input_picture(sample: Sample, interface: dict[str, Any], color: str) -> dict[str, Any] | None:

@@ -1,13 +1,12 @@
 """What each task provides. `measure` runs in many threads; `record` sees its results one by one, in order."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from stages.lib.core.errors import UserError
-from stages.lib.core.task import Task
-from stages.lib.samples.samples import Sample
+from stages.lib.samples.samples import Sample, Samples
+from stages.lib.scoring.decoding import Decoding
 from stages.lib.scoring.outputs import Arrays
 
 M = TypeVar("M")
@@ -16,36 +15,18 @@ M = TypeVar("M")
 ENOUGH_LABELLED = 20
 
 
-@dataclass(frozen=True)
-class Setup:
-    task: Task
-    interface: dict[str, Any]
-    names: list[str]
+@dataclass(frozen=True, kw_only=True)
+class Setup(Decoding):
+    samples: Samples
     labels: dict[str, Any] | None
-    function: Callable[..., Any] | None
-    color: str = "rgb"
     picks_rows: bool = False
-
-    def chosen(self, outputs: Arrays) -> Arrays:
-        return {name: outputs[name] for name in self.names}
-
-    def call(self, outputs: Arrays) -> Any:
-        """Runs `task.function` on copies, which it is free to change."""
-        assert self.function is not None
-        return self.function({name: outputs[name].copy() for name in self.names})
-
-    def class_name(self, index: int) -> str:
-        return ((self.labels or {}).get("names") or {}).get(str(index), f"class {index}")
 
     def check_class(self, sample: Sample, index: int, classes: int) -> None:
         if index < classes or self.labels is None:
             return
-        remedy = (
-            "`task.category_ids`" if self.labels["format"] == "coco" else "`task.label_offset: -1` if they count from 1"
-        )
         raise UserError(
             f"{self.labels['path']}: {sample.name} is labelled with class {index}, out of range for a model with "
-            f"{classes} classes (0 to {classes - 1}). Check that the labels are this model's, or set {remedy}."
+            f"{classes} classes (0 to {classes - 1}). Check that the labels are this model's. {self._remedy(classes)}"
         )
 
     def class_count_doubt(self, classes: int | None) -> str | None:
@@ -53,11 +34,20 @@ class Setup:
         ranked = (self.labels or {}).get("ranked")
         if self.labels is None or not ranked or classes is None or ranked == classes:
             return None
-        remedy = "Set `task.category_ids`" if self.labels["format"] == "coco" else "Name each folder by its class index"
         return (
             f"{self.labels['path']} has {ranked} classes and the model has {classes}, "
-            f"so numbering them in sorted order may be wrong. {remedy}."
+            f"so numbering them in sorted order may be wrong. {self._remedy(classes)}"
         )
+
+    def _remedy(self, classes: int) -> str:
+        assert self.labels is not None
+        if len(likely := self.labels.get("likely_ids") or ()) == classes:
+            return f"One of its categories only heads the others: set `task.category_ids: {likely}`."
+        if self.labels["format"] == "coco":
+            return "Set `task.category_ids`."
+        if self.labels["ranked"]:
+            return "List the model's class names in `task.classes`."
+        return "Set `task.label_offset: -1` if they count from 1."
 
 
 class Scorer(ABC, Generic[M]):
@@ -77,6 +67,14 @@ class Scorer(ABC, Generic[M]):
 
     @abstractmethod
     def metrics(self) -> dict[str, float]: ...
+
+    def margin(self) -> float | None:
+        """The half-width of a 95% interval on the drop from float, in the first of the task's metrics that it gave."""
+        return None
+
+    def unscored(self) -> str | None:
+        """Why the float model's results cannot serve as the truth. `metrics` then has no `agreement`."""
+        return None
 
     def measure_decoded(self, sample: Sample, reference: Arrays, results: Arrays) -> M:
         """For an artifact that decodes its outputs itself: see `Decoded`."""

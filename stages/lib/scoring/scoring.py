@@ -61,6 +61,10 @@ def score(
     metrics |= identity(job, samples)
     if samples.plan.get("labels"):
         metrics["labelled"] = sum(task_module(job.task.type, "labels").KEY in entry for entry in samples.entries)
+    if (margin := comparison.margin()) is not None:
+        metrics["margin"] = margin
+    if unscored := comparison.unscored():
+        metrics["unscored"] = unscored
     if collapse := comparison.collapse():
         metrics["collapsed"] = collapse
     for notice in score_notices(job.name, metrics, (*job.task.metrics, *DIFFERENCES), job.advice):
@@ -108,6 +112,7 @@ def _doubts(job: Job, samples: Samples, comparison: Comparison) -> list[str]:
         raise UserError(
             f"{samples.plan['labels']['path']} does not fit the float model, which scores {failure}. {causes}"
         )
+    doubts = [doubt for doubt in doubts if doubt != comparison.unscored()]
     for doubt in doubts:
         warn(f"{job.name}: {doubt}")
     return doubts

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.errors import UserError
 from stages.lib.samples.samples import Sample
-from stages.lib.scoring.outputs import Arrays, numbers, only_output
+from stages.lib.scoring.margins import share_margin
+from stages.lib.scoring.outputs import Arrays
 from stages.lib.scoring.scorer import ENOUGH_LABELLED, Scorer, Setup
+from stages.tasks.classification.results import likeliest, probabilities
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Answers:
 class ClassificationScorer(Scorer[Answers]):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._count = self._labelled = self._equal = 0
+        self._count = self._labelled = self._equal = self._lost = 0
         self._classes: int | None = None
         self._right: Counter[str] = Counter()
         self._float_answers: Counter[int] = Counter()
@@ -31,36 +32,13 @@ class ClassificationScorer(Scorer[Answers]):
 
     def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> Answers:
         label = sample.entry.get("label") if self.setup.labels else None
-        answers = Answers(label, self._probabilities(reference), self._probabilities(candidate))
+        answers = Answers(label, probabilities(reference, self.setup), probabilities(candidate, self.setup))
         if label is not None:
             self.setup.check_class(sample, label, len(answers.reference))
         return answers
 
-    def _probabilities(self, outputs: Arrays) -> np.ndarray:
-        if self.setup.function:
-            value = numbers(self.setup.call(outputs))
-        else:
-            value = only_output(self.setup.chosen(outputs), "A classification task")
-        if value.size == 0 or value.size != max(value.shape, default=1):
-            raise UserError(
-                f"A classification task needs one score a class, and the output has shape {list(value.shape)}. "
-                "Change `task.type`, or reduce it in a `task.function`."
-            )
-        if value.size == 1 and value.dtype.kind != "f":
-            raise UserError("The output is a class index, not a score a class. Name the scores in `task.outputs`.")
-        scores = np.nan_to_num(value.astype(np.float64).ravel(), nan=-1e30, posinf=1e30, neginf=-1e30)
-        if scores.size == 1:
-            raise UserError(
-                "The output is one score, so its top class is always the same. "
-                "Give a `task.function` that returns a score for each of the two classes."
-            )
-        if scores.min() >= 0 and abs(scores.sum() - 1) < 0.05:
-            return scores
-        powers = np.exp(scores - scores.max())
-        return powers / powers.sum()
-
     def record(self, measured: Answers) -> None:
-        expected, given = _best(measured.reference, 5), _best(measured.candidate, 5)
+        expected, given = likeliest(measured.reference, 5), likeliest(measured.candidate, 5)
         self._count += 1
         self._classes = len(measured.reference)
         self._equal += expected[0] == given[0]
@@ -68,6 +46,7 @@ class ClassificationScorer(Scorer[Answers]):
         self._answers[given[0]] += 1
         if measured.label is not None:
             self._labelled += 1
+            self._lost += expected[0] == measured.label != given[0]
             self._offsets[expected[0] - measured.label] += 1
             for prefix, best in (("", given), ("float_", expected)):
                 self._right[f"{prefix}top1"] += best[0] == measured.label
@@ -78,6 +57,11 @@ class ClassificationScorer(Scorer[Answers]):
         shares = {key: self._right[key] / self._labelled for key in keys} | {"agreement": self._equal / self._count}
         return {key: round(100 * share, 2) for key, share in shares.items()}
 
+    def margin(self) -> float | None:
+        if not self._labelled:
+            return share_margin(self._count - self._equal, 0, self._count)
+        return share_margin(self._lost, self._lost + self._right["top1"] - self._right["float_top1"], self._labelled)
+
     def loss(self, measured: Answers) -> float:
         changed = measured.reference.argmax() != measured.candidate.argmax()
         shared = min(len(measured.reference), len(measured.candidate))
@@ -87,7 +71,7 @@ class ClassificationScorer(Scorer[Answers]):
         def top(scores: np.ndarray) -> list[dict[str, Any]]:
             return [
                 {"class": self.setup.class_name(i), "score": round(float(scores[i]), 3), "right": i == measured.label}
-                for i in _best(scores, 3)
+                for i in likeliest(scores, 3)
             ]
 
         label = None if measured.label is None else self.setup.class_name(measured.label)
@@ -130,10 +114,6 @@ class ClassificationScorer(Scorer[Answers]):
         if (explained and top1 < 10) or (self._labelled >= ENOUGH_LABELLED and top1 < 1):
             return f"top-1 {top1:.1f} on {self._labelled} labelled images"
         return None
-
-
-def _best(scores: np.ndarray, count: int) -> list[int]:
-    return np.argsort(-scores, kind="stable")[:count].tolist()
 
 
 SCORER = ClassificationScorer

@@ -1,83 +1,86 @@
-"""COCO average precision, by faster-coco-eval.
+"""COCO average precision of boxes, masks and keypoints, by faster-coco-eval.
 
-The library wants a dict for every box, about a kilobyte. So boxes wait in a temporary file, and it is handed
-one class of a few images at a time.
+The library wants a dict for every object, about a kilobyte. So it is handed one class of a few images at a time.
 """
 
-import tempfile
-import weakref
-from collections import Counter
-from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
-from stages.tasks.detection.boxes import Detections, corner_and_size
+from stages.tasks.detection.resampling import Matches
+from stages.tasks.detection.store import Rows
 
-ROW = np.dtype([("image", "i4"), ("label", "i4"), ("box", "f4", 4), ("score", "f4"), ("crowd", "?")])
-ROWS_A_READ = 1 << 16
 IMAGES_AT_ONCE = 100
-IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
+THRESHOLDS = tuple(np.linspace(0.5, 0.95, 10))
 
 
-class BoxStore:
-    """The boxes of many images."""
+@dataclass(frozen=True)
+class Overlap:
+    """How a detection is matched with a true object."""
 
-    def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(ROWS_A_READ * ROW.itemsize)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self.counts: Counter[int] = Counter()
-
-    def add(self, image: int, found: Detections, crowd: np.ndarray | bool = False) -> None:
-        rows = np.empty(len(found), ROW)
-        rows["image"], rows["label"], rows["crowd"] = image, found.labels, crowd
-        rows["box"], rows["score"] = corner_and_size(found.boxes), found.scores
-        self._file.seek(0, 2)
-        self._file.write(rows.tobytes())
-        self.counts.update(found.labels.tolist())
-
-    def of_class(self, label: int) -> np.ndarray:
-        return np.concatenate([np.empty(0, ROW), *(rows[rows["label"] == label] for rows in self._chunks())])
-
-    def _chunks(self) -> Iterator[np.ndarray]:
-        self._file.seek(0)
-        while chunk := self._file.read(ROWS_A_READ * ROW.itemsize):
-            yield np.frombuffer(chunk, ROW)
+    kind: str = "bbox"
+    """The library's `iouType`."""
+    thresholds: tuple[float, ...] = THRESHOLDS
+    sigmas: tuple[float, ...] | None = None
+    most: int | None = None
+    """How many of an image's detections count."""
 
 
-def average_precision(
-    truth: np.ndarray, found: np.ndarray, thresholds: np.ndarray = IOU_THRESHOLDS
-) -> np.ndarray | None:
-    """One class's AP at each IoU threshold, in 0-100; None if there is nothing of it to find."""
-    if truth["crowd"].all():
+BOXES = Overlap()
+
+
+@dataclass(frozen=True)
+class Precision:
+    by_threshold: np.ndarray
+    """In 0-100."""
+    matches: Matches | None = None
+
+
+def average_precision(truth: Rows, found: Rows, overlap: Overlap = BOXES, keep: bool = False) -> Precision | None:
+    """One class's AP; None if there is nothing of it to find. With `keep`, also the matches that it came from."""
+    if truth.table["crowd"].all():
         return None
-    if len(found) == 0:
-        return np.zeros(len(thresholds))
-    images = np.union1d(truth["image"], found["image"])
-    most = int(np.bincount(found["image"]).max())
+    images = np.union1d(truth.table["image"], found.table["image"])
+    most = overlap.most or int(np.bincount(found.table["image"]).max(initial=1))
     matches = []
     for some in np.split(images, range(IMAGES_AT_ONCE, len(images), IMAGES_AT_ONCE)):
-        evaluation = _matched(_dataset(truth, some), _dataset(found, some), thresholds, most)
+        evaluation = _matched(_dataset(truth, some, overlap), _dataset(found, some, overlap), overlap, most)
         matches += evaluation._evalImgs_cpp
-    # The library has no public way to join runs. A test holds this against one whole run.
+    # The library has no public way to join runs. A test checks this against one whole run.
     evaluation._evalImgs_cpp, evaluation._paramsEval.imgIds = matches, images.tolist()
     evaluation.accumulate()
-    return 100 * evaluation.eval["precision"][:, :, 0, 0, 0].mean(axis=1)
+    precision = evaluation.eval["precision"][:, :, 0, 0, 0]
+    if precision.min() < 0:
+        return None
+    kept = Matches.of(images, (each.__getstate__() for each in matches), len(overlap.thresholds)) if keep else None
+    return Precision(100 * precision.mean(axis=1), kept)
 
 
-def _matched(truth: COCO, found: COCO, thresholds: np.ndarray, most: int) -> COCOeval_faster:
-    evaluation = COCOeval_faster(truth, found, "bbox", separate_eval=True)
+def _matched(truth: COCO, found: COCO, overlap: Overlap, most: int) -> COCOeval_faster:
+    evaluation = COCOeval_faster(
+        truth, found, overlap.kind, separate_eval=True, kpt_oks_sigmas=overlap.sigmas, rle_iou_max_workers=1
+    )
     evaluation.params.areaRng, evaluation.params.areaRngLbl = evaluation.params.areaRng[:1], ["all"]
-    evaluation.params.iouThrs, evaluation.params.maxDets = thresholds, [most]
+    evaluation.params.iouThrs, evaluation.params.maxDets = np.array(overlap.thresholds), [most]
+    evaluation.params.catIds = [1]
     evaluation.evaluate()
     return evaluation
 
 
-def _dataset(rows: np.ndarray, images: np.ndarray) -> COCO:
-    rows = rows[(images[0] <= rows["image"]) & (rows["image"] <= images[-1])]
-    columns = zip(*(rows[key].tolist() for key in ("image", "box", "score", "crowd")), strict=True)
+def _dataset(rows: Rows, images: np.ndarray, overlap: Overlap) -> COCO:
+    rows = rows.where((images[0] <= rows.table["image"]) & (rows.table["image"] <= images[-1]))
+    columns = zip(*(rows.table[key].tolist() for key in ("image", "box", "score", "crowd")), strict=True)
     annotations = [
         {"id": number, "image_id": image, "category_id": 1, "bbox": box, "area": 1.0, "score": score, "iscrowd": +crowd}
         for number, (image, box, score, crowd) in enumerate(columns, 1)
     ]
-    return COCO({"images": [{"id": i} for i in images.tolist()], "annotations": annotations, "categories": [{"id": 1}]})
+    records: dict[int, dict[str, Any]] = {image: {"id": image} for image in images.tolist()}
+    if overlap.kind != "bbox":
+        for annotation, shape in zip(annotations, rows.read_shapes(), strict=True):
+            annotation.update(shape)
+            if "segmentation" in shape:
+                record = records[annotation["image_id"]]
+                record["height"], record["width"] = shape["segmentation"]["size"]
+    return COCO({"images": list(records.values()), "annotations": annotations, "categories": [{"id": 1}]})

@@ -1,5 +1,6 @@
 """Detections, and the geometry of boxes. A box is (left, top, right, bottom)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -15,12 +16,16 @@ class Detections:
     scores: np.ndarray
     labels: np.ndarray
     classes: int | None = None
+    """How many classes the model has, where its outputs show that."""
+    extra: np.ndarray | None = None
+    """One entry for each box: its keypoints or its mask."""
 
     def __len__(self) -> int:
         return len(self.scores)
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Detections":
-        return Detections(self.boxes[rows], self.scores[rows], self.labels[rows], self.classes)
+        extra = None if self.extra is None else self.extra[rows]
+        return Detections(self.boxes[rows], self.scores[rows], self.labels[rows], self.classes, extra)
 
     def best(self, count: int) -> "Detections":
         return self[np.argsort(-self.scores, kind="stable")[:count]]
@@ -29,6 +34,18 @@ class Detections:
 def corners(centre_and_size: np.ndarray) -> np.ndarray:
     centre, half = centre_and_size[:, :2], centre_and_size[:, 2:4] / 2
     return np.concatenate([centre - half, centre + half], axis=1)
+
+
+def corners_by_name(rows: np.ndarray, columns: Sequence[str]) -> np.ndarray:
+    """`columns` is as in `task.columns`."""
+
+    def pair(*names: str) -> np.ndarray:
+        return rows[:, [columns.index(name) for name in names]]
+
+    if "cx" in columns:
+        return corners(pair("cx", "cy", "w", "h"))
+    start = pair("x0", "y0")
+    return np.concatenate([start, start + pair("w", "h") if "w" in columns else pair("x1", "y1")], axis=1)
 
 
 def corner_and_size(boxes: np.ndarray) -> np.ndarray:

@@ -1,25 +1,38 @@
 """The keys and the metrics of `task: {type: detection}`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from stages.lib.core.metrics import AGREEMENT, Metric
-from stages.lib.core.settings import Expecting, KeyProblem, Limits
+from stages.lib.core.settings import Expecting, KeyProblem, Limits, fields_of
 from stages.lib.core.task import Task
 from stages.lib.core.values import Count, Fraction, Positive
 
 MAP = Metric(name="map", title="mAP", needs_labels=True, in_summary=True)
 MAP50 = Metric(name="map50", title="mAP50", needs_labels=True)
-KEYS_OF_FORMAT = {"heads": ["anchors", "style", "scale_xy"], "detr": ["activation"]}
+FORMATS_OF_KEY = {
+    **dict.fromkeys(("anchors", "style", "scale_xy"), ("heads",)),
+    **dict.fromkeys(("bins", "scores_first", "cell_offset"), ("gfl",)),
+    "activation": ("detr",),
+    "strides": ("yolox", "gfl"),
+    "columns": ("boxes", "detr"),
+}
+BOX_COLUMNS = (["x0", "x1", "y0", "y1"], ["cx", "cy", "h", "w"], ["h", "w", "x0", "y0"])
+
+Column = Literal["x0", "y0", "x1", "y1", "cx", "cy", "w", "h", "score", "class", "other"]
+CategoryIds = Annotated[
+    Literal["ranked", "direct"] | Annotated[list[int], Limits(min_length=1)],
+    Expecting("`ranked`, `direct`, or a list with the category id of each class"),
+]
 
 
 class DetectionTask(Task):
     """The outputs are boxes, each with a class and a score."""
 
     metrics = (MAP, MAP50, AGREEMENT)
-    label_keys = ("label_offset", "category_ids")
+    label_keys = (*Task.label_keys, "category_ids")
     scoring_keys = ("score_threshold", "iou_threshold", "max_detections", "confident_threshold", "nms")
 
-    format: Literal["yolov5", "yolov8", "heads", "detr", "boxes"] | None = None
+    format: Literal["yolov5", "yolov8", "yolox", "gfl", "heads", "detr", "boxes"] | None = None
     """The layout of the outputs."""
     anchors: list[list[float]] | None = None
     """For `heads`: widths and heights in pixels, as one flat list for each output."""
@@ -41,27 +54,52 @@ class DetectionTask(Task):
     """For `heads`: how many cells wide a centre's reach is (Darknet's `scale_x_y`). Absent: 2 for v5, 1 for v4."""
     activation: Literal["sigmoid", "softmax", "none"] = "sigmoid"
     """For `detr`: from logits to scores. With `softmax`, the last class means no object."""
-    category_ids: Annotated[
-        Literal["ranked", "direct"] | Annotated[list[int], Limits(min_length=1)],
-        Expecting("`ranked`, `direct`, or a list with the category id of each class"),
-    ] = "ranked"
+    columns: list[Column] | None = None
+    """For `boxes` and `detr`: what each column of the boxes' output holds, such as [y0, x0, y1, x1, score, class]."""
+    strides: Annotated[list[Count], Limits(min_length=1)] | None = None
+    """For `yolox` and `gfl`: the size of each grid's cells, in pixels. Absent: worked out from the number of rows."""
+    bins: Count | None = None
+    """For `gfl`: the number of bins for each side. Absent: 8, 16 or 17, whichever fits."""
+    scores_first: bool | None = None
+    """For `gfl`: whether the class scores come before the distances. Absent: only if they are probabilities."""
+    cell_offset: Fraction = 0.5
+    """For `gfl`: the point in a cell that distances are measured from. NanoDet-Plus has 0."""
+    category_ids: CategoryIds = "ranked"
     """For COCO labels: class i is the i-th smallest category id (`ranked`), the id i (`direct`), or a list's i-th."""
 
     def validate(self) -> None:
         super().validate()
         if not (self.format or self.function):
-            raise KeyProblem("format", "detection needs a `format`: yolov5, yolov8, heads, detr or boxes.")
+            formats = get_args(get_args(fields_of(type(self))["format"].type)[0])
+            raise KeyProblem("format", f"{self.type} needs a `format`: {', '.join(formats[:-1])} or {formats[-1]}.")
         if self.format and self.function:
             raise KeyProblem("format", "`function` does the decoding, so this would be ignored. Remove one.")
-        for name, keys in KEYS_OF_FORMAT.items():
-            if self.format != name and (idle := self.changed(*keys)):
-                raise KeyProblem(idle[0], f"this applies only to `format: {name}`. Set that, or remove this key.")
+        for key, owners in FORMATS_OF_KEY.items():
+            if self.format not in owners and self.changed(key):
+                where = " or ".join(f"`format: {owner}`" for owner in owners)
+                raise KeyProblem(key, f"this applies only to {where}. Set that, or remove this key.")
+        if self.columns is not None:
+            _check_columns(self.columns, is_box_alone=self.format == "detr")
         if self.format == "heads" and not (self.anchors and all(_are_pairs(each) for each in self.anchors)):
             raise KeyProblem(
                 "anchors", "`heads` needs one list of anchors for each output: width, height, width, ... in pixels."
             )
-        if isinstance(self.category_ids, list) and len(set(self.category_ids)) < len(self.category_ids):
-            raise KeyProblem("category_ids", "two classes have the same category id.")
+        check_category_ids(self.category_ids)
+
+
+def check_category_ids(ids: str | list[int]) -> None:
+    if isinstance(ids, list) and len(set(ids)) < len(ids):
+        raise KeyProblem("category_ids", "two classes have the same category id.")
+
+
+def _check_columns(columns: list[Column], is_box_alone: bool) -> None:
+    box = sorted(name for name in columns if name not in ("score", "class", "other"))
+    if box not in BOX_COLUMNS or max(map(columns.count, ("score", "class"))) > 1:
+        raise KeyProblem(
+            "columns", "name each column once. A box is x0, y0, x1 and y1; or cx, cy, w and h; or x0, y0, w and h."
+        )
+    if is_box_alone and len(columns) > 4:
+        raise KeyProblem("columns", "with `format: detr`, name only the four columns of the box.")
 
 
 def _are_pairs(sizes: list[float]) -> bool:

@@ -9,9 +9,12 @@ import numpy as np
 
 from stages.lib.core.errors import UserError
 from stages.lib.samples.samples import Sample
-from stages.lib.scoring.outputs import Arrays, numbers, only_output
-from stages.lib.scoring.pictures import as_picture, channels_last, data_uri
+from stages.lib.scoring.margins import Mean
+from stages.lib.scoring.outputs import Arrays
+from stages.lib.scoring.pictures import data_uri
+from stages.lib.scoring.pixels import as_picture
 from stages.lib.scoring.scorer import Scorer, Setup
+from stages.tasks.image.results import scaled_picture
 from stages.tasks.image.settings import ImageTask
 
 MAX_PSNR_DB = 100.0
@@ -64,38 +67,28 @@ class ImageScorer(Scorer[PicturePair]):
         assert isinstance(setup.task, ImageTask)
         self._low, self._high = map(float, setup.task.range)
         self._count = 0
-        self._psnr_db = self._ssim = self._clipped = 0.0
+        self._psnr_db = Mean()
+        self._ssim = self._clipped = 0.0
 
     def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> PicturePair:
-        expected, given = self._picture(reference), self._picture(candidate)
+        expected, given = scaled_picture(reference, self.setup), scaled_picture(candidate, self.setup)
         if expected.shape != given.shape:
             raise UserError(f"The artifact's picture has shape {given.shape}, and the float model's {expected.shape}.")
         clipped = float((np.abs(expected[::4, ::4] - 0.5) > 0.6).mean())
         expected, given = np.clip(expected, 0, 1), np.clip(given, 0, 1)
         return PicturePair(psnr(expected, given), ssim(expected, given), clipped, expected, given)
 
-    def _picture(self, outputs: Arrays) -> np.ndarray:
-        if self.setup.function:
-            value = numbers(self.setup.call(outputs))
-        else:
-            value = only_output(self.setup.chosen(outputs), "An image task")
-        picture = channels_last(value)
-        if picture is None:
-            raise UserError(
-                f"An image task needs a picture, and the output has shape {list(value.shape)}. "
-                "Change `task.type`, or reshape it in a `task.function`."
-            )
-        scaled = (picture.astype(np.float32, copy=False) - self._low) / (self._high - self._low)
-        return scaled if np.isfinite(scaled).all() else np.nan_to_num(scaled)
-
     def record(self, measured: PicturePair) -> None:
         self._count += 1
-        self._psnr_db += measured.psnr_db
+        self._psnr_db.add(measured.psnr_db)
         self._ssim += measured.ssim
         self._clipped += measured.clipped
 
     def metrics(self) -> dict[str, float]:
-        return {"psnr_db": round(self._psnr_db / self._count, 2), "ssim": round(self._ssim / self._count, 4)}
+        return {"psnr_db": round(self._psnr_db.value, 2), "ssim": round(self._ssim / self._count, 4)}
+
+    def margin(self) -> float | None:
+        return self._psnr_db.margin()
 
     def loss(self, measured: PicturePair) -> float:
         return -measured.psnr_db

@@ -1,25 +1,16 @@
 """Task `tensors`: the outputs are compared as they are, or as `task.function` turns them."""
 
-from collections.abc import Mapping
-
 from stages.lib.samples.samples import Sample
-from stages.lib.scoring.outputs import Arrays, numbers
+from stages.lib.scoring.outputs import Arrays
 from stages.lib.scoring.scorer import Scorer
+from stages.tasks.tensors.results import compared_arrays
 
 
 class TensorScorer(Scorer[None]):
     watches_channels = True
 
     def aligned(self, reference: Arrays, candidate: Arrays) -> tuple[Arrays, Arrays]:
-        return self._read(reference), self._read(candidate)
-
-    def _read(self, outputs: Arrays) -> Arrays:
-        if self.setup.function is None:
-            return self.setup.chosen(outputs)
-        result = self.setup.call(outputs)
-        if isinstance(result, Mapping) and result:
-            return {str(name): numbers(value) for name, value in result.items()}
-        return {"result": numbers(result)}
+        return compared_arrays(reference, self.setup), compared_arrays(candidate, self.setup)
 
     def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> None:
         return None

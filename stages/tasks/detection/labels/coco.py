@@ -1,4 +1,4 @@
-"""COCO JSON labels. Only boxes are read."""
+"""COCO JSON labels."""
 
 import json
 import math
@@ -6,26 +6,34 @@ from pathlib import Path
 from typing import Any
 
 from stages.lib.core.errors import UserError, listing
+from stages.lib.core.task import Task
 from stages.lib.core.text import read_text
+from stages.lib.scoring.class_names import folded
 from stages.lib.scoring.label_files import Labels, Sample, whole_number
 from stages.lib.scoring.label_matching import match_names
-from stages.tasks.detection.settings import DetectionTask
+from stages.tasks.detection.labels.objects import Labelled, Wanted, check_size
 
 MAX_BYTES = 1 << 30
-# Outlines are nine tenths of a COCO file, and are dropped as it is parsed.
-KEPT_KEYS = {"images", "annotations", "categories", "id", "file_name", "width", "height", "name"}
+# Outlines are nine tenths of a COCO file, so whatever is not wanted is dropped as it is parsed.
+KEPT_KEYS = {"images", "annotations", "categories", "id", "file_name", "width", "height", "name", "supercategory"}
 KEPT_KEYS |= {"image_id", "category_id", "bbox", "iscrowd"}
+FURTHER_KEYS = {"boxes": set(), "outlines": {"segmentation", "counts", "size"}, "keypoints": {"keypoints", "area"}}
 
 Record = dict[str, Any]
 
 
-def read_coco(path: Path, task: DetectionTask, root: Path, samples: list[Sample]) -> Labels:
-    document = _parse(path)
+def read_coco(
+    path: Path, task: Task, ids: str | list[int], root: Path, samples: list[Sample], wanted: Wanted, first: int = 0
+) -> Labels:
+    """`ids` is `task.category_ids`. The classes below `first` are kept for the background."""
+    document = _parse(path, KEPT_KEYS | FURTHER_KEYS[wanted])
     images, annotations, categories = (_records(path, document, key) for key in ("images", "annotations", "categories"))
     names = {
         _category_id(path, category.get("id")): str(category.get("name", category["id"])) for category in categories
     }
-    indices = _class_indices(sorted(names), task.category_ids)
+    used = {whole_number(text) for text in {str(annotation.get("category_id")) for annotation in annotations}}
+    by_name = _indices_by_name(names, used, task) if ids == "ranked" else None
+    indices = by_name or _class_indices(sorted(names), ids, used, first)
 
     by_image: dict[str, int] = {}
     all_ids = [_image_id(image.get("id")) for image in images]
@@ -38,7 +46,7 @@ def read_coco(path: Path, task: DetectionTask, root: Path, samples: list[Sample]
             raise UserError(
                 f"{path} lists {samples[number]['path']} more than once: ids {listing(all_ids[i] for i in rows)}."
             )
-        _check_size(path, images[rows[0]], samples[number])
+        check_size(path, samples[number], images[rows[0]].get("width"), images[rows[0]].get("height"))
         by_image[all_ids[rows[0]]] = number
 
     labels = Labels({number: [] for number in by_image.values()})
@@ -50,18 +58,19 @@ def read_coco(path: Path, task: DetectionTask, root: Path, samples: list[Sample]
         if category not in names:
             raise UserError(f"{where} has category_id {category}, out of the range of `categories`: {listing(names)}.")
         if category in indices:
-            crowd = annotation.get("iscrowd") in (1, "1")
-            labels.by_sample[owner].append([*_corners(annotation.get("bbox"), where), indices[category], int(crowd)])
+            labels.by_sample[owner].append(_object(annotation, indices[category], where))
     _check_units(path, labels, samples)
     labels.names = {index: names[category] for category, index in indices.items() if category in names}
-    labels.ranked = len(names) if task.category_ids == "ranked" else None
+    if ids == "ranked" and not by_name:
+        labels.ranked = max(indices.values(), default=0) + 1
+        labels.likely_ids = _without_parents(names, categories, used)
     return labels
 
 
-def _parse(path: Path) -> Any:
+def _parse(path: Path, kept: set[str]) -> Any:
     try:
         return json.loads(
-            read_text(path, MAX_BYTES), object_pairs_hook=lambda pairs: {k: v for k, v in pairs if k in KEPT_KEYS}
+            read_text(path, MAX_BYTES), object_pairs_hook=lambda pairs: {k: v for k, v in pairs if k in kept}
         )
     except json.JSONDecodeError as error:
         raise UserError(f"{path}:{error.lineno}: this is not valid JSON: {error.msg}.") from None
@@ -90,26 +99,39 @@ def _category_id(path: Path, value: Any) -> int:
     return number
 
 
-def _class_indices(ids: list[int], setting: str | list[int]) -> dict[int, int]:
+def _class_indices(ids: list[int], setting: str | list[int], used: set[int | None], first: int) -> dict[int, int]:
     if setting == "direct":
         return {category: category for category in ids}
-    return {category: index for index, category in enumerate(setting if isinstance(setting, list) else ids)}
+    order = setting if isinstance(setting, list) else ids
+    starts_with_background = order[:1] == [0] and 0 not in used
+    return {category: index for index, category in enumerate(order, 0 if starts_with_background else first)}
 
 
-def _check_size(path: Path, image: Record, sample: Sample) -> None:
-    if not sample.get("width"):
-        raise UserError(f"{path}: {sample['path']} is not an image, so it has no size to place boxes by.")
-    stated = tuple(whole_number(str(image.get(key))) for key in ("width", "height"))
-    actual = sample["width"], sample["height"]
-    if all(stated) and stated != actual:
-        turned = stated[::-1] == actual
-        cause = (
-            "It was labelled the other way up: try the other `preprocess.exif`." if turned else "Was it resized since?"
-        )
-        raise UserError(
-            f"{path} says that {sample['path']} is {stated[0]}x{stated[1]} pixels, and it is {actual[0]}x{actual[1]}, "
-            f"so its boxes are in other units. {cause}"
-        )
+def _indices_by_name(names: dict[int, str], used: set[int | None], task: Task) -> dict[int, int] | None:
+    """If `task.classes` names every category that is used."""
+    places = {folded(name): index for index, name in enumerate(task.classes or ())}
+    indices = {category: places[folded(name)] for category, name in names.items() if folded(name) in places}
+    return indices if used & names.keys() <= indices.keys() else None
+
+
+def _without_parents(names: dict[int, str], categories: list[Record], used: set[int | None]) -> list[int] | None:
+    """Roboflow adds a category that only heads the others. Some models have a class for it, and some do not."""
+    heads = {str(category.get("supercategory")) for category in categories}
+    kept = [category for category, name in sorted(names.items()) if category in used or name not in heads]
+    return kept if len(kept) < len(names) else None
+
+
+def _object(annotation: Record, label: int, where: str) -> Labelled:
+    points, area = annotation.get("keypoints") or [], annotation.get("area")
+    if not isinstance(points, list) or len(points) % 3 or not all(map(_is_number, points)):
+        raise UserError(f"{where} needs `keypoints` of x, y and visibility for each point, not {str(points)[:60]}.")
+    box, crowd = _corners(annotation.get("bbox"), where), annotation.get("iscrowd") in (1, "1")
+    area = area if _is_number(area) and area else None
+    return Labelled(box, label, crowd, annotation.get("segmentation") or None, points or None, area)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) < 1e12
 
 
 def _corners(bbox: Any, where: str) -> list[float]:
@@ -123,10 +145,8 @@ def _corners(bbox: Any, where: str) -> list[float]:
 
 
 def _check_units(path: Path, labels: Labels, samples: list[Sample]) -> None:
-    boxes = [(box, samples[number]) for number, rows in labels.by_sample.items() for box in rows]
-    if boxes and all(
-        max(left, top, right - left, bottom - top) <= 1.001 for (left, top, right, bottom, *_), _ in boxes
-    ):
+    boxes = [(each.box, samples[number]) for number, row in labels.by_sample.items() for each in row]
+    if boxes and all(max(left, top, right - left, bottom - top) <= 1.001 for (left, top, right, bottom), _ in boxes):
         raise UserError(
             f"{path}: no box is over a pixel wide, so they are in other units, probably normalised to 0-1. "
             "COCO boxes are [x, y, width, height] in pixels."

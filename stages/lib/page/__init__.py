@@ -1,0 +1,1 @@
+"""What the report and the tasks' pictures are drawn with."""

@@ -1,0 +1,58 @@
+"""Half-widths of 95% intervals on a drop from float. Both models saw the same images, so the images are paired."""
+
+import math
+
+import numpy as np
+
+RESAMPLINGS = 200
+
+
+def share_margin(lost: int, gained: int, count: int) -> float | None:
+    """In points, for a share of images that are right or wrong: Bonett and Price's interval, which holds near zero."""
+    if count < 2:
+        return None
+    worse, better = (lost + 1) / (count + 2), (gained + 1) / (count + 2)
+    return 100 * 1.96 * math.sqrt((worse + better - (worse - better) ** 2) / (count + 2))
+
+
+class Mean:
+    """The mean of one figure for each image."""
+
+    def __init__(self) -> None:
+        self.count, self.value, self._squares = 0, 0.0, 0.0
+
+    def add(self, figure: float) -> None:
+        self.count += 1
+        step = figure - self.value
+        self.value += step / self.count
+        self._squares += step * (figure - self.value)
+
+    def margin(self) -> float | None:
+        if self.count < 2:
+            return None
+        return _student(self.count) * math.sqrt(self._squares / (self.count - 1) / self.count)
+
+
+class Bootstrap:
+    """Resamples the images by giving each a random weight, so that a stream of them can be resampled too."""
+
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+
+    def weights(self, images: int) -> np.ndarray:
+        """For each of the next images, how often it occurs in each resampling."""
+        return self._random.poisson(1, (images, RESAMPLINGS)).astype(np.float32)
+
+
+def resampled_margin(drops: np.ndarray, images: int) -> float | None:
+    """From the drop in each resampling, which is NaN where one had nothing to score."""
+    drops = drops[np.isfinite(drops)]
+    if images < 2 or len(drops) < 2:
+        return None
+    return _student(images) * float(drops.std(ddof=1)) * math.sqrt(images / (images - 1))
+
+
+def _student(count: int) -> float:
+    """The 97.5th percentile of Student's t for the mean of this many, to within 1%."""
+    freedom = count - 1
+    return {1: 12.71, 2: 4.30}.get(freedom) or 1.96 + 2.372 / freedom + 2.823 / freedom**2 + 2.556 / freedom**3

@@ -1,0 +1,46 @@
+"""One image's result: its five likeliest `classes`, best first, each with a `class`, a `name` and a `score`."""
+
+from typing import Any
+
+import numpy as np
+
+from stages.lib.core.errors import UserError
+from stages.lib.samples.resize import Geometry
+from stages.lib.scoring.decoding import Decoding
+from stages.lib.scoring.outputs import Arrays
+
+
+def results(outputs: Arrays, geometry: Geometry, decoding: Decoding) -> dict[str, Any]:
+    scores = probabilities(outputs, decoding)
+    return {
+        "classes": [
+            {"class": index, "name": decoding.class_name(index), "score": round(float(scores[index]), 6)}
+            for index in likeliest(scores, 5)
+        ]
+    }
+
+
+def probabilities(outputs: Arrays, decoding: Decoding) -> np.ndarray:
+    """Applies a softmax, unless the model has."""
+    value = decoding.one_array(outputs, "A classification task")
+    if value.size == 0 or value.size != max(value.shape, default=1):
+        raise UserError(
+            f"A classification task needs one score for each class, and the output has shape {list(value.shape)}. "
+            "Change `task.type`, or reduce it in a `task.function`."
+        )
+    if value.size == 1 and value.dtype.kind != "f":
+        raise UserError("The output is a class index, and scores are needed. Name their output in `task.outputs`.")
+    scores = np.nan_to_num(value.astype(np.float64).ravel(), nan=-1e30, posinf=1e30, neginf=-1e30)
+    if scores.size == 1:
+        raise UserError(
+            "The output is one score, so its top class is always the same. "
+            "Give a `task.function` that returns a score for each of the two classes."
+        )
+    if scores.min() >= 0 and abs(scores.sum() - 1) < 0.05:
+        return scores
+    powers = np.exp(scores - scores.max())
+    return powers / powers.sum()
+
+
+def likeliest(scores: np.ndarray, count: int) -> list[int]:
+    return np.argsort(-scores, kind="stable")[:count].tolist()

@@ -1,0 +1,65 @@
+"""Pascal VOC labels: an XML file for each image, with a class name and corners for each object."""
+
+import math
+from pathlib import Path
+from xml.etree import ElementTree
+
+from stages.lib.core.errors import UserError
+from stages.lib.core.task import Task
+from stages.lib.core.text import read_text
+from stages.lib.samples.ignored import Ignored
+from stages.lib.scoring.class_names import ClassNumbers, listed_names
+from stages.lib.scoring.label_files import Labels, Sample
+from stages.lib.scoring.label_matching import files_in, match_files
+from stages.tasks.detection.labels.objects import Labelled, check_size
+
+MAX_BYTES = 16 << 20
+
+
+def read_voc(path: Path, task: Task, root: Path, samples: list[Sample], ignored: Ignored) -> Labels:
+    files = files_in(path, ".xml", ignored)
+    matches = match_files(files, path, root, samples)
+    every_name = (_name(each) for file in files for each in _parse(file).findall("object"))
+    numbers = ClassNumbers(task, listed_names(path, ignored), every_name)
+    labels = Labels({}, numbers.names, numbers.ranked)
+    for index, file in matches.items():
+        document = _parse(file)
+        check_size(file, samples[index], document.findtext("size/width"), document.findtext("size/height"))
+        labels.by_sample[index] = [
+            Labelled(_corners(each, file), numbers.index(_name(each), str(file)), _is_difficult(each))
+            for each in document.findall("object")
+        ]
+    return labels
+
+
+def _parse(file: Path) -> ElementTree.Element:
+    try:
+        document = ElementTree.fromstring(read_text(file, MAX_BYTES).lstrip())
+    except ElementTree.ParseError as error:
+        raise UserError(f"{file} is not valid XML: {error}.") from None
+    if document.tag != "annotation":
+        raise UserError(f"{file} is not a Pascal VOC file: it starts with <{document.tag[:40]}>, not <annotation>.")
+    return document
+
+
+def _name(element: ElementTree.Element) -> str:
+    return element.findtext("name", "").strip()
+
+
+def _is_difficult(element: ElementTree.Element) -> bool:
+    """VOC counts such an object neither as missed nor as a false alarm, as COCO does a crowd."""
+    return element.findtext("difficult", "").strip().casefold() in ("1", "true")
+
+
+def _corners(element: ElementTree.Element, file: Path) -> list[float]:
+    texts = [element.findtext(f"bndbox/{key}", "") for key in ("xmin", "ymin", "xmax", "ymax")]
+    try:
+        left, top, right, bottom = box = [float(text.replace(",", ".")) for text in texts]
+        if all(math.isfinite(value) and abs(value) < 1e9 for value in box) and left <= right and top <= bottom:
+            return box
+    except ValueError:
+        pass
+    raise UserError(
+        f"{file}: the object {_name(element)[:40]!r} needs a <bndbox> with xmin, ymin, xmax and ymax in pixels, "
+        f"the smaller first, not {str(texts)[:60]}."
+    )

@@ -1,0 +1,130 @@
+"""YOLO text labels: a file for each image and a line for each object, in fractions of the image.
+
+A line is a class, and then a box (`x y width height`), a polygon (`x y x y ...`), or a box and its keypoints.
+"""
+
+import math
+import os
+import re
+from pathlib import Path
+
+from stages.lib.core.console import warn
+from stages.lib.core.errors import UserError, listing
+from stages.lib.core.task import Task
+from stages.lib.core.text import read_text
+from stages.lib.samples.ignored import Ignored
+from stages.lib.scoring.class_names import listed_names
+from stages.lib.scoring.label_files import Labels, Sample, class_index
+from stages.lib.scoring.label_matching import files_in, match_files
+from stages.tasks.detection.labels.data_yaml import data_set_near, read_data_set
+from stages.tasks.detection.labels.objects import Labelled, Wanted, check_size
+
+MAX_BYTES = 16 << 20
+# Labelling tools let a box overhang the image a little.
+SLACK = 0.05
+
+
+def read_yolo(path: Path, task: Task, root: Path, samples: list[Sample], ignored: Ignored, wanted: Wanted) -> Labels:
+    """`path` is a folder or a data.yaml. An image with no file has no objects, as the format has it."""
+    data_set = data_set_near(path, ignored) if path.is_dir() else read_data_set(path)
+    if not path.is_dir():
+        path = _folder_of_labels(path, samples)
+        ignored.refuse(path)
+    if not (files := files_in(path, ".txt", ignored)):
+        raise UserError(f"{path} holds no .txt files. For COCO labels, name the JSON file itself.")
+    matches = match_files(files, path, root, samples)
+    labels = Labels({number: [] for number in range(len(samples))})
+    for number, file in matches.items():
+        check_size(file, samples[number])
+        for line_number, line in enumerate(read_text(file, MAX_BYTES).split("\n"), 1):
+            if (line := line.partition("#")[0].strip(" \t,;")).strip():
+                where = f"{file}:{line_number}"
+                label, *values = _fields(line, where)
+                per_keypoint = _values_per_keypoint(values[4:], data_set.values_per_keypoint, wanted)
+                found = _object(class_index(int(label), task, where), values, per_keypoint, samples[number], where)
+                labels.by_sample[number].append(found)
+    _check_centred(path, labels, samples)
+    if bare := [sample["path"] for number, sample in enumerate(samples) if number not in matches]:
+        warn(
+            f"{path} has no file for {len(bare)} of {len(samples)} images, so they count as empty: {listing(bare, 3)}."
+        )
+    names = dict(enumerate(listed_names(path, ignored))) or data_set.names
+    labels.names = {index + task.label_offset: name for index, name in names.items()}
+    return labels
+
+
+def _folder_of_labels(data_yaml: Path, samples: list[Sample]) -> Path:
+    """The images' own folder with `labels` in place of `images`, as the format has it, or else that folder itself."""
+    home = Path(os.path.commonpath([Path(sample["path"]).parent for sample in samples]))
+    places = [place for place, part in enumerate(home.parts) if part.casefold() == "images"]
+    beside = [Path(*home.parts[:place], "labels", *home.parts[place + 1 :]) for place in places[-1:]]
+    return next((folder for folder in (*beside, data_yaml.parent / "labels") if folder.is_dir()), home)
+
+
+def _values_per_keypoint(after_box: list[float], stated: int | None, wanted: Wanted) -> int | None:
+    """None for a polygon or a plain box."""
+    if not after_box or stated:
+        return stated if after_box else None
+    flags = set(after_box[2::3])
+    if len(after_box) % 3 == 0 and flags <= {0, 1, 2} and (wanted == "keypoints" or len(after_box) % 2 or 2 in flags):
+        return 3
+    return 2 if wanted == "keypoints" else None
+
+
+def _object(label: int, values: list[float], per_keypoint: int | None, sample: Sample, where: str) -> Labelled:
+    is_polygon = len(values) > 4 and per_keypoint is None
+    if (len(values) - 4) % (per_keypoint or 2):
+        raise UserError(
+            f"{where}: {len(values)} numbers after the class are neither a box, a polygon, nor a box with keypoints. "
+            "Confidences are not read."
+        )
+    placed = values if is_polygon else values[:4]
+    if not all(-SLACK <= value <= 1 + SLACK for value in placed) or (not is_polygon and min(values[2:4]) < 0):
+        raise UserError(
+            f"{where}: this box is in other units, perhaps pixels: {listing((f'{value:g}' for value in values), 4)}. "
+            "YOLO labels are normalised: centre and size as fractions of the image, from 0 to 1."
+        )
+
+    def pixels(fractions: list[float]) -> list[float]:
+        return [round(value * sample["height" if place % 2 else "width"], 3) for place, value in enumerate(fractions)]
+
+    if is_polygon:
+        xs, ys = values[::2], values[1::2]
+        return Labelled(pixels([min(xs), min(ys), max(xs), max(ys)]), label, outline=[pixels(values)])
+    x, y, width, height = values[:4]
+    keypoints: list[float] = []
+    for start in range(4, len(values), per_keypoint or 1):
+        point = values[start : start + 2]
+        visibility = values[start + 2] if per_keypoint == 3 else 2 * (min(point) >= 0 and any(point))
+        if visibility and not all(-1 <= value <= 2 for value in point):
+            raise UserError(
+                f"{where}: these keypoints are in other units, perhaps pixels. Write fractions from 0 to 1."
+            )
+        keypoints += [*pixels(point), visibility] if visibility else [0, 0, 0]
+    box = pixels([x - width / 2, y - height / 2, x + width / 2, y + height / 2])
+    return Labelled(box, label, keypoints=keypoints or None)
+
+
+def _check_centred(path: Path, labels: Labels, samples: list[Sample]) -> None:
+    """Corners, read as a centre and a size, make boxes that hang out at the left or the top."""
+    boxes = [(each.box, samples[number]) for number, row in labels.by_sample.items() for each in row]
+    beyond = [sample for box, sample in boxes if min(box[0] / sample["width"], box[1] / sample["height"]) < -SLACK]
+    if len(beyond) > max(2, 0.2 * len(boxes)):
+        raise UserError(
+            f"{path}: {len(beyond)} of {len(boxes)} boxes hang out of their image, as on {beyond[0]['path']}, so they "
+            "are in other units, probably from a corner. YOLO labels give the centre, then the width and height."
+        )
+
+
+def _fields(line: str, where: str) -> list[float]:
+    fields = re.split(r"[\s;]+", line)
+    fields = [field.strip(",").replace(",", ".") for field in fields] if len(fields) >= 5 else line.split(",")
+    try:
+        values = [float(field) for field in fields]
+    except ValueError:
+        values = []
+    if len(values) < 5 or not all(map(math.isfinite, values)) or not values[0].is_integer() or values[0] > 1e9:
+        raise UserError(
+            f"{where}: expected five numbers, `class x y width height`, or a class and a polygon, not {line[:60]!r}."
+        )
+    return values

@@ -1,0 +1,34 @@
+"""One image's result: the `picture` that the model made, as a PNG in a data URI, with its `width` and `height`."""
+
+import base64
+from typing import Any
+
+import cv2
+import numpy as np
+
+from stages.lib.core.errors import UserError
+from stages.lib.samples.resize import Geometry
+from stages.lib.scoring.decoding import Decoding
+from stages.lib.scoring.outputs import Arrays
+from stages.lib.scoring.pixels import as_picture, channels_last
+from stages.tasks.image.settings import ImageTask
+
+
+def results(outputs: Arrays, geometry: Geometry, decoding: Decoding) -> dict[str, Any]:
+    picture = as_picture(scaled_picture(outputs, decoding) * 255, decoding.color)
+    encoded = base64.b64encode(cv2.imencode(".png", picture)[1].tobytes()).decode()
+    return {"width": picture.shape[1], "height": picture.shape[0], "picture": f"data:image/png;base64,{encoded}"}
+
+
+def scaled_picture(outputs: Arrays, decoding: Decoding) -> np.ndarray:
+    """Height x width x channels, with black at 0 and white at 1. It is not clipped."""
+    assert isinstance(decoding.task, ImageTask)
+    value, (low, high) = decoding.one_array(outputs, "An image task"), map(float, decoding.task.range)
+    picture = channels_last(value)
+    if picture is None:
+        raise UserError(
+            f"An image task needs a picture, and the output has shape {list(value.shape)}. "
+            "Change `task.type`, or reshape it in a `task.function`."
+        )
+    scaled = (picture.astype(np.float32, copy=False) - low) / (high - low)
+    return scaled if np.isfinite(scaled).all() else np.nan_to_num(scaled)
