@@ -1,0 +1,20 @@
+"""The keys and the metrics of `task: {type: instances}`."""
+
+from typing import Literal
+
+from stages.lib.core.metrics import AGREEMENT, Metric
+from stages.tasks.detection.settings import MAP, MAP50, DetectionTask
+
+MASK_MAP = Metric(name="mask_map", title="Mask AP", needs_labels=True, in_summary=True)
+
+
+class InstancesTask(DetectionTask):
+    """The outputs are boxes with mask coefficients, and the prototypes that those weigh."""
+
+    metrics = (MASK_MAP, MAP, MAP50, AGREEMENT)
+
+    format: Literal["yolov5", "yolov8", "yolox", "heads", "boxes"] | None = None
+    """The layout of the boxes. In each row, the mask coefficients come last."""
+
+
+TASK = InstancesTask
