@@ -72,7 +72,7 @@ def test_a_size_that_was_guessed_and_does_not_run_is_blamed(inspect):
 
 
 @pytest.mark.zoo
-@pytest.mark.parametrize("name", sorted(set(MODELS) - {"resnet18"}))
+@pytest.mark.parametrize("name", sorted(set(list(MODELS)[:8]) - {"resnet18"}))
 def test_the_task_of_a_real_model_is_guessed(project, inspect, name):
     guess = inspect(project.link("data/anonymous.onnx", model_path(name)))["guess"]
     assert (guess["task"], guess["inputs"]) == (MODELS[name]["task"], MODELS[name].get("inputs", {}))

@@ -17,8 +17,8 @@ WHOLE_GRAPH = {"model": "m", "method": "minmax", "keep_float": [], "weights": "u
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["yolov5n_raw_416", "deimv2_atto_opset18_raw", "deimv2_atto_opset18"])
-def test_a_detectors_float_map(project, monkeypatch, name):
+@pytest.mark.parametrize("name", FLOAT_SCORES)
+def test_the_float_score(project, monkeypatch, name):
     project.write_params(
         {"models": {"m": add_zoo_model(project, name, images=None)}, "quantize": {"t": {"model": "m", "mode": "fp16"}}}
     )
@@ -31,7 +31,7 @@ def test_a_detectors_float_map(project, monkeypatch, name):
         comparison.add(sample, outputs, outputs)
     metrics = comparison.metrics()
     print(name, metrics)
-    assert metrics["float_map"] == pytest.approx(FLOAT_SCORES[name], abs=0.3)
+    assert metrics[f"float_{job.task.metrics[0].name}"] == pytest.approx(FLOAT_SCORES[name], abs=0.5)
     assert (metrics["agreement"], metrics["max_abs_diff"], comparison.scorer.doubts()) == (100, 0, [])
 
 

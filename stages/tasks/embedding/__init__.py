@@ -1,0 +1,1 @@
+"""The output is one vector, which lies near those of similar images."""

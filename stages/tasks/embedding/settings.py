@@ -1,0 +1,13 @@
+"""The metrics of `task: {type: embedding}`, which has no keys of its own."""
+
+from stages.lib.core.metrics import AGREEMENT
+from stages.lib.core.task import Task
+
+
+class EmbeddingTask(Task):
+    """The output is one vector, for search or re-identification. Vectors are compared by their cosine."""
+
+    metrics = (AGREEMENT,)
+
+
+TASK = EmbeddingTask

@@ -1,0 +1,158 @@
+"""Task `segmentation`: the mean IoU of the classes, against labels and against the float model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+
+from stages.lib.samples.samples import Sample
+from stages.lib.scoring.margins import RESAMPLINGS, Bootstrap, resampled_margin
+from stages.lib.scoring.mask_file import read_masks
+from stages.lib.scoring.outputs import Arrays
+from stages.lib.scoring.pictures import painted
+from stages.lib.scoring.scorer import ENOUGH_LABELLED, Scorer, Setup
+from stages.tasks.segmentation.decoder import ClassMap, class_map
+
+CLASSES_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Maps:
+    reference: ClassMap
+    candidate: ClassMap
+    counts: dict[str, np.ndarray]
+    """For `agreement`, and with labels for `float` and `artifact`: see `pixel_counts`."""
+
+
+def pixel_counts(truth: np.ndarray, found: np.ndarray) -> np.ndarray:
+    """For each class, its pixels in the truth, in what was found, and in both. `truth` holds each class plus one."""
+    rows, columns = int(truth.max()) + 1, int(found.max()) + 1
+    pairs = cv2.calcHist([truth, found], [0, 1], None, [rows, columns], [0, rows, 0, columns]).reshape(rows, columns)
+    table = np.zeros((max(rows - 1, columns),) * 2)
+    table[: rows - 1, :columns] = pairs[1:]
+    return np.column_stack([table.sum(axis=1), table.sum(axis=0), table.diagonal()])
+
+
+class IouSums:
+    """The counts of all the images, and of each resampling of them."""
+
+    def __init__(self) -> None:
+        self.images, self._sums = 0, np.zeros((1 + RESAMPLINGS, 2, 3))
+
+    def add(self, counts: np.ndarray, weights: np.ndarray) -> None:
+        self.images += 1
+        if (more := len(counts) - self._sums.shape[1]) > 0:
+            self._sums = np.pad(self._sums, [(0, 0), (0, more), (0, 0)])
+        self._sums[:, : len(counts)] += np.append(1, weights)[:, None, None] * counts
+
+    @property
+    def totals(self) -> np.ndarray:
+        return self._sums[0]
+
+    def by_class(self, first: int) -> np.ndarray:
+        """The IoU, and then that of each resampling. NaN for a class before `first`, or one that the truth lacks."""
+        truth, found, both = self._sums.transpose(2, 0, 1)
+        counted = (truth > 0) & (np.arange(truth.shape[1]) >= first)
+        return np.where(counted, 100 * both / np.maximum(truth + found - both, 1), np.nan)
+
+    def means(self, first: int) -> np.ndarray:
+        table = self.by_class(first)
+        with np.errstate(invalid="ignore"):
+            return np.nansum(table, axis=1) / np.isfinite(table).sum(axis=1)
+
+
+class SegmentationScorer(Scorer[Maps]):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._sums = {side: IouSums() for side in ("agreement", "float", "artifact")}
+        self._bootstrap = Bootstrap()
+        self._classes: int | None = None
+        self._first = 0
+
+    def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> Maps:
+        expected = class_map(reference, self.setup)
+        given = expected if candidate is reference else class_map(candidate, self.setup)
+        whole = np.array([0, 0, sample.geometry.width, sample.geometry.height])
+        left, top, right, bottom = sample.geometry.to_input(whole).round().clip(0).astype(int)
+        picture = np.s_[top : max(bottom, top + 1), left : max(right, left + 1)]
+        counts = {"agreement": pixel_counts(expected.pixels[picture] + 1, given.pixels[picture])}
+        if self.setup.labels and "masks" in sample.entry:
+            content = np.frombuffer(read_masks(self.setup.labels, sample.entry), np.uint8)
+            truth = np.asarray(cv2.imdecode(content, cv2.IMREAD_UNCHANGED), np.uint16)
+            if expected.classes:
+                self.setup.check_class(sample, int(truth.max()) - 1, expected.classes)
+            counts["float"] = pixel_counts(truth, expected.on_source(sample.geometry))
+            counts["artifact"] = pixel_counts(truth, given.on_source(sample.geometry))
+        return Maps(expected, given, counts)
+
+    def record(self, measured: Maps) -> None:
+        weights = self._bootstrap.weights(1)
+        for side, counts in measured.counts.items():
+            self._sums[side].add(counts, weights)
+        self._classes, self._first = measured.reference.classes, int(measured.reference.is_probability)
+
+    def _means(self, side: str) -> np.ndarray:
+        return self._sums[side].means(self._first)
+
+    def metrics(self) -> dict[str, float]:
+        sides = {"miou": "artifact", "float_miou": "float"} | ({} if self.unscored() else {"agreement": "agreement"})
+        means = {name: float(self._means(side)[0]) for name, side in sides.items()}
+        return {name: round(mean, 2) for name, mean in means.items() if np.isfinite(mean)}
+
+    def margin(self) -> float | None:
+        if "miou" in (measured := self.metrics()):
+            return resampled_margin((self._means("float") - self._means("artifact"))[1:], self._sums["float"].images)
+        return resampled_margin(self._means("agreement")[1:], self._sums["agreement"].images) if measured else None
+
+    def classes(self) -> list[dict[str, Any]]:
+        labelled = self._sums["float"].images > 0
+        own = self._sums["artifact" if labelled else "agreement"].by_class(self._first)[0]
+        of_float = self._sums["float"].by_class(self._first)[0] if labelled else np.full(len(own), 100.0)
+        return [
+            {"class": self.setup.class_name(index), "ap": round(iou, 2), "float_ap": round(float_iou, 2), "boxes": None}
+            for index, (iou, float_iou) in enumerate(zip(own.tolist(), of_float.tolist(), strict=False))
+            if np.isfinite(iou)
+        ]
+
+    def loss(self, measured: Maps) -> float:
+        truth, _, both = measured.counts["agreement"].sum(axis=0)
+        return float(1 - both / truth)
+
+    def example(self, sample: Sample, measured: Maps) -> dict[str, Any]:
+        sides = {"float": measured.reference.pixels, "artifact": measured.candidate.pixels}
+        areas = measured.counts["agreement"][:, :2].sum(axis=1)
+        largest = [index for index in np.argsort(-areas, kind="stable").tolist() if index and areas[index]]
+        return {
+            "masks": {side: painted(pixels) for side, pixels in sides.items()},
+            "legend": [{"class": self.setup.class_name(index), "index": index} for index in largest[:CLASSES_NAMED]],
+            "facts": [f"{self.loss(measured):.1%} of the pixels differ"],
+        }
+
+    def collapse(self) -> str | None:
+        expected, given, both = self._sums["agreement"].totals.T
+        if np.count_nonzero(given) == 1 and expected.max() < 0.99 * expected.sum():
+            return "the same class for every pixel"
+        if both.sum() <= 0.05 * expected.sum():
+            return f"float's class on only {both.sum() / expected.sum():.1%} of the pixels"
+        return None
+
+    def unscored(self) -> str | None:
+        if len(present := np.flatnonzero(self._sums["agreement"].totals[:, 0])) > 1:
+            return None
+        name = self.setup.class_name(int(present[0]))
+        return f"The float model answers {name!r} for every pixel of every image. Check `preprocess` and `task`."
+
+    def doubts(self) -> list[str]:
+        return list(filter(None, [self.setup.class_count_doubt(self._classes), self.unscored()]))
+
+    def float_failure(self) -> str | None:
+        """A model that sees nothing still gets most of the background right, so that class is left out."""
+        sums = self._sums["float"]
+        score = sums.means(1)[0]
+        if score < (5 if self.doubts() else 0.5 if sums.images >= ENOUGH_LABELLED else 0):
+            return f"mIoU {score:.1f}, leaving class 0 aside, on {sums.images} labelled images"
+        return None
+
+
+SCORER = SegmentationScorer
