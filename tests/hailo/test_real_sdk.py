@@ -30,12 +30,16 @@ def test_the_real_compiler(project):
     classifier = {"onnx": project.add_model("data/classifier.onnx", models.classifier(32)), "preprocess": IMAGENET}
     detector = {"onnx": project.add_model("data/detector.onnx", graphs.yolov5())}
     detector["task"] = {"type": "detection", "format": "yolov5", "iou_threshold": 0.7}
+    (project.root / "data/seeded.alls").write_text("set_seed(seed=5)\n")
+    seeded = common | {"model": "classifier", "script": "data/seeded.alls"}
     project.write_params(
         {
             "models": {"classifier": classifier | images, "detector": detector | images},
             "hailo": {
                 "whole": common | {"model": "classifier", "compiler_optimization_level": 1},
                 "middle": common | {"model": "classifier", "cut": {"inputs": ["conv2"], "outputs": ["relu2"]}},
+                "seeded": seeded,
+                "seeded-again": seeded,
                 "tail": common | {"model": "detector", "hailo_onnx": is_for_hailo8},
                 "nms": common | {"model": "detector", "nms": {"meta_arch": "yolov5"}},
             },
@@ -48,6 +52,7 @@ def test_the_real_compiler(project):
     # A wrong layout, order or normalization scores under 15 dB.
     assert min(project.metrics(name)["sqnr_db"] for name in ("whole", "middle", "tail")) > 20
     assert project.metrics("nms")["agreement"] > 80
+    assert project.metrics("seeded")["sqnr_db"] == project.metrics("seeded-again")["sqnr_db"] > 20
     assert provenance(project, "whole")["hailo"]["sdk_version"] == str(version)
     if is_for_hailo8:
         graph = onnx.load(project.root / "artifacts/tail/model.onnx").graph

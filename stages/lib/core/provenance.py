@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from stages.lib.core.files import files_of, read_json, sha256, write_json
 from stages.lib.core.job import Job
 
 FORMAT = 1
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 def write_provenance(job: Job, folder: Path, *, calibrated: bool, **more: Any) -> None:
@@ -66,7 +68,10 @@ def _resolved_input(interface: dict[str, Any]) -> dict[str, Any]:
 
 
 def _pins(toolchain: dict[str, Any]) -> dict[str, Any]:
-    lock = Path("docker", toolchain["name"], "requirements.txt").read_text(encoding="utf-8")
+    """Where a toolchain has a lock for each Python version, the one for this step's Python was installed."""
+    folder = Path("docker", toolchain["name"])
+    own = folder / f"requirements-{PYTHON}.txt"
+    lock = (own if own.is_file() else folder / "requirements.txt").read_text(encoding="utf-8")
     packages = dict(re.findall(r"^([\w.-]+)==([^\s;\\]+)", lock, flags=re.MULTILINE))
     if (conda := Path("docker", toolchain["name"], "conda.lock")).is_file():
         packages.update(re.findall(r"^([\w.-]+) (\S+ \S+)", conda.read_text(encoding="utf-8"), flags=re.MULTILINE))

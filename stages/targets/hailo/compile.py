@@ -11,7 +11,7 @@ from stages.lib.core.provenance import write_provenance
 from stages.targets.hailo import hef
 from stages.targets.hailo.folders import HAR, NMS_CONFIG, RECIPE, SCRIPT, copy_present, optimize_folder, parse_folder
 from stages.targets.hailo.network import Network
-from stages.targets.hailo.nx import prepare_for_nx
+from stages.targets.hailo.nx import check_one_input, prepare_for_nx
 from stages.targets.hailo.sdk import session
 from stages.targets.hailo.settings import HailoSettings
 
@@ -21,6 +21,9 @@ def main(job: Job) -> None:
     arch, out = settings.arch, job.out_folder(job.artifact_folder)
     interface = read_json(job.graph_folder / "interface.json")
     commands = _compile_commands(settings)
+    network = Network.load(parse_folder(job))
+    if settings.hailo_onnx:
+        check_one_input(network)
     with session(job) as sdk:
         runner = sdk.open(optimize_folder(job) / HAR, arch)
         copy_present(sdk.project / optimize_folder(job), sdk.folder, NMS_CONFIG)
@@ -35,13 +38,13 @@ def main(job: Job) -> None:
         if settings.hailo_onnx:
             with sdk.doing("wrapping the HEF in an ONNX", lambda _: "With `hailo_onnx: false` you get the HEF alone."):
                 wrapped = runner.get_hailo_runtime_model()
-            onnx.save(prepare_for_nx(wrapped, arch, interface), str(out / "model.onnx"))
+            onnx.save(prepare_for_nx(wrapped, arch, interface, network), str(out / "model.onnx"))
 
     recipe = read_json(optimize_folder(job) / RECIPE)
     (out / SCRIPT).write_bytes((optimize_folder(job) / SCRIPT).read_bytes() + commands.encode())
     copy_present(optimize_folder(job), out, NMS_CONFIG)
     copy_present(parse_folder(job), out, "head.onnx*", *([] if recipe["nms"] else ["tail.onnx*"]))
-    _write_provenance(job, sdk.version, header, recipe)
+    _write_provenance(job, sdk.version, header, recipe, network)
 
 
 def _compile_commands(settings: HailoSettings) -> str:
@@ -56,9 +59,8 @@ def hailort_version(sdk_version: str) -> str:
     return f"4.{minor - 10}" if major == 3 else f"{major}.{minor}"
 
 
-def _write_provenance(job: Job, sdk_version: str, header: hef.Header, recipe: dict[str, Any]) -> None:
+def _write_provenance(job: Job, sdk_version: str, header: hef.Header, recipe: dict[str, Any], network: Network) -> None:
     settings = HailoSettings.of(job)
-    network = Network.load(parse_folder(job))
     normalized = [each["layer"] for each in recipe["normalizations"]]
     more: dict[str, Any] = {
         "cut": network.cut,

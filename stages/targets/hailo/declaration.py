@@ -82,6 +82,8 @@ class HailoTarget(Target[HailoSettings]):
                 f"level {settings.optimization_level} needs at least {fewest} images, and "
                 f"`models.{settings.model}.samples` is {model.samples}. Raise that, or lower the level.",
             )
+        if settings.hailo_onnx and len(model.image_inputs) > 1 and not (settings.cut and settings.cut.inputs):
+            raise KeyProblem("hailo_onnx", "Hailo's ONNX Runtime runs only networks with one input. Use the HEF.")
         if settings.nms and model.task.type != "detection":
             problem = f"this gives detections, so `models.{settings.model}.task.type` must be `detection`."
             raise KeyProblem("nms", problem)

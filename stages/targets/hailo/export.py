@@ -11,6 +11,7 @@ from stages.lib.core.errors import UserError
 from stages.lib.core.files import write_json
 from stages.lib.core.job import Job, run
 from stages.lib.graph import io
+from stages.lib.graph.boundary import SELECTING
 from stages.lib.graph.cut import Parts, cut_model
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.probes import probe_feeds
@@ -18,6 +19,7 @@ from stages.lib.graph.proof import prove_same
 from stages.lib.graph.runtime import Session
 from stages.lib.graph.walk import name_of
 from stages.targets.hailo.folders import parse_folder
+from stages.targets.hailo.older_forms import use_older_forms
 from stages.targets.hailo.preflight import preflight
 from stages.targets.hailo.settings import HailoSettings
 
@@ -41,7 +43,7 @@ def main(job: Job) -> None:
         for index, end in enumerate(ends):
             np.save(job.work / f"probe-{side}-{index}.npy", values[end["tensor"]])
     write_json(job.work / "body.json", body | {"cut": parts.describe()})
-    io.save(_for_an_old_onnx(prepared), job.work / "model.onnx")
+    io.save(_as_the_sdk_reads_it(prepared), job.work / "model.onnx")
     parts.save_ends(job.out_folder(parse_folder(job)))
 
 
@@ -80,14 +82,18 @@ def _end(node: str, tensor: str, values: dict[str, np.ndarray]) -> dict[str, Any
     return {"node": node, "tensor": tensor, "shape": list(values[tensor].shape), "dtype": values[tensor].dtype.name}
 
 
-def _for_an_old_onnx(prepared: Prepared) -> ir.Model:
-    """The whole graph, since the Hailo-ONNX is made from it, labelled with the oldest versions that fit."""
+def _as_the_sdk_reads_it(prepared: Prepared) -> ir.Model:
+    """The whole graph, since the Hailo-ONNX is made from it, in versions and forms that the SDK's old onnx knows."""
     model = prepared.model.clone()
     used = {"", *(node.domain for node in model.graph.all_nodes())}
     for domain in set(model.opset_imports) - used:
         del model.opset_imports[domain]
     if model.opset_imports[""] > NEWEST_LOADABLE_OPSET:
         model = _with_older_opset(model, prepared.interface)
+    if use_older_forms(model):
+        before, after = (Session(version, optimize=False).run for version in (prepared.model, model))
+        ranks_rows = any(node.op_type in SELECTING for node in model.graph)
+        prove_same(before, after, prepared.interface, "Rewriting the graph for Hailo's parser", any_order=ranks_rows)
     model.ir_version = io.lowest_ir_version(model)
     return model
 

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from stages.lib.core.console import warn
 from stages.lib.core.errors import UserError, listing
 from stages.targets.hailo.network import Network, Port
 from stages.targets.hailo.settings import NmsSettings
@@ -45,11 +47,11 @@ def plan_nms(
     }
     if meta_arch == "yolov5":
         scored = [ports[0] for ports in scales.values()]
-        anchors = sorted(settings.anchors or find_anchors(scored), key=np.mean)
+        anchors = _in_whole_pixels(sorted(settings.anchors or find_anchors(scored), key=np.mean))
         if len(anchors) != len(scales):
             raise UserError(f"`nms`: the body has {len(scales)} scales, and there are anchors for {len(anchors)}.")
         decoders = [
-            {"w": _plain(sizes[::2]), "h": _plain(sizes[1::2]), "encoded_layer": port.bare_layer}
+            {"w": sizes[::2], "h": sizes[1::2], "encoded_layer": port.bare_layer}
             for port, sizes in zip(scored, anchors, strict=True)
         ]
         classes = {_channels(port) / (len(sizes) // 2) - 5 for port, sizes in zip(scored, anchors, strict=True)}
@@ -109,8 +111,16 @@ def _channels(port: Port) -> int:
     return port.chip_shape[-1]
 
 
-def _plain(sizes: list[float]) -> list[float]:
-    return [int(size) if float(size).is_integer() else size for size in sizes]
+def _in_whole_pixels(anchors: list[list[float]]) -> list[list[int]]:
+    """A HEF stores anchors as integers."""
+    rounded = [[max(1, round(size)) for size in scale] for scale in anchors]
+    if rounded != anchors:
+        changes = (abs(new / old - 1) for new, old in zip(chain(*rounded), chain(*anchors), strict=True))
+        warn(
+            f"a HEF stores anchors in whole pixels, so {anchors} are rounded to {rounded}. That changes a box's size "
+            f"by up to {max(changes):.1%}, and the scores include it. Without `nms`, tail.onnx keeps them exact."
+        )
+    return rounded
 
 
 def _misfit(meta_arch: str, network: Network) -> UserError:

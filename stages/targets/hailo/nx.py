@@ -1,24 +1,40 @@
 """The Hailo-ONNX as Nx AI Cloud expects it: with `chip` metadata, and with the source's own names and shapes."""
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
 
 from stages.lib.core.console import say, warn
-from stages.lib.core.errors import UserError
+from stages.lib.core.errors import UserError, listing
+from stages.targets.hailo.network import Network
 
 CHIP = {"hailo8": "hailo", "hailo8l": "hailo-8l"}
 # The newest that Hailo's build of ONNX Runtime is known to load.
 RUNTIME_OPSET = 16
 
 
-def prepare_for_nx(model: onnx.ModelProto, arch: str, interface: dict[str, Any]) -> onnx.ModelProto:
+def check_one_input(network: Network) -> None:
+    if len(network.inputs) > 1:
+        raise UserError(
+            f"`hailo_onnx`: Hailo's ONNX Runtime runs only networks with one input, and the chip has "
+            f"{len(network.inputs)}: {listing(port.tensor for port in network.inputs)}. Turn `hailo_onnx` off and use "
+            "the HEF, or start `cut.inputs` where there is one."
+        )
+
+
+def prepare_for_nx(
+    model: onnx.ModelProto, arch: str, interface: Mapping[str, Any], network: Network
+) -> onnx.ModelProto:
     graph = model.graph
-    if not any(node.op_type == "HailoOp" for node in graph.node):
+    chip = next((node for node in graph.node if node.op_type == "HailoOp"), None)
+    if chip is None:
         raise UserError("the compiler's ONNX holds no HailoOp, so it would not use the chip. Turn `hailo_onnx` off.")
-    for values, sources in ((graph.input, interface["inputs"]), (graph.output, interface["outputs"])):
-        _restore(graph, list(values), {source["name"]: source["shape"] for source in sources})
+    _restore_names(graph, graph.input, interface["inputs"], {})
+    _restore_names(graph, graph.output, interface["outputs"], _tensors_by_output(chip, network))
+    order = [spec["name"] for spec in interface["outputs"]]
+    graph.output.sort(key=lambda value: order.index(value.name) if value.name in order else len(order))
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     model = _for_hailos_runtime(model)
     onnx.helper.set_model_props(model, metadata | {"chip": CHIP[arch]})
@@ -41,15 +57,41 @@ def _for_hailos_runtime(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def _restore(graph: onnx.GraphProto, values: list[onnx.ValueInfoProto], shapes: dict[str, Any]) -> None:
-    """The SDK prefixes the names of what it leaves on the host, numbers the chip's own, and opens some axes."""
+def _tensors_by_output(chip: onnx.NodeProto, network: Network) -> dict[str, str]:
+    """The source's tensor behind each of the HailoOp's outputs. The node lists their streams in the same order."""
+    streams = [name.decode() for each in chip.attribute if each.name == "sorted_output_names" for name in each.strings]
+    tensors = {port.bare_layer: port.tensor for port in network.outputs}
+    layers = (stream.rpartition("/")[2] for stream in streams)
+    return {name: tensors[layer] for name, layer in zip(chip.output, layers, strict=False) if layer in tensors}
+
+
+def _restore_names(
+    graph: onnx.GraphProto,
+    values: Sequence[onnx.ValueInfoProto],
+    specs: Sequence[Mapping[str, Any]],
+    known: Mapping[str, str],
+) -> None:
+    """The SDK adds a prefix to what it leaves on the host, numbers the chip's own tensors, and opens some axes.
+
+    `known` comes first, since the SDK's `output0` need not be the source's `output0`.
+    """
+    shapes = {spec["name"]: spec["shape"] for spec in specs}
+    names = {}
     for value in values:
-        if value.name not in shapes and (bare := re.sub(r"^(pre|post)_", "", value.name)) in shapes:
-            _rename(graph, value.name, bare)
-    unknown = [value.name for value in values if value.name not in shapes]
-    missing = [name for name in shapes if name not in {value.name for value in values}]
+        candidates = known.get(value.name), value.name, re.sub(r"^(pre|post)_", "", value.name)
+        names[value.name] = next((name for name in candidates if name in shapes), None)
+    unknown = [old for old, new in names.items() if new is None]
+    missing = [name for name in shapes if name not in names.values()]
     if len(unknown) == len(missing) == 1 and re.fullmatch(r"(in|out)put\d+", unknown[0]):
-        _rename(graph, unknown[0], missing[0])
+        names[unknown[0]] = missing[0]
+    elif unknown and missing:
+        warn(f"model.onnx has {listing(unknown)} in place of {listing(missing)}, and it is unknown which is which.")
+    renamed = {old: new for old, new in names.items() if new and new != old}
+    # In two steps, since two tensors may swap their names.
+    for old in renamed:
+        _replace(graph, old, f"{old}:renamed")
+    for old, new in renamed.items():
+        _rename(graph, f"{old}:renamed", new)
 
     for value in values:
         axes, sizes = value.type.tensor_type.shape.dim, shapes.get(value.name) or []

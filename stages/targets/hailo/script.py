@@ -1,4 +1,4 @@
-"""The model script (.alls). It spells out all that the SDK would otherwise choose by the machine that it runs on."""
+"""The model script (.alls). It states every setting that the SDK would otherwise choose from the machine it runs on."""
 
 import re
 from pathlib import Path
@@ -15,7 +15,8 @@ from stages.targets.hailo.nms import Nms
 from stages.targets.hailo.settings import HailoSettings
 
 MAX_SCRIPT_BYTES = 1 << 20
-FINE_TUNING_LEVEL = 2
+# By optimization level: the algorithm that trains on batches, which takes a batch size of its own.
+TRAINING_ALGORITHMS = {2: "finetune", 3: "adaround", 4: "adaround"}
 
 # A second command of these kinds would put the HEF at odds with the samples or with provenance.json.
 GENERATED = {
@@ -47,12 +48,17 @@ def generated_commands(
         f"model_optimization_flavor(optimization_level={level}, compression_level={settings.compression_level})",
         f"model_optimization_config(calibration, batch_size={batch_size}, calibset_size={count})",
     ]
-    if level == FINE_TUNING_LEVEL and not find_command(r"post_quantization_optimization\s*\(\s*finetune\b", own):
-        arguments = f"policy=enabled, dataset_size={count}, batch_size={batch_size}"
-        commands.append(f"post_quantization_optimization(finetune, {arguments})")
+    algorithm = TRAINING_ALGORITHMS.get(level)
+    if algorithm and not find_command(rf"post_quantization_optimization\s*\(\s*{algorithm}\b", own):
+        # AdaRound's number of images is what tells level 3 from level 4, so it is left to the level.
+        images = f"dataset_size={count}, " if algorithm == "finetune" else ""
+        commands.append(f"post_quantization_optimization({algorithm}, policy=enabled, {images}batch_size={batch_size})")
     if nms:
         commands += [f"change_output_activation({layer}, sigmoid)" for layer in nms.logit_layers]
         commands.append(f'nms_postprocess("{NMS_CONFIG}", meta_arch={nms.meta_arch}, engine=cpu)')
+        if nms.meta_arch == "yolov8" and not find_command("width_splitter_defuse", own):
+            # As in the Hailo Model Zoo's scripts for YOLOv8n and YOLO11n.
+            commands.append("allocator_param(width_splitter_defuse=disabled)")
     return commands
 
 

@@ -14,7 +14,7 @@ KNOWN_CHIPS = ("hailo8", "hailo8l", "hailo8r", "hailo10h", "hailo10p", "hailo12l
 # These change the network or its weights, which is too late once it is optimized.
 _OPTIMIZING_COMMANDS = (
     r"normalization|input_conversion|resize|change_output_activation|(nms|logits)_(postprocess|layer)"
-    r"|model_optimization_\w+|\w*quantization_\w+"
+    r"|set_seed|model_optimization_\w+|\w*quantization_\w+"
 )
 
 

@@ -25,16 +25,20 @@ def make_hef(arch, sdk_version, payload):
 
 
 def make_hailo_onnx(source, body, network, hef):
-    """As the SDK is seen to: the chip's input is `input0`, what follows it gets a prefix, and the batch is open."""
+    """As the SDK is seen to: the chip's own tensors are numbered, what follows gets a prefix, and the batch is open."""
     graph, inside = source.graph, {node.name for node in body.graph.node}
     names = {value.name: f"post_{value.name}" for value in graph.output}
     names |= {entry["source"]: "input0" for entry in network["inputs"][:1] if entry["source"] == graph.input[0].name}
+    # The order of the streams is the SDK's own, and need not be the source's.
+    streams = network["outputs"][::-1]
+    names |= {entry["tensor"]: f"output{index}" for index, entry in enumerate(streams) if entry["tensor"] in names}
     chip = onnx.helper.make_node(
         "HailoOp",
         [entry["source"] for entry in network["inputs"]],
-        [entry["tensor"] for entry in network["outputs"]],
+        [entry["tensor"] for entry in streams],
         domain="ai.hailo",
         hef=hef,
+        sorted_output_names=[entry["name"] for entry in streams],
     )
     last = max(index for index, node in enumerate(graph.node) if node.name in inside)
     nodes = [chip if i == last else node for i, node in enumerate(graph.node) if i == last or node.name not in inside]
@@ -50,5 +54,6 @@ def make_hailo_onnx(source, body, network, hef):
     for value in (*wrapped.input, *wrapped.output):
         value.name = names.get(value.name, value.name)
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    wrapped.output.sort(key=lambda value: value.name)
     opsets = [*source.opset_import, onnx.helper.make_opsetid("ai.hailo", 1)]
     return onnx.helper.make_model(wrapped, opset_imports=opsets, ir_version=source.ir_version)

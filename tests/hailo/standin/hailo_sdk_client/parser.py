@@ -43,6 +43,7 @@ def translate(path, net_name, start_names, end_names):
         require(name in nodes or name in {value.name for value in graph.output}, f"Unable to find end node: {name}")
     tensors = output_order([tensor for name in ends for tensor in (nodes[name].output if name in nodes else [name])])
     body_nodes = _between(graph, constants | {entry["tensor"] for entry in inputs}, tensors)
+    _refuse_dynamo_forms(body_nodes)
     _refuse_unsupported(body_nodes, values)
 
     for number, entry in enumerate(inputs, 1):
@@ -75,6 +76,19 @@ def _between(graph, given, wanted):
             needed = (needed - set(node.output)) | {name for name in node.input if name and name not in given}
     require(not needed, f"the end nodes depend on {sorted(needed)}, which no start node gives")
     return found[::-1]
+
+
+def _refuse_dynamo_forms(nodes):
+    for node in nodes:
+        attributes = {attribute.name for attribute in node.attribute}
+        is_refused = {
+            "Conv": "kernel_shape" not in attributes,
+            "ConvTranspose": "kernel_shape" not in attributes,
+            "Reshape": "allowzero" in attributes,
+            "Resize": len(node.input) > 3,
+            "Split": "num_outputs" in attributes,
+        }
+        require(not is_refused.get(node.op_type), f"cannot read this form of {node.op_type} in {node.name}")
 
 
 def _refuse_unsupported(nodes, values):

@@ -19,7 +19,7 @@ from hailo_sdk_client.exceptions import BackendAllocatorException, require
 from hailo_sdk_client.exposed_definitions import InferenceContext, States
 from hailo_sdk_client.script import read_script
 
-COMPILER_SETTINGS = {"compiler_optimization_level", "automatic_ddr", "timeout"}
+COMPILER_SETTINGS = {"compiler_optimization_level", "automatic_ddr", "timeout", "width_splitter_defuse"}
 
 
 def log(level, message):
@@ -104,6 +104,8 @@ class ClientRunner:
             log("warning", "Reducing optimization level to 0 (no optimization) because there's no available GPU")
         elif script["optimization_level"] == 2:
             require(script.get("finetune", {}).get("dataset_size", 1024) <= available, "too few images to fine-tune")
+        elif script["optimization_level"] > 2:
+            require("batch_size" in script.get("adaround", {}), "AdaRound does not take the calibration's batch size")
         log("info", f"Using dataset with {count} entries for calibration")
 
         emulator, ranges = Emulator(self._body, network, script), {}
@@ -154,4 +156,5 @@ class ClientRunner:
 
     def get_hailo_runtime_model(self):
         self._need(States.COMPILED_MODEL)
+        require(len(self._record["network"]["inputs"]) == 1, "Multiple inputs is not supported.")
         return outputs.make_hailo_onnx(self._source, self._body, self._record["network"], self._hef)

@@ -16,7 +16,8 @@ KEYWORDS = {
     "quantization_param": {"precision_mode"},
     "nms_postprocess": {"meta_arch", "engine"},
     "input_conversion": set(),
-    "allocator_param": {"automatic_ddr", "timeout"},
+    "set_seed": {"seed"},
+    "allocator_param": {"automatic_ddr", "timeout", "width_splitter_defuse"},
     "performance_param": {"compiler_optimization_level"},
 }
 COMMON_NMS_KEYS = {"nms_scores_th", "nms_iou_th", "image_dims", "max_proposals_per_class", "classes", "bbox_decoders"}
@@ -63,8 +64,8 @@ def read_script(text, folder, network):
         elif command == "nms_postprocess":
             settings["nms"] = _nms(folder / arguments[0], keywords, layer)
         elif command == "post_quantization_optimization":
-            _check(arguments == ["finetune"] and "policy" in keywords, f"Parsing failed at: {line}")
-            settings["finetune"] = keywords
+            _check(arguments in (["finetune"], ["adaround"]) and "policy" in keywords, f"Parsing failed at: {line}")
+            settings[arguments[0]] = keywords
         else:
             _check(arguments == ["calibration"] * (command == "model_optimization_config"), f"Parsing failed: {line}")
             settings |= keywords
@@ -101,5 +102,7 @@ def _nms(path: Path, keywords, layer):
     _check(config.keys() == COMMON_NMS_KEYS | own_keys, f"wrong keys in {path.name}: {sorted(config)}")
     for decoder in config["bbox_decoders"]:
         _check(decoder.keys() == {"name", "stride"} | decoder_keys, f"wrong keys in a decoder: {sorted(decoder)}")
+        sizes = decoder.get("w", []) + decoder.get("h", [])
+        _check(all(type(size) is int and size > 0 for size in sizes), f"anchors are unsigned integers, not {sizes}")
         decoder |= {key: layer(name) for key, name in decoder.items() if key.endswith("_layer")}
     return config | {"meta_arch": keywords["meta_arch"]}
