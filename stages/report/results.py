@@ -71,7 +71,7 @@ class Model:
 
     @property
     def source(self) -> dict[str, Any]:
-        return next((target.provenance["source"] for target in self.targets if target.provenance), {})
+        return next((target.provenance["source"] for target in self.targets if "source" in target.provenance), {})
 
     def has(self, metric: str) -> bool:
         return any(metric in target.metrics for target in self.targets)

@@ -1,6 +1,7 @@
 """The report as a reader meets it, in Chromium."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -141,11 +142,14 @@ def test_a_narrow_screen_shows_every_figure_under_its_name(browser, pages):
     assert all(0 < right <= NARROW for right in browser.each(cells, "e.getBoundingClientRect().right"))
 
 
-def test_equal_speedups_are_drawn_level_though_the_machine_was_busier_for_one(browser, pages):
+def test_the_latency_figures_of_a_row_agree_with_each_other_and_with_the_chart(browser, pages):
+    """The machine was three times as busy when the second target was timed."""
     browser.open(pages["classifier"], WIDE)
+    cells = [text for text in browser.each(".scores td[data-name=Latency]") if "ms" in text]
+    assert [" ".join(re.findall(r"[\d.]+", text)) for text in cells] == ["10 30", "5 2.00 10", "15 2.00 30"]
     origin = browser.each(".chart .grid", "e.x1.baseVal.value")[0]
     source, first, second = browser.each("[aria-label*=latency] circle", f"e.cx.baseVal.value - {origin}")
-    assert first == second == pytest.approx(source / 2, abs=0.2)
+    assert [first, second] == pytest.approx([source * 5 / 20, source * 15 / 20], abs=0.2)
 
 
 def test_boxes_lie_on_their_objects_and_lost_ones_stand_out(browser, pages):
@@ -166,13 +170,16 @@ def test_boxes_lie_on_their_objects_and_lost_ones_stand_out(browser, pages):
 def test_a_collapse_is_the_first_thing_seen(browser, pages):
     browser.open(pages["image"], WIDE)
     assert browser.each("header .pill") == ["1 artifact collapsed"]
-    assert browser.each(".alerts .fail") == ["t: collapsed: constant output. Do not ship it."]
+    [alert] = browser.each(".alerts .fail")
+    assert alert.startswith("t: collapsed: constant output. Do not ship it. ")
     assert browser.each(".case:first-child figcaption") == ["float", "artifact", "difference x8"]
     assert browser.each("[aria-label*=latency] .name") == ["float", "t"]
 
 
 def test_a_score_that_is_not_from_the_real_runtime_says_so(project):
     assert "interpreter" not in image_page(project).read_text(encoding="utf-8")
+    params = project.params
+    project.write_params(params | {"quantize": {}, "coreml": {"t": {"model": "m"}}})
     write(project, "metrics/t.json", json.dumps(project.metrics("t") | {"runtime": "mil-interpreter"}))
     assert "interpreter, not on Apple" in report(project).read_text(encoding="utf-8")
 

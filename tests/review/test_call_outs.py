@@ -1,5 +1,7 @@
 """What is said of an artifact whatever its gates."""
 
+import html
+import re
 import shutil
 
 import numpy as np
@@ -39,8 +41,8 @@ def called_out(project, name):
     project.run_stage("report")
     settings = ReportSettings.from_json(project.read_json("build/config/report.json")["settings"])
     found = {notice.kind: notice.message for notice in notices(settings, name, project.metrics(name))}
-    page = (project.root / "report/index.html").read_text()
-    assert all(message[:30] in page for message in found.values())
+    page = html.unescape(re.sub("</?code>", "`", (project.root / "report/index.html").read_text()))
+    assert all(message in page for message in found.values())
     return found
 
 
