@@ -12,9 +12,10 @@ from stages.targets.coreml.convert import build_package
 from stages.targets.coreml.features import PACKAGE
 from stages.targets.coreml.handoff import Handoff
 from stages.targets.coreml.mil.interpreter import Interpreter
+from stages.targets.coreml.nms_stage import run_nms, with_nms
 from stages.targets.coreml.package import read_program, read_spec, write_spec
 from stages.targets.coreml.parity import Parity
-from stages.targets.coreml.settings import CoremlSettings
+from stages.targets.coreml.settings import CoremlSettings, NmsSettings
 from stages.targets.coreml.tools import ct, mb
 
 
@@ -34,6 +35,46 @@ def run(package, feeds):
 def describe(package):
     spec = read_spec(package)
     return MessageToDict(spec.description) | {"version": spec.specificationVersion}
+
+
+def validated_nms(package):
+    """The NMS stage's settings, once the spec has passed what coremltools' C++ validators check. Linux lacks them."""
+    spec = read_spec(package)
+    types = {feature.name: feature.type for feature in spec.description.input}
+    for model in spec.pipeline.models:
+        assert all(types[feature.name] == feature.type for feature in model.description.input)
+        assert not any(feature.type.isOptional for feature in model.description.input)
+        types |= {feature.name: feature.type for feature in model.description.output}
+    assert all(types[feature.name] == feature.type for feature in spec.description.output)
+
+    network, stage = spec.pipeline.models
+    nms, sides = stage.nonMaximumSuppression, (stage.description.input, stage.description.output)
+    assert network.WhichOneof("Type") == "mlProgram" and stage.specificationVersion >= 5
+    assert [[feature.name for feature in side] for side in sides] == [
+        [nms.confidenceInputFeatureName, nms.coordinatesInputFeatureName],
+        [nms.confidenceOutputFeatureName, nms.coordinatesOutputFeatureName],
+    ]
+    inputs, outputs = ([feature.type.multiArrayType for feature in side] for side in sides)
+    assert {array.dataType for array in inputs + outputs} == {inputs[0].FLOAT32}
+    rows, labels = inputs[0].shape[0], len(nms.stringClassLabels.vector)
+    assert [list(array.shape) for array in inputs] == [[rows, labels], [rows, 4]] and labels % 80 == 0
+    for array, columns in zip(outputs, (labels, 4), strict=True):
+        ranges = [(each.lowerBound, each.upperBound) for each in array.shapeRange.sizeRanges]
+        assert not array.shape and ranges == [(0, -1), (columns, columns)]
+    return MessageToDict(nms)
+
+
+def set_score_threshold(package, threshold):
+    spec = read_spec(package)
+    spec.pipeline.models[1].nonMaximumSuppression.confidenceThreshold = threshold
+    write_spec(package, spec)
+
+
+def suppress(confidence, coordinates):
+    network, arrays = ct.proto.Model_pb2.Model(), {"a": confidence, "b": coordinates}
+    for name, array in arrays.items():
+        network.description.output.add(name=name).type.multiArrayType.shape.extend(array.shape)
+    return run_nms(with_nms(network, NmsSettings(), []).pipeline.models[1], arrays)
 
 
 def reload(package):
@@ -86,7 +127,10 @@ def predict_as_on_macos(job):
                 planes = np.atleast_3d(given).transpose(2, 0, 1)
                 given = planes[None, :: -1 if feature.type.imageType.colorSpace == feature.type.imageType.BGR else 1]
             feeds[feature.name] = given
-        return run(Path(model.package_path), feeds)
+        results = run(Path(model.package_path), feeds)
+        for stage in model.get_spec().pipeline.models[1:]:
+            results = run_nms(stage, results)
+        return results
 
     with mock.patch.object(predict, "sys", platform="darwin"), mock.patch.object(ct.models.MLModel, "predict", core_ml):
         predict.main(job)

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
@@ -10,6 +11,7 @@ from stages.lib.core.errors import UserError
 from stages.lib.graph.runtime import Session
 from tests.coreml.building import CLASSES, build, hops_of, package_of, tiny_project
 from tests.coreml.toolchains import TOOLCHAINS, call
+from tests.support.inputs import add_pairs, four_channels, stereo
 from tests.support.models import classifier, parse
 
 pytestmark = pytest.mark.pipeline
@@ -96,6 +98,51 @@ def test_an_image_input_is_normalised_inside(project, model, preprocess, space, 
     actual = call("run", package_of(project, "a"), {"image": pixels.transpose(2, 0, 1)[None]})[name]
     np.testing.assert_allclose(actual, expected, atol=1e-4 * np.ptp(expected))
     assert project.metrics("a")["sqnr_db"] > 40
+
+
+def test_each_image_input_becomes_an_image_feature(project):
+    build(tiny_project(project, {"a": {"input": "image"}}, stereo(), images=add_pairs(project)))
+    found = described(project, "a")[0]["input"]
+    assert [(each["name"], *each["type"]) for each in found] == [("left", "imageType"), ("right", "imageType")]
+    assert project.metrics("a")["sqnr_db"] > 40
+
+
+def test_a_fourth_channel_needs_a_tensor_input(project):
+    tiny_project(project, {"a": {}, "b": {"input": "image"}}, four_channels(), preprocess={"color": "rgba"})
+    build(project, "a")
+    assert "as RGBA in NHWC order" in described(project, "a")[1]["image"]["shortDescription"]
+    with pytest.raises(UserError, match="a Core ML image has one or three channels"):
+        build(project, "b")
+
+
+def test_the_sources_metadata_and_the_cut_are_recorded(project):
+    model = classifier()
+    onnx.helper.set_model_props(model, {"names": "{0: 'cat'}", "stride": "32"})
+    target = {"cut": {"outputs": ["relu2"]}, "metadata": {"user": {"stride": "8"}}}
+    build(tiny_project(project, {"a": target}, model), evaluate=False)
+
+    assert (
+        described(project, "a")[0]["metadata"]["userDefined"].items() >= {"names": "{0: 'cat'}", "stride": "8"}.items()
+    )
+    cut = project.read_json("artifacts/a/provenance.json")["cut"]
+    assert cut == {"inputs": ["image"], "outputs": ["d"], "head_nodes": 0, "tail_nodes": 3}
+
+
+def test_a_convolution_with_computed_weights_is_warned_of(project, capsys):
+    text = "g (float[1, 3, 8, 8] image) => (float[1, 1, 1, 1] y) { w = Relu(image)  [matching] y = Conv(image, w) }"
+    build(tiny_project(project, {"a": {}}, parse(text)), evaluate=False)
+    assert "convolution(s) matching are computed at run time" in capsys.readouterr().err
+
+
+def test_a_transformer_from_the_dynamo_exporter_converts(project):
+    text = """g (float[1, 3, 4, 8] image) => (float[1, 3, 4, 8] y) {
+        normed = RMSNormalization(image, scale)
+        turned = RotaryEmbedding(normed, cos, sin)
+        mixed = Attention(turned, turned, normed)
+        y = Gelu <approximate = "tanh"> (mixed)
+    }"""
+    build(tiny_project(project, {"a": {}}, parse(text, opset=23, scale=(8,), cos=(1, 4, 4), sin=(1, 4, 4))))
+    assert project.metrics("a")["cosine"] > 0.999
 
 
 def test_names_that_core_ml_refuses_are_changed_and_recorded(project):

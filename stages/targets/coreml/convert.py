@@ -22,6 +22,7 @@ from stages.targets.coreml.features import PACKAGE
 from stages.targets.coreml.handoff import Handoff
 from stages.targets.coreml.metadata import Source, describe
 from stages.targets.coreml.mil.interpreter import Interpreter
+from stages.targets.coreml.nms_stage import with_nms
 from stages.targets.coreml.package import check_platform, read_spec, write_spec
 from stages.targets.coreml.parity import Parity
 from stages.targets.coreml.precision import choose_fp32
@@ -41,6 +42,8 @@ def main(job: Job) -> None:
     write_json(job.out_file(f"build/coreml/{job.name}/parity.json"), parity.record)
 
     spec = read_spec(folder / PACKAGE)
+    if settings.nms:
+        spec = with_nms(spec, settings.nms, features.classes or ())
     describe(spec.description, features, settings, _source(job, handoff))
     write_spec(folder / PACKAGE, spec)
     surveyed = settings.surveys_fp16 and not parity.record["synthetic"]

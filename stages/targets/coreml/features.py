@@ -15,6 +15,9 @@ CLASS_LABEL = "classLabel"
 CLASS_PROBABILITIES = "classLabel_probs"
 # The tensor that those two are read from.
 PROBABILITIES = "classLabel_input"
+# A detector's outputs, as Vision expects them, and the tensors that its NMS stage reads.
+CONFIDENCE, COORDINATES = "confidence", "coordinates"
+RAW_CONFIDENCE, RAW_COORDINATES = "raw_confidence", "raw_coordinates"
 
 RESERVED = frozenset({
     "any", "bool", "program", "func", "tensor", "list", "dict", "tuple", "true", "false", "string", "state",
@@ -50,11 +53,13 @@ class Features:
     classes: list[str] | None = None
     scores: str | None = None
     """For a classifier: the output that has a score for each class."""
+    nms: bool = False
+    """Whether `outputs` go on to an NMS stage, so that the package gives `confidence` and `coordinates` instead."""
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "Features":
         inputs, outputs = ([Feature(**fields) for fields in record[side]] for side in ("inputs", "outputs"))
-        return cls(inputs, outputs, record["classes"], record["scores"])
+        return cls(inputs, outputs, record["classes"], record["scores"], record.get("nms", False))
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -65,6 +70,13 @@ class Features:
         return {output.name: output.dtype for output in self.outputs} | (
             {PROBABILITIES: "float32"} if self.scores else {}
         )
+
+    @property
+    def output_names(self) -> list[str]:
+        """Of the finished package."""
+        if self.nms:
+            return [CONFIDENCE, COORDINATES]
+        return [output.name for output in self.outputs] + ([CLASS_LABEL, CLASS_PROBABILITIES] if self.scores else [])
 
     @property
     def pixel_inputs(self) -> list[str]:

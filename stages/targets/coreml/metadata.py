@@ -9,12 +9,18 @@ from typing import Any
 import numpy as np
 
 from stages.lib.core.preprocess import Preprocess
-from stages.targets.coreml.features import CLASS_LABEL, CLASS_PROBABILITIES, Feature, Features
+from stages.targets.coreml.features import CLASS_LABEL, CLASS_PROBABILITIES, CONFIDENCE, COORDINATES, Feature, Features
 from stages.targets.coreml.settings import CoremlSettings
 
 DATE = "com.github.apple.coremltools.conversion_date"
 HEAD_NOTE = "head.onnx computes its inputs."
 TAIL_NOTE = "tail.onnx computes the source's outputs from its own."
+OUTPUT_TEXTS = {
+    CLASS_LABEL: "The most likely class.",
+    CLASS_PROBABILITIES: "The probability of each class.",
+    CONFIDENCE: "A row for each box, with its score in the column of its class, and 0 elsewhere.",
+    COORDINATES: "A row for each box: centre x, centre y, width and height, as fractions of the input image.",
+}
 
 
 @dataclass(frozen=True)
@@ -39,11 +45,8 @@ def describe(description: Any, features: Features, settings: CoremlSettings, sou
         for each in features.inputs
         if each.tensor in images
     }
-    texts = {each.name: f"The ONNX tensor {each.tensor}." for each in (*features.inputs, *features.outputs)}
-    texts |= image_texts | {
-        CLASS_LABEL: "The most likely class.",
-        CLASS_PROBABILITIES: "The probability of each class.",
-    }
+    tensor_texts = {each.name: f"The ONNX tensor {each.tensor}." for each in (*features.inputs, *features.outputs)}
+    texts = OUTPUT_TEXTS | tensor_texts | image_texts
     for feature in (*description.input, *description.output):
         feature.shortDescription = given.descriptions.get(feature.name, texts[feature.name])
 

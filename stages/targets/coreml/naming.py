@@ -16,7 +16,6 @@ from stages.lib.graph.nodes import dtype, is_static, shape
 from stages.lib.graph.walk import name_of
 from stages.lib.samples.image_input import ImageInput, image_inputs
 from stages.targets.coreml.features import (
-    CLASS_LABEL,
     CLASS_PROBABILITIES,
     RESERVED,
     Feature,
@@ -27,17 +26,20 @@ from stages.targets.coreml.features import (
 from stages.targets.coreml.settings import CoremlSettings
 
 
-def choose_features(job: Job, body: ir.Graph, interface: Mapping[str, Any]) -> Features:
+def choose_features(job: Job, body: ir.Graph, interface: Mapping[str, Any], classes: list[str] | None) -> Features:
     settings = CoremlSettings.of(job)
-    features = name_features(body, settings.rename)
+    features = replace(name_features(body, settings.rename), classes=classes, nms=settings.nms is not None)
     if settings.input == "image":
         features = _with_images(features, image_inputs(interface, job.preprocess))
-    if (classes := _classes(job)) is not None:
-        features = replace(features, classes=classes, scores=_scores(job, features, interface, len(classes)))
+    if classes is not None:
+        features = replace(features, scores=_scores(job, features, interface, len(classes)))
         if features.scores and (twice := [name for name, count in Counter(classes).items() if count > 1]):
-            warn(f"{job.name}: {CLASS_PROBABILITIES} has one entry a name, and `classes` repeats {listing(twice)}.")
-    known = [feature.name for feature in (*features.inputs, *features.outputs)]
-    known += [CLASS_LABEL, CLASS_PROBABILITIES] if features.scores else []
+            warn(f"{job.name}: {CLASS_PROBABILITIES} has one entry per name, and `classes` repeats {listing(twice)}.")
+    known = [feature.name for feature in features.inputs] + features.output_names
+    if len(set(known)) < len(known):
+        raise UserError(
+            f"`nms` names its outputs {listing(features.output_names)}. Use `rename` on the input of that name."
+        )
     for name in settings.metadata.descriptions:
         if name not in known:
             raise UserError(
@@ -98,7 +100,7 @@ def _as_image(feature: Feature, image: ImageInput) -> Feature:
     return replace(feature, shape=dims, dtype="float32", color=image.color, layout=image.layout)
 
 
-def _classes(job: Job) -> list[str] | None:
+def read_classes(job: Job) -> list[str] | None:
     if (path := job.file("classes")) is None:
         listed = CoremlSettings.of(job).classes
         return listed if isinstance(listed, list) else None

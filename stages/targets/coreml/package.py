@@ -33,12 +33,13 @@ def read_spec(package: Path) -> Any:
 
 
 def read_program(package: Path) -> Program:
-    """MLModel would rewrite the manifest, which may be read-only, or a link into DVC's cache."""
+    """The network, without any NMS stage. MLModel is not used, as it would rewrite the manifest."""
     from coremltools.converters.mil.frontend.milproto.load import load
 
     try:
         spec = read_spec(package)
-        return load(spec, spec.specificationVersion, str(package / WEIGHTS))
+        network = spec.pipeline.models[0] if spec.HasField("pipeline") else spec
+        return load(network, network.specificationVersion, str(package / WEIGHTS))
     except (DecodeError, OSError, RuntimeError, ValueError, IndexError) as error:
         raise UserError(
             f"{package} is damaged: {str(error).strip()[:200]}. Run `dvc checkout --force` to restore it."

@@ -11,7 +11,8 @@ from stages.lib.core.job import Job, run
 from stages.lib.scoring.predict import predict_holdout
 from stages.targets.coreml.features import PACKAGE, Arrays
 from stages.targets.coreml.mil.interpreter import Interpreter
-from stages.targets.coreml.package import check_platform
+from stages.targets.coreml.nms_stage import run_nms
+from stages.targets.coreml.package import check_platform, read_spec
 from stages.targets.coreml.predictor import CoremlPredictor, PackagePredictor
 
 
@@ -22,9 +23,13 @@ class InterpretedPredictor(PackagePredictor):
     def __init__(self, folder: Path, provenance: Mapping[str, Any], threads: int = 1) -> None:
         super().__init__(folder, provenance, threads)
         self._interpreter = Interpreter.of_package(folder / PACKAGE)
+        self._later_stages = read_spec(folder / PACKAGE).pipeline.models[1:]
 
     def run_package(self, feeds: Arrays) -> Mapping[str, Any]:
-        return self._interpreter.run(feeds)
+        results = self._interpreter.run(feeds)
+        for stage in self._later_stages:
+            results = run_nms(stage, results)
+        return results
 
 
 def main(job: Job) -> None:

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image
 
 from stages.lib.core.errors import UserError
-from stages.lib.core.predictor import Arrays, Predictor
-from stages.targets.coreml.features import PACKAGE, Features
+from stages.lib.core.predictor import Arrays, Decoded, Predictor
+from stages.targets.coreml.features import CONFIDENCE, COORDINATES, PACKAGE, Features
 
 
 class PackagePredictor(Predictor):
@@ -27,7 +27,16 @@ class PackagePredictor(Predictor):
 
     def predict(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
         results = self.run_package(self.features.feed(inputs))
+        if self.features.nms:
+            return self._detections(np.asarray(results[CONFIDENCE]), np.asarray(results[COORDINATES]))
         return {each.tensor: each.to_tensor(np.asarray(results[each.name])) for each in self.features.outputs}
+
+    def _detections(self, confidence: np.ndarray, coordinates: np.ndarray) -> Decoded:
+        confidence = confidence.reshape(-1, self.features.outputs[0].shape[1]).astype(np.float32)
+        height, width = self.provenance["preprocess"]["size"]
+        centres, sizes = np.hsplit(coordinates.reshape(-1, 4) * [width, height, width, height], 2)
+        boxes = np.hstack([centres - sizes / 2, centres + sizes / 2]).astype(np.float32)
+        return Decoded(boxes=boxes, scores=confidence.max(axis=1), labels=confidence.argmax(axis=1))
 
     def run_package(self, feeds: Arrays) -> Mapping[str, Any]:
         raise NotImplementedError

@@ -31,9 +31,10 @@ def write_reference(handoff: Handoff, body: ir.Model, features: Features, sample
         handoff.write("picks", index, {name: results[name] for name in chosen})
 
 
-def check_rewriting(handoff: Handoff, adapted: ir.Model, synthetic: bool) -> None:
+def check_rewriting(handoff: Handoff, adapted: ir.Model, features: Features, synthetic: bool) -> None:
     stepped = any(_is_step(node) for node in adapted.graph)
     probabilities = [name_of(value) for value in adapted.graph.outputs if is_probability(value)]
+    probabilities += [features.outputs[0].name] if features.nms else []
     parity = Parity.start(handoff, synthetic=synthetic, stepped=stepped, probabilities=probabilities)
     parity.require_same(
         "onnx",

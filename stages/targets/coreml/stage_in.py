@@ -16,7 +16,8 @@ from stages.targets.coreml.adapt import WIDE_FLOATS, adapt, finish, retype
 from stages.targets.coreml.features import Arrays, Features
 from stages.targets.coreml.handoff import Handoff
 from stages.targets.coreml.inputs import package_inputs
-from stages.targets.coreml.naming import choose_features
+from stages.targets.coreml.naming import choose_features, read_classes
+from stages.targets.coreml.nms_inputs import append_decoder
 from stages.targets.coreml.reference import check_rewriting, write_reference
 from stages.targets.coreml.settings import CoremlSettings
 from stages.targets.coreml.support import check_support, warn_of_computed_weights
@@ -27,19 +28,23 @@ SURVEY_SAMPLES = 8
 
 
 def main(job: Job) -> None:
-    settings = CoremlSettings.of(job)
+    settings, handoff = CoremlSettings.of(job), Handoff(job.work)
     prepared = Prepared.load(job.graph_folder)
     parts = cut_model(prepared, settings.cut)
-    parts.save_ends(job.out_folder(job.artifact_folder))
-    write_json(Handoff(job.work).cut, parts.describe() if settings.cut else None)
-    write_json(Handoff(job.work).metadata, dict(prepared.model.metadata_props))
-    features = choose_features(job, parts.body.graph, prepared.interface)
-    adapted = rewrite(parts.body, prepared.model.graph, features, job.preprocess, settings)
-
+    write_json(handoff.cut, parts.describe() if settings.cut else None)
+    write_json(handoff.metadata, dict(prepared.model.metadata_props))
     samples = Samples.of(job, "calibration", SURVEY_SAMPLES if settings.surveys_fp16 else PARITY_SAMPLES)
-    chain = parts.chain(optimize=False)
+    chain, classes = parts.chain(optimize=False), read_classes(job)
+    if settings.nms:
+        examples = [chain.before(samples.load(index).feeds) for index in range(min(len(samples), PARITY_SAMPLES))]
+        classes = append_decoder(job, parts.body, prepared.interface, examples, classes or job.task.classes)
+        parts.tail = None
+    parts.save_ends(job.out_folder(job.artifact_folder))
+
+    features = choose_features(job, parts.body.graph, prepared.interface, classes)
+    adapted = rewrite(parts.body, prepared.model.graph, features, job.preprocess, settings)
     fed = (package_inputs(sample, samples, chain, features) for sample in samples)
-    hand_over(Handoff(job.work), parts.body, adapted, features, fed, samples.synthetic)
+    hand_over(handoff, parts.body, adapted, features, fed, samples.synthetic)
 
 
 def rewrite(
@@ -69,7 +74,7 @@ def hand_over(
         if index < PARITY_SAMPLES:
             checked.append({name: _widened(array) for name, array in tensors.items()})
     write_reference(handoff, body, features, checked)
-    check_rewriting(handoff, adapted, synthetic)
+    check_rewriting(handoff, adapted, features, synthetic)
     handoff.write_features(features)
     io.save(adapted, handoff.graph)
 

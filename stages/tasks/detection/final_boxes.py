@@ -15,18 +15,18 @@ USUAL_COLUMNS = ("x0", "y0", "x1", "y1", "score", "class")
 
 
 def final_boxes(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: int) -> Detections:
-    name, columns = _box_output(outputs, task, extra)
+    name, columns = box_output(outputs, task, extra)
     rows = outputs[name].reshape(-1, len(columns) + extra).astype(np.float32)
     parts = {role: rows[:, columns.index(role)] for role in ("class", "score") if role in columns}
     beside = {other: value for other, value in outputs.items() if other != name and value.size == len(rows)}
-    parts |= _scores_and_classes(beside, [role for role in ("class", "score") if role not in parts], task)
+    parts |= scores_and_classes(beside, [role for role in ("class", "score") if role not in parts], task)
     if "score" not in parts:
         raise _misfit(outputs, task, extra)
     found = decoded(corners_by_name(rows, columns), parts["score"], parts.get("class", np.zeros(len(rows))))
     return replace(found, extra=rows[:, len(columns) :])
 
 
-def _box_output(outputs: Arrays, task: DetectionTask, extra: int) -> tuple[str, list[str]]:
+def box_output(outputs: Arrays, task: DetectionTask, extra: int) -> tuple[str, list[str]]:
     deepest = max(value.ndim for value in outputs.values())
     widths = [len(task.columns)] if task.columns else [6] if len(outputs) == 1 else [4, 5]
     for width in widths:
@@ -36,7 +36,7 @@ def _box_output(outputs: Arrays, task: DetectionTask, extra: int) -> tuple[str, 
     raise _misfit(outputs, task, extra)
 
 
-def _scores_and_classes(beside: Arrays, roles: list[str], task: DetectionTask) -> Arrays:
+def scores_and_classes(beside: Arrays, roles: list[str], task: DetectionTask) -> Arrays:
     """Empty where it is in doubt which output is which."""
     if len(beside) == 1 and roles:
         return {roles[-1]: next(iter(beside.values()))}

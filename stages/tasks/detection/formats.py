@@ -19,12 +19,12 @@ MAX_ROW_LENGTH = 1300
 def yolov5(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: int) -> Detections:
     # Older exports also give the raw maps that the rows were decoded from.
     outputs = {name: value for name, value in outputs.items() if value.ndim != 5} or outputs
-    rows = _table(outputs, "yolov5", 5, extra)
+    rows = rows_of(outputs, "yolov5", 5, extra)
     return with_objectness(rows[rows[:, 4] >= task.score_threshold], extra)
 
 
 def yolox(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: int) -> Detections:
-    rows = _table(outputs, "yolox", 5, extra)
+    rows = rows_of(outputs, "yolox", 5, extra)
     kept = rows[:, 4] >= task.score_threshold
     rows, cells = rows[kept], cells_for(len(rows), size, task.strides)[kept]
     rows[:, :2] = (rows[:, :2] + cells[:, :2]) * cells[:, 2:]
@@ -33,13 +33,13 @@ def yolox(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: in
 
 
 def yolov8(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: int) -> Detections:
-    rows = _table(outputs, "yolov8", 4, extra)
+    rows = rows_of(outputs, "yolov8", 4, extra)
     end = rows.shape[1] - extra
     rows = rows[rows[:, 4:end].max(axis=1) >= task.score_threshold]
     return best_class(corners(rows), rows[:, 4:end], rows[:, end:])
 
 
-def _table(outputs: Arrays, format: str, leading: int, extra: int) -> np.ndarray:
+def rows_of(outputs: Arrays, format: str, leading: int, extra: int) -> np.ndarray:
     value = only_output(outputs, f"Format {format}")
     rows = value[0] if value.ndim == 3 else value
     rows = rows.T if format == "yolov8" else rows
@@ -61,8 +61,8 @@ def best_class(boxes: np.ndarray, scores: np.ndarray, extra: np.ndarray | None =
     return Detections(boxes, scores.max(axis=1), scores.argmax(axis=1), scores.shape[1], extra)
 
 
-def detr_queries(outputs: Arrays, task: DetectionTask) -> tuple[np.ndarray, np.ndarray]:
-    """Each query's box, and its score for each class."""
+def detr_names(outputs: Arrays, task: DetectionTask) -> tuple[str, str]:
+    """The outputs that hold the logits and the boxes."""
     names = [name for name, value in outputs.items() if value.ndim == 3]
     four = [name for name in names if outputs[name].shape[2] == 4]
     if len(four) == 2:
@@ -73,7 +73,12 @@ def detr_queries(outputs: Arrays, task: DetectionTask) -> tuple[np.ndarray, np.n
             f"{shapes(outputs)}. Check `task.format`, or name the two in `task.outputs`, logits first."
         )
     names.remove(four[0])
-    logits, boxes = (outputs[name][0].astype(np.float32, copy=False) for name in (names[0], four[0]))
+    return names[0], four[0]
+
+
+def detr_queries(outputs: Arrays, task: DetectionTask) -> tuple[np.ndarray, np.ndarray]:
+    """Each query's box, and its score for each class."""
+    logits, boxes = (outputs[name][0].astype(np.float32, copy=False) for name in detr_names(outputs, task))
     boxes = corners_by_name(boxes, task.columns) if task.columns else corners(boxes)
     if task.activation == "softmax":
         return boxes, softmax(logits)[:, :-1]

@@ -20,10 +20,10 @@ def gfl(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: int)
     boxes, scores = [], []
     levels = by_level(outputs, size, task.strides)
     for count, tables in levels.items():
-        class_scores, distances = _split(tables, task)
+        class_scores, distances = split_level(tables, task)
         activate = sigmoid if are_logits(class_scores) else np.asarray
         kept = activate(class_scores.max(axis=1).astype(np.float32)) >= task.score_threshold
-        cells = _cells(count, size, task.strides)[kept]
+        cells = level_cells(count, size, task.strides)[kept]
         bins = distances.shape[1] // 4
         reach = softmax(distances[kept].astype(np.float32).reshape(-1, 4, bins)) @ np.arange(bins, dtype=np.float32)
         centres = cells[:, :2] + task.cell_offset
@@ -65,12 +65,12 @@ def _are_cells(count: int, size: tuple[int, int], strides: list[int] | None) -> 
     return count in (*counts, sum(counts))
 
 
-def _cells(count: int, size: tuple[int, int], strides: list[int] | None) -> np.ndarray:
+def level_cells(count: int, size: tuple[int, int], strides: list[int] | None) -> np.ndarray:
     own = [stride for stride in strides or () if len(grid_cells(size, (stride,))) == count]
     return cells_for(count, size, own[:1] or strides)
 
 
-def _split(tables: Arrays, task: DetectionTask) -> tuple[np.ndarray, np.ndarray]:
+def split_level(tables: Arrays, task: DetectionTask) -> tuple[np.ndarray, np.ndarray]:
     """One level's class scores and distances."""
     if len(tables) == 1:
         [table] = tables.values()

@@ -20,7 +20,7 @@ def heads(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: in
     boxes, scores, extras = [], [], []
     for (name, value), flat in zip(outputs.items(), task.anchors, strict=True):
         anchors = np.asarray(flat, np.float32).reshape(-1, 2)
-        cells = _cells(name, value, len(anchors), size, extra)
+        cells = anchor_cells(name, value, len(anchors), size, extra)
         anchor, row, column = np.nonzero(sigmoid(cells[..., 4].astype(np.float32)) >= task.score_threshold)
         raw = cells[anchor, row, column].astype(np.float32)
         squashed = sigmoid(raw)
@@ -37,7 +37,7 @@ def heads(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: in
     return best_class(np.concatenate(boxes), np.concatenate(scores), np.concatenate(extras))
 
 
-def _cells(name: str, value: np.ndarray, anchors: int, size: tuple[int, int], extra: int) -> np.ndarray:
+def anchor_cells(name: str, value: np.ndarray, anchors: int, size: tuple[int, int], extra: int) -> np.ndarray:
     """A view as (anchor, row, column, 5 + classes), from whichever layout has a grid of the input's proportions."""
     views = []
     if value.ndim == 4:

@@ -1,0 +1,229 @@
+"""Decoding as ONNX nodes, for an artifact that holds its own decoder.
+
+The layout of the outputs is worked out by the same functions that scoring uses, from the outputs for one sample.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from stages.lib.core.errors import UserError
+from stages.lib.graph.builder import Builder
+from stages.lib.graph.difference import Difference
+from stages.lib.graph.nodes import dtype, shape
+from stages.lib.graph.walk import name_of
+from stages.lib.scoring.decoding import Decoding
+from stages.lib.scoring.maps import are_logits
+from stages.lib.scoring.outputs import Arrays
+from stages.tasks.detection import formats
+from stages.tasks.detection.boxes import corners
+from stages.tasks.detection.decoder import Decoder
+from stages.tasks.detection.final_boxes import box_output, scores_and_classes
+from stages.tasks.detection.gfl import by_level, level_cells, split_level
+from stages.tasks.detection.grids import cells_for
+from stages.tasks.detection.heads import anchor_cells
+from stages.tasks.detection.settings import DetectionTask
+
+# A box of e**8 cells is larger than any image, and the number still fits in fp16.
+LARGEST_LOG_SIZE = 8.0
+SAME_DB = 60
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The boxes before NMS, each with one class."""
+
+    boxes: ir.Value
+    """[N, 4]: centre x, centre y, width and height."""
+    scores: ir.Value
+    """[N, 1]"""
+    labels: ir.Value
+    """[N, 1], as int64."""
+    classes: int | None
+    """How many classes the model has, where its outputs show that."""
+
+
+class GraphDecoder:
+    def __init__(self, task: DetectionTask, size: Sequence[int], build: Builder, example: Arrays) -> None:
+        """`size` is the input's height and width, and `example` holds the graph's outputs for one sample."""
+        decoding = Decoding(task=replace(task, score_threshold=0), size=(size[0], size[1]))
+        self._decoder, self._task, self._build = Decoder(decoding), task, build
+        self._values = {name_of(value): value for value in build.editor.graph.outputs}
+        # Copies, so that each array's memory identifies its output.
+        self._outputs = decoding.chosen({name: _widened(array) for name, array in example.items()})
+        # Outputs that do not fit the format are reported in the same words as when scoring.
+        self._decoder.rows(self._outputs)
+
+    def decode(self) -> Candidates:
+        """Appends the nodes. Boxes are in fractions of the input's width and height."""
+        readers: dict[str | None, Callable[[], Candidates]] = {
+            "yolov5": self._yolov5,
+            "yolox": self._yolov5,
+            "yolov8": self._yolov8,
+            "heads": self._heads,
+            "gfl": self._gfl,
+            "detr": self._detr,
+            "boxes": self._final_boxes,
+        }
+        found = readers[self._task.format]()
+        height, width = self._decoder.frame
+        return replace(found, boxes=self._build("Div", found.boxes, _floats([width, height] * 2)))
+
+    def check(self, outputs: Arrays, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> None:
+        """Raises UserError unless the nodes gave what scoring decodes from the same `outputs`."""
+        with np.errstate(all="ignore"):
+            expected = self._decoder.rows(outputs)
+        is_ranked = self._task.format == "detr" and self._task.activation != "softmax"
+        expected = expected.best(len(scores)) if is_ranked else expected
+        frame, scores = np.tile(self._decoder.frame[::-1], 2), scores.ravel()
+        pairs = [
+            ((expected.boxes / frame).clip(0, 1), corners(boxes).clip(0, 1)),
+            (expected.scores, scores),
+            # Weighted, since the classes of a box with a score of 0 all tie.
+            (expected.labels * expected.scores, labels.ravel() * scores),
+        ]
+        if is_ranked:
+            pairs = [(np.sort(a, axis=0), np.sort(b, axis=0)) for a, b in pairs]
+        if not all(a.shape == b.shape and Difference().add(a, b).sqnr_db >= SAME_DB for a, b in pairs):
+            raise UserError(
+                f"`nms`: the decoder that was written for the format {self._task.format} gives other boxes than "
+                "scoring does. Set `task.bins` and `task.scores_first` if they apply, or remove `nms`."
+            )
+
+    def _yolov5(self) -> Candidates:
+        build, tables = self._build, {name: each for name, each in self._outputs.items() if each.ndim != 5}
+        rows = self._tensor(formats.rows_of(tables, str(self._task.format), 5, 0))
+        boxes = self._columns(rows, 0, 4)
+        if self._task.format == "yolox":
+            cells = cells_for(shape(rows)[0], self._decoder.size, self._task.strides)
+            centres, sizes = build("Add", self._columns(rows, 0, 2), cells[:, :2]), self._exp(self._columns(rows, 2, 4))
+            boxes = build("Mul", build("Concat", centres, sizes, axis=1), cells[:, 2:])
+        found = self._best_class(boxes, self._columns(rows, 5))
+        return replace(found, scores=build("Mul", found.scores, self._columns(rows, 4, 5)))
+
+    def _yolov8(self) -> Candidates:
+        rows = self._tensor(formats.rows_of(self._outputs, "yolov8", 4, 0))
+        return self._best_class(self._columns(rows, 0, 4), self._columns(rows, 4))
+
+    def _heads(self) -> Candidates:
+        build, task, size = self._build, self._task, self._decoder.size
+        spread, levels = task.scale_xy or (2.0 if task.style == "v5" else 1.0), []
+        for (name, array), flat in zip(self._outputs.items(), task.anchors or (), strict=True):
+            anchors = _floats(flat).reshape(-1, 2)
+            cells = anchor_cells(name, array, len(anchors), size, 0)
+            rows = build.reshape(self._tensor(cells), [cells[..., 0].size, cells.shape[3]])
+            anchor, row, column = np.indices(cells.shape[:3]).reshape(3, -1)
+            stride = _floats([size[1] / cells.shape[2], size[0] / cells.shape[1]])
+            origins = _floats(np.stack([column, row], axis=1) - (spread - 1) / 2) * stride
+            centres = build("Add", build("Mul", build("Sigmoid", self._columns(rows, 0, 2)), stride * spread), origins)
+            if task.style == "v5":
+                halved = build("Sigmoid", self._columns(rows, 2, 4))
+                sizes = build("Mul", build("Mul", halved, halved), 4 * anchors[anchor])
+            else:
+                sizes = build("Mul", self._exp(self._columns(rows, 2, 4)), anchors[anchor])
+            found = self._best_class(build("Concat", centres, sizes, axis=1), self._columns(rows, 5), logits=True)
+            levels.append(
+                replace(found, scores=build("Mul", found.scores, build("Sigmoid", self._columns(rows, 4, 5))))
+            )
+        return self._joined(levels)
+
+    def _gfl(self) -> Candidates:
+        build, task, size, levels = self._build, self._task, self._decoder.size, []
+        for count, tables in by_level(self._outputs, size, task.strides).items():
+            scores, distances = split_level(tables, task)
+            cells, bins = level_cells(count, size, task.strides), distances.shape[1] // 4
+            weights = build("Softmax", build.reshape(self._tensor(distances), [count, 4, bins]), axis=2)
+            reach = build.reduce("ReduceSum", build("Mul", weights, _floats(range(bins))), [2], keepdims=0)
+            before, after = self._columns(reach, 0, 2), self._columns(reach, 2, 4)
+            centres = build("Add", build("Mul", build("Sub", after, before), 0.5), cells[:, :2] + task.cell_offset)
+            boxes = build("Mul", build("Concat", centres, build("Add", before, after), axis=1), cells[:, 2:])
+            levels.append(self._best_class(boxes, self._tensor(scores), logits=are_logits(scores)))
+        return self._joined(levels)
+
+    def _detr(self) -> Candidates:
+        logits, boxes = (self._tensor(self._outputs[name][0]) for name in formats.detr_names(self._outputs, self._task))
+        boxes = self._centres_and_sizes(boxes, self._task.columns or ["cx", "cy", "w", "h"])
+        if self._task.activation == "softmax":
+            scores = self._build("Softmax", logits, axis=1)
+            return self._best_class(boxes, self._columns(scores, 0, shape(scores)[1] - 1))
+        return self._best_pairs(boxes, logits)
+
+    def _best_pairs(self, boxes: ir.Value, logits: ir.Value) -> Candidates:
+        """Each pair of a query and a class is a box of its own, so one query can give several."""
+        build, (queries, classes) = self._build, shape(logits)
+        count = min(queries * classes, max(queries, self._task.max_detections))
+        best, pairs = build.several(2, "TopK", build.reshape(logits, [queries * classes]), [count], axis=0)
+        query = build("Div", pairs, [classes])
+        labels = build("Sub", pairs, build("Mul", query, [classes]))
+        scores = build("Sigmoid", best) if self._task.activation == "sigmoid" else best
+        scores, labels = (build.reshape(each, [count, 1]) for each in (scores, labels))
+        return Candidates(build("Gather", boxes, query, axis=0), scores, labels, classes)
+
+    def _final_boxes(self) -> Candidates:
+        build = self._build
+        name, columns = box_output(self._outputs, self._task, 0)
+        table = self._outputs[name].reshape(-1, len(columns))
+        beside = {other: each for other, each in self._outputs.items() if other != name and each.size == len(table)}
+        parts = {role: table[:, columns.index(role), None] for role in ("class", "score") if role in columns}
+        parts |= scores_and_classes(beside, [role for role in ("class", "score") if role not in parts], self._task)
+        scores, boxes = (
+            self._tensor(parts["score"].reshape(-1, 1)),
+            self._centres_and_sizes(self._tensor(table), columns),
+        )
+        if "class" not in parts:
+            return self._best_class(boxes, scores)
+        labels = self._tensor(parts["class"].reshape(-1, 1), as_float=False)
+        labels = build("Round", build.cast(labels, np.float32)) if dtype(labels).kind == "f" else labels
+        return Candidates(boxes, scores, build.cast(labels, np.int64), None)
+
+    def _tensor(self, view: np.ndarray, as_float: bool = True) -> ir.Value:
+        """The tensor that holds what a numpy view of an output holds: all of it rearranged, or a run of columns."""
+        build = self._build
+        name, whole = next((name, each) for name, each in self._outputs.items() if np.shares_memory(view, each))
+        is_part = view.size < whole.size
+        sizes = [len(view), whole.size // len(view)] if is_part else list(view.shape)
+        start, order = 0, np.argsort([-stride for stride in view.strides], kind="stable").tolist()
+        if is_part:
+            rows_are_contiguous = view.strides[0] > view.itemsize or len(view) == 1
+            order = [0, 1] if rows_are_contiguous else [1, 0]
+            start = (view.ctypes.data - whole.ctypes.data) // view.itemsize // (1 if rows_are_contiguous else len(view))
+        value = build.cast(self._values[name], np.float32) if as_float else self._values[name]
+        value = build.transpose(build.reshape(value, [sizes[axis] for axis in order]), np.argsort(order).tolist())
+        return self._columns(value, start, start + view.shape[1]) if is_part else value
+
+    def _columns(self, table: ir.Value, start: int, stop: int | None = None) -> ir.Value:
+        return self._build.slice(table, 1, start, shape(table)[1] if stop is None else stop)
+
+    def _exp(self, logarithms: ir.Value) -> ir.Value:
+        return self._build("Exp", self._build("Min", logarithms, LARGEST_LOG_SIZE))
+
+    def _centres_and_sizes(self, table: ir.Value, columns: Sequence[str]) -> ir.Value:
+        build = self._build
+
+        def pair(*names: str) -> ir.Value:
+            places = [columns.index(name) for name in names]
+            return build("Concat", *(self._columns(table, place, place + 1) for place in places), axis=1)
+
+        sizes = pair("w", "h") if "w" in columns else build("Sub", pair("x1", "y1"), pair("x0", "y0"))
+        centres = pair("cx", "cy") if "cx" in columns else build("Add", pair("x0", "y0"), build("Mul", sizes, 0.5))
+        return build("Concat", centres, sizes, axis=1)
+
+    def _best_class(self, boxes: ir.Value, scores: ir.Value, logits: bool = False) -> Candidates:
+        best = self._build.reduce("ReduceMax", scores, [1])
+        labels = self._build("ArgMax", scores, axis=1)
+        return Candidates(boxes, self._build("Sigmoid", best) if logits else best, labels, shape(scores)[1])
+
+    def _joined(self, levels: list[Candidates]) -> Candidates:
+        columns = zip(*((level.boxes, level.scores, level.labels) for level in levels), strict=True)
+        boxes, scores, labels = (self._build("Concat", *each, axis=0) if each[1:] else each[0] for each in columns)
+        return Candidates(boxes, scores, labels, levels[0].classes)
+
+
+def _floats(numbers: Sequence[float] | np.ndarray) -> np.ndarray:
+    return np.array(numbers, np.float32)
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    return np.array(array, np.float32 if array.dtype.kind == "f" else array.dtype, order="C")
