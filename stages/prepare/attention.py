@@ -15,10 +15,10 @@ _UNDERSTOOD = {"scale", "q_num_heads", "kv_num_heads", "softmax_precision", "is_
 
 
 def attention(node: ir.Node, write: Writer) -> ir.Value | None:
-    """The standard's, without a cache or a window."""
+    """The standard Attention operator, unless it uses a key-value cache or a sliding window."""
     extras = [name for name in node.attributes if name not in _UNDERSTOOD and attribute(node, name) not in (0, -1)]
     query_dims, key_dims = (shape_of(source(node, index)) for index in range(2))
-    if extras or _has_more(node, range(4, 7)) or not (query_dims and key_dims and query_dims[-1]):
+    if extras or _uses_extras(node, range(4, 7)) or not (query_dims and key_dims and query_dims[-1]):
         return None
     is_flat, mask = len(query_dims) == 3, operand(node, 3)
     heads, key_heads = (
@@ -49,9 +49,9 @@ def attention(node: ir.Node, write: Writer) -> ir.Value | None:
 
 
 def packed_attention(node: ir.Node, write: Writer) -> ir.Value | None:
-    """ONNX Runtime's, which also holds the weights that make the queries, keys and values."""
+    """ONNX Runtime's Attention, which also holds the weights that compute the queries, keys and values."""
     weights, bias = constant(operand(node, 1)), constant(operand(node, 2))
-    if weights is None or bias is None or _has_more(node, (3, 4, 6)) or attribute(node, "do_rotary"):
+    if weights is None or bias is None or _uses_extras(node, (3, 4, 6)) or attribute(node, "do_rotary"):
         return None
     if attribute(node, "unidirectional"):
         return None
@@ -67,7 +67,7 @@ def packed_attention(node: ir.Node, write: Writer) -> ir.Value | None:
 def multi_head_attention(node: ir.Node, write: Writer) -> ir.Value | None:
     shapes = [shape_of(value) or [] for value in node.inputs[:3] if value is not None]
     widths = [dims[-1] for dims in shapes if len(dims) == 3 and dims[-1]]
-    if len(widths) != 3 or _has_more(node, (4, 6, 7, 8, 9)) or attribute(node, "unidirectional"):
+    if len(widths) != 3 or _uses_extras(node, (4, 6, 7, 8, 9)) or attribute(node, "unidirectional"):
         return None
     parts = [source(node, index) for index in range(3)]
     if (bias := operand(node, 3)) is not None:
@@ -105,8 +105,8 @@ def rotary_embedding(node: ir.Node, write: Writer) -> ir.Value | None:
     return write("Reshape", result, [0, 0, -1]) if is_flat else result
 
 
-def _has_more(node: ir.Node, inputs: Sequence[int]) -> bool:
-    """Whether it has one of these inputs, or more than one output in use."""
+def _uses_extras(node: ir.Node, inputs: Sequence[int]) -> bool:
+    """Whether the node has any of these optional inputs, or uses an output beyond its first."""
     return any(operand(node, index) is not None for index in inputs) or any(map(is_used, node.outputs[1:]))
 
 

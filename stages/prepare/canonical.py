@@ -1,7 +1,7 @@
-"""From a source model to the prepared one."""
+"""Turns a source model into the prepared graph that every target starts from."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
+from typing import cast
 
 import onnx_ir as ir
 from onnx_ir.passes.common import (
@@ -14,6 +14,7 @@ from onnx_ir.passes.common import (
 from stages.lib.core.console import warn
 from stages.lib.core.errors import UserError
 from stages.lib.graph.boundary import SELECTING
+from stages.lib.graph.interface import Interface, OutputSpec
 from stages.lib.graph.io import LOWEST_IR_VERSION, lowest_ir_version
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.probes import probe_feeds
@@ -74,9 +75,9 @@ def prepare(model: ir.Model, settings: PrepareSettings, label: str, *, keep_open
     model.ir_version = lowest_ir_version(model)
     # Exporters leave stack traces there, with the paths of the machine that they ran on.
     ClearMetadataAndDocStringPass()(model)
-    interface["outputs"] = [describe(value) for value in model.graph.outputs]
-    if keep_open:
-        mark_open_dims(model, probe_feeds(interface, shapes=interface["open"]["other_shapes"]))
+    interface["outputs"] = [cast(OutputSpec, describe(value)) for value in model.graph.outputs]
+    if opened := interface["open"]:
+        mark_open_dims(model, probe_feeds(interface, shapes=opened["other_shapes"]))
 
     prove_same(
         run_source,
@@ -107,7 +108,7 @@ def _runner_of_source(model: ir.Model) -> Runner:
     return lambda feeds: session.run({name: array.astype(types[name]) for name, array in feeds.items()})
 
 
-def _simplify(model: ir.Model, interface: Mapping[str, Any], open_inputs: Collection[str]) -> Aliases:
+def _simplify(model: ir.Model, interface: Interface, open_inputs: Collection[str]) -> Aliases:
     """Folds constants, writes composite operators out, and gives each tensor the shape that it has for the samples."""
     fix_input_shapes(model.graph, interface)
     feeds = probe_feeds(interface)

@@ -1,5 +1,7 @@
 """Writes composite operators out in their parts, so that every target sees each layer, and none is left uncounted."""
 
+from typing import Any
+
 import onnx
 import onnx_ir as ir
 
@@ -8,13 +10,13 @@ from stages.prepare import attention, fused
 from stages.prepare.naming import Aliases, inline_functions
 from stages.prepare.rewriting import Writer, rewrite
 
-# What no rule covers of these is replaced with its definition in the standard, which is complete but roundabout.
+# Where no rule applies, these are replaced with their definition in the ONNX standard, which takes more nodes.
 BY_DEFINITION = ("Attention", "CausalConvWithState", "LinearAttention", "RotaryEmbedding")
 _DEFINITIONS = "edgekiln.definitions"
 
 
 def expand_composites(model: ir.Model) -> Aliases:
-    """The model's tensors must have their types. The new ones have none yet."""
+    """Needs every tensor's type. The tensors that it adds have none, so the caller infers shapes again."""
     aliases = rewrite(model, {**fused.RULES, **attention.RULES, ("", "CastLike"): _cast_like})
     for node in list(model.graph):
         if not node.domain and node.op_type in BY_DEFINITION:
@@ -23,7 +25,7 @@ def expand_composites(model: ir.Model) -> Aliases:
 
 
 def _cast_like(node: ir.Node, write: Writer) -> ir.Value | None:
-    """A constant that is cast like an activation can then be folded."""
+    """As a plain Cast, it no longer reads an activation, so the cast of a constant can be folded."""
     wanted = source(node, 1).dtype
     return None if wanted is None else write("Cast", source(node), to=int(wanted))
 
@@ -31,7 +33,8 @@ def _cast_like(node: ir.Node, write: Writer) -> ir.Value | None:
 def _call_definition(model: ir.Model, node: ir.Node) -> None:
     """Turns the node into the call of a function that holds the standard's definition of it."""
     opset = model.opset_imports[""]
-    schema = onnx.defs.get_schema(node.op_type, opset)
+    # onnx's type stubs lack the methods for definitions that depend on the node.
+    schema: Any = onnx.defs.get_schema(node.op_type, opset)
     for name, declared in schema.attributes.items():
         if name not in node.attributes and declared.default_value.name:
             node.attributes[name] = ir.serde.deserialize_attribute(declared.default_value)

@@ -1,4 +1,4 @@
-"""Which tensors, and which shapes, are the same for every input."""
+"""Finds the tensors whose values, or at least whose shapes, do not depend on the inputs' values."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

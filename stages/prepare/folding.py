@@ -1,4 +1,4 @@
-"""Replaces whatever does not depend on the inputs' values with its result, under the same name."""
+"""Constant folding: a tensor that does not depend on the inputs' values becomes a constant of the same name."""
 
 from collections.abc import Collection
 

@@ -1,12 +1,13 @@
 """The model's inputs: which are images and how those are laid out, and a fixed shape for each."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
 
 from stages.lib.core.errors import UserError, listing, suggest
+from stages.lib.graph.interface import ImageSpec, InputSpec, Interface
 from stages.lib.graph.walk import name_of, shape_of
 from stages.prepare.settings import PrepareSettings
 
@@ -20,8 +21,8 @@ def describe(value: ir.Value) -> dict[str, Any]:
     return {"name": value.name, "dtype": value.type.dtype.numpy().name, "shape": shape_of(value)}
 
 
-def resolve_inputs(graph: ir.Graph, settings: PrepareSettings) -> dict[str, Any]:
-    """The `inputs`, `batch`, `images` and `image` of interface.json. `image` is the first of `images`, or None."""
+def resolve_inputs(graph: ir.Graph, settings: PrepareSettings) -> Interface:
+    """The interface with its inputs filled in. The outputs and the open axes are not known yet."""
     specs = {name_of(value): describe(value) for value in graph.inputs}
     constants = settings.inputs
     for key, names in (("inputs", constants), ("images", settings.image_inputs)):
@@ -42,8 +43,9 @@ def resolve_inputs(graph: ir.Graph, settings: PrepareSettings) -> dict[str, Any]
         if name in constants:
             spec.update(_constant(spec, constants[name], batch))
         else:
-            spec["shape"] = _closed(spec, batch, settings.size)
-    return {"inputs": list(specs.values()), "batch": batch, "image": images[0] if images else None, "images": images}
+            spec["shape"] = _fixed_shape(spec, batch, settings.size)
+    inputs, image = cast(list[InputSpec], list(specs.values())), images[0] if images else None
+    return Interface(inputs=inputs, batch=batch, image=image, images=images, outputs=[], open_in_source=[], open=None)
 
 
 def image_layouts(shape: Shape | None, channel_counts: Collection[int] = USUAL_CHANNELS) -> list[str]:
@@ -55,7 +57,7 @@ def image_layouts(shape: Shape | None, channel_counts: Collection[int] = USUAL_C
     known = [layout for layout, count in channels.items() if count in channel_counts]
     if known or len(shape) == 3:
         return known
-    # With its channels known and its sides open, this is an image of some other number of bands.
+    # A fixed channel axis beside an open height and width is an image, whatever its number of channels.
     if shape[2] is None and (shape[1] is None) != (shape[3] is None):
         return [layout for layout, count in channels.items() if count is not None]
     return [layout for layout, count in channels.items() if count is None]
@@ -76,7 +78,7 @@ def _only_image(fed: Sequence[dict[str, Any]], settings: PrepareSettings) -> lis
     return candidates if len(candidates) == 1 else []
 
 
-def _image(spec: dict[str, Any], settings: PrepareSettings, is_first: bool) -> dict[str, Any]:
+def _image(spec: dict[str, Any], settings: PrepareSettings, is_first: bool) -> ImageSpec:
     """Also fixes the height, width and channels in `spec`. A later image input may have a fixed size of its own."""
     layouts, size = _layouts(spec, settings), settings.size
     if not layouts:
@@ -106,7 +108,7 @@ def _image(spec: dict[str, Any], settings: PrepareSettings, is_first: bool) -> d
     return {"name": spec["name"], "layout": layout, "size": size, "channels": axes["c"], "dtype": spec["dtype"]}
 
 
-def _closed(spec: Mapping[str, Any], batch: int, size: Sequence[int] | None) -> Shape:
+def _fixed_shape(spec: Mapping[str, Any], batch: int, size: Sequence[int] | None) -> Shape:
     shape = spec["shape"]
     if shape is None:
         raise UserError(f"the input {spec['name']!r} has no shape. Set `preprocess.layout` and `preprocess.size`.")
@@ -123,6 +125,7 @@ def _closed(spec: Mapping[str, Any], batch: int, size: Sequence[int] | None) -> 
 
 
 def _constant(spec: Mapping[str, Any], value: Any, batch: int) -> dict[str, Any]:
+    """The shape and the value of an input that `inputs` sets. The value is broadcast to fill it."""
     misfit = UserError(f"`inputs`: {value} does not fit the {spec['dtype']} input {_shown(spec)}.")
     try:
         given = np.array(value, np.float64)
@@ -135,10 +138,10 @@ def _constant(spec: Mapping[str, Any], value: Any, batch: int) -> dict[str, Any]
     except ValueError:
         raise misfit from None
     with np.errstate(all="ignore"):
-        cast = full.astype(spec["dtype"])
-    if not (np.isfinite(cast).all() if cast.dtype.kind == "f" else np.array_equal(cast, full)):
+        converted = full.astype(spec["dtype"])
+    if not (np.isfinite(converted).all() if converted.dtype.kind == "f" else np.array_equal(converted, full)):
         raise misfit
-    return {"shape": shape, "value": cast.tolist()}
+    return {"shape": shape, "value": converted.tolist()}
 
 
 def _shown(spec: Mapping[str, Any]) -> str:

@@ -8,10 +8,11 @@ from onnx_ir.passes.common import InlinePass
 from stages.lib.graph.walk import ancestors, name_of, reads
 
 Aliases = dict[str, list[str]]
+"""For a node name of the source, the nodes that it now means."""
 
 
 def name_nodes(model: ir.Model) -> Aliases:
-    """A unique name is kept. An unnamed node becomes OP_POSITION; a shared name stands for all who had it."""
+    """Gives every node a unique name, such as Conv_12. A name that several nodes had becomes an alias for them all."""
     nodes = list(model.graph.all_nodes())
     taken = {name_of(node) for node in nodes}
     holders: Aliases = defaultdict(list)
@@ -27,7 +28,7 @@ def name_nodes(model: ir.Model) -> Aliases:
 
 
 def inline_functions(model: ir.Model) -> Aliases:
-    """The name of a call stands for the nodes that replace it."""
+    """Inlines local functions. The name of each call becomes an alias for the nodes that replace it."""
     if not model.functions:
         return {}
     calls = {
@@ -51,7 +52,7 @@ def chained(earlier: Aliases, later: Aliases) -> Aliases:
 
 
 def surviving(aliases: Aliases, source_names: list[str], model: ir.Model) -> Aliases:
-    """The aliases of the finished graph. A node that was folded away stands for none, which is no mistake to name."""
+    """The aliases of the finished graph. A node that was folded away gets an empty one, so naming it is no error."""
     present = {name_of(node) for node in model.graph.all_nodes()}
     gone: Aliases = {name: [] for name in source_names if name not in present}
     return gone | {name: [node for node in nodes if node in present] for name, nodes in aliases.items()}

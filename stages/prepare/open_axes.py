@@ -1,12 +1,12 @@
 """A second prepared graph, in which the axes that `open_axes` lists can still take any size."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
 from stages.lib.core.errors import UserError
 from stages.lib.graph.editing import Editor
+from stages.lib.graph.interface import Interface
 from stages.lib.graph.probes import probe_feeds
 from stages.lib.graph.runtime import Arrays, Runner, RuntimeRefusal, Session
 from stages.lib.graph.walk import name_of, open_dim, shape_of
@@ -21,7 +21,7 @@ LARGE_SIDE = 512
 STEP = 64
 
 
-def roles_of_open_axes(graph: ir.Graph, interface: Mapping[str, Any]) -> AxisRoles:
+def roles_of_open_axes(graph: ir.Graph, interface: Interface) -> AxisRoles:
     """`graph` still has the source's own input shapes."""
     layouts = {image["name"]: image["layout"] for image in interface["images"]}
     roles: AxisRoles = {}
@@ -46,7 +46,7 @@ def check_open_in_source(wanted: Sequence[str], roles: AxisRoles, label: str) ->
 
 
 def other_input_shapes(
-    run_source: Runner, interface: Mapping[str, Any], roles: AxisRoles, wanted: Sequence[str], label: str
+    run_source: Runner, interface: Interface, roles: AxisRoles, wanted: Sequence[str], label: str
 ) -> dict[str, list[int]]:
     """Shapes that differ from the prepared ones in every open axis, and at which the source is known to run."""
     for shapes in _candidate_shapes(interface, roles, wanted):
@@ -62,9 +62,7 @@ def other_input_shapes(
     )
 
 
-def _candidate_shapes(
-    interface: Mapping[str, Any], roles: AxisRoles, wanted: Sequence[str]
-) -> Iterator[dict[str, list[int]]]:
+def _candidate_shapes(interface: Interface, roles: AxisRoles, wanted: Sequence[str]) -> Iterator[dict[str, list[int]]]:
     fixed = {spec["name"]: list(zip(spec["shape"], roles[spec["name"]], strict=True)) for spec in interface["inputs"]}
     sides = [size for axes in fixed.values() for size, role in axes if role in wanted and role != "batch"]
     halved = [(0.5, 0)] if sides and min(sides) >= LARGE_SIDE else []
@@ -89,7 +87,7 @@ def mark_open_dims(model: ir.Model, other_feeds: Arrays) -> None:
             value.shape = None
         else:
             value.shape = ir.Shape(
-                size if size in (None, there) else open_dim(size, value, axis)  # type: ignore[arg-type]
+                size if size in (None, there) else open_dim(size, value, axis)
                 for axis, (size, there) in enumerate(zip(sizes, other, strict=True))
             )
 

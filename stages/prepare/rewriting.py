@@ -46,7 +46,7 @@ class Writer:
 
 
 def rewrite(model: ir.Model, rules: Mapping[tuple[str, str], Rule]) -> Aliases:
-    """`rules` are by domain and operator. Tensors keep their names, and a node's name stands for all its parts."""
+    """Applies `rules`, keyed by domain and operator. Tensors keep their names, and a node's name becomes an alias."""
     editor, aliases = Editor(model), {}
     for node in list(model.graph.all_nodes()):
         if (rule := rules.get((node.domain, node.op_type))) is None:

@@ -1,18 +1,16 @@
-"""A type and a shape for every tensor."""
-
-from collections.abc import Mapping
-from typing import Any
+"""Gives every tensor a type and a shape."""
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
+from stages.lib.graph.interface import Interface
 from stages.lib.graph.runtime import Arrays, Session
 from stages.lib.graph.walk import name_of
 from stages.prepare.dependence import Dependence
 
 
-def fix_input_shapes(graph: ir.Graph, interface: Mapping[str, Any]) -> None:
+def fix_input_shapes(graph: ir.Graph, interface: Interface) -> None:
     """Shapes that the exporter recorded are dropped: they may be symbolic, or hold for another size."""
     for value, spec in zip(graph.inputs, interface["inputs"], strict=True):
         value.shape = ir.Shape(spec["shape"])
@@ -22,7 +20,7 @@ def fix_input_shapes(graph: ir.Graph, interface: Mapping[str, Any]) -> None:
 
 
 def annotate(model: ir.Model, feeds: Arrays) -> None:
-    """What onnx cannot infer, such as all that follows one of ONNX Runtime's own operators, is read off a run."""
+    """Runs the model to find what onnx cannot infer, such as the shapes after ONNX Runtime's own operators."""
     ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
     fixed_shape = Dependence.of(model.graph).fixed_shape
     unknown = [

@@ -23,7 +23,7 @@ _QUANTIZED = (
     "QAttention",
     "QMoE",
 )
-# Words in the names of those of ONNX Runtime's own operators that multiply matrices.
+# One of ONNX Runtime's own operators multiplies matrices if its name has one of these words.
 _LAYER_WORDS = ("Conv", "Gemm", "MatMul", "Attention", "LSTM", "MoE", "DeltaNet", "Search", "Sampling")
 _USE_THE_ORIGINAL = "Use the file as it was exported, before ONNX Runtime's optimizer or tools saved it."
 

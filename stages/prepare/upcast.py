@@ -9,7 +9,7 @@ _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
 def upcast(model: ir.Model) -> bool:
-    """Whether there was anything to widen. Every float16 is a float32, so no weight changes its value."""
+    """Returns whether there was anything to widen. float32 holds every float16 exactly, so no weight changes."""
     changed = False
     for graph in model.graphs():
         results = (value for node in graph for value in node.outputs)

@@ -1,4 +1,4 @@
-"""Where a network begins and ends, from the graph's structure alone: what `auto` means in a cut."""
+"""Finds where preprocessing ends and decoding begins, from the graph's structure alone. This is `auto` in a cut."""
 
 from collections.abc import Collection
 
@@ -19,9 +19,11 @@ _ON_COORDINATES = _ARITHMETIC | _RESHAPING | {"Neg", "Split", "Slice", "Gather",
 def network_nodes(graph: ir.Graph) -> set[ir.Node]:
     """Every node that comes before decoding.
 
-    The core is whatever leads to a learned layer. Past it, each output is either plain (scores, a picture, a raw map),
-    and stays whole, or decoded. Maps from convolutions are decoded from the last convolution on. Rows from dense
-    layers, as in a DETR, are the network's until a post-processor selects among them.
+    Every node that leads to a learned layer belongs to the network. What follows depends on the output:
+
+    - A plain output (class scores, a picture, a raw feature map) keeps all its nodes.
+    - If feature maps are reshaped and joined, as in a YOLO, decoding starts after the last convolution.
+    - If the output comes from dense layers, as in a DETR, decoding starts where a post-processor selects rows.
     """
     layers = _learned_layers(graph)
     if not layers:
@@ -68,11 +70,11 @@ def _learned_layers(graph: ir.Graph) -> list[ir.Node]:
         for value in node.inputs[:2]
         if value is not None and (tensor := value.const_value) is not None and len(tensor.shape) > 1
     }
-    return [node for node, tensor in weights.items() if not _is_formula(tensor)] or list(weights)
+    return [node for node, tensor in weights.items() if not _is_fixed_formula(tensor)] or list(weights)
 
 
-def _is_formula(weights: ir.TensorProtocol) -> bool:
-    """A few round numbers are a decoder's, not learned: an expectation over bins, a change of box format."""
+def _is_fixed_formula(weights: ir.TensorProtocol) -> bool:
+    """Whether these are a few round numbers, as in a decoder's mean over bins or its change of box format."""
     return weights.size <= 64 and bool(np.all(weights.numpy() * 2 % 1 == 0))
 
 
@@ -89,7 +91,7 @@ def _decodes_maps(rest: Collection[ir.Node], output: ir.Value) -> bool:
 
 
 def _post_processor(graph: ir.Graph, rest: set[ir.Node], core: set[ir.Node]) -> set[ir.Node]:
-    """What selects among the rows or scales them by an input that the network does not read, and what leads to it."""
+    """The nodes that select rows, or scale them by an input such as the image's size, and those that feed them."""
     seen_by_core = {value for node in core for value in activations(node)}
     side_inputs = [v for v in graph.inputs if v not in seen_by_core and len(shape_of(v) or []) < 3]
     selectors = {node for node in rest if node.op_type in SELECTING}
@@ -107,7 +109,7 @@ def _scoring(value: ir.Value, free: set[ir.Node]) -> set[ir.Node]:
         path.add(node)
         value = activations(node)[0]
         if node.op_type in ("Sigmoid", "Softmax"):
-            # Four numbers out of a sigmoid are a box.
+            # A sigmoid with four values a row gives boxes, not scores.
             return set() if (shape_of(value) or [None])[-1] == 4 and len(path) == 1 else path
         if node.op_type not in _RESHAPING | {"Slice", "ReduceMax", "ArgMax"}:
             break
@@ -115,7 +117,7 @@ def _scoring(value: ir.Value, free: set[ir.Node]) -> set[ir.Node]:
 
 
 def _box_conversion(value: ir.Value, free: set[ir.Node]) -> set[ir.Node]:
-    """The nodes that take one tensor of boxes apart and join it again as `value`, if that is what made it."""
+    """If `value` is one tensor of boxes in another format, the nodes that convert it."""
     last = value.producer()
     if last not in free or last is None or last.op_type != "Concat":
         return set()
@@ -134,7 +136,7 @@ def _box_conversion(value: ir.Value, free: set[ir.Node]) -> set[ir.Node]:
 
 
 def _with_layer_endings(graph: ir.Graph, network: set[ir.Node], layers: Collection[ir.Node]) -> set[ir.Node]:
-    """A layer keeps its normalisation and its rectifier."""
+    """Adds the normalisation and the activation that directly follow a layer."""
     open_ends = {node.outputs[0] for node in layers}
     for node in graph:
         read = activations(node)

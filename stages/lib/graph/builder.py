@@ -1,4 +1,4 @@
-"""Writes a run of new nodes through an `Editor`, in a graph whose shapes are all known."""
+"""Adds new nodes through an `Editor` and infers their shapes. The graph's own shapes must all be known."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -47,7 +47,7 @@ class Builder:
         return node.outputs
 
     def constant(self, content: np.ndarray | Sequence[int] | float) -> ir.Value:
-        """A list is of int64, as shapes and axes are, and a Python number is a float32."""
+        """A list becomes int64, as shapes and axes need, and a Python number becomes float32."""
         if not isinstance(content, np.ndarray):
             content = np.array(content, np.int64 if isinstance(content, Sequence) else np.float32)
         return self.editor.store(content, f"{self.label}/edgekiln")

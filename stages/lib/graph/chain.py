@@ -1,4 +1,4 @@
-"""Runs what lies around a body: the head before it and the tail after it."""
+"""Runs the parts of a cut model: head.onnx before the body, and tail.onnx after it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,11 +21,11 @@ class Chain:
         return cls(*(FileSession(path, threads) if path.exists() else None for path in paths))
 
     def before(self, feeds: Mapping[str, np.ndarray]) -> Arrays:
-        """The source's inputs, and the body's."""
+        """Runs the head. Returns the source's inputs together with the body's."""
         return {**feeds, **(self.head.run(feeds) if self.head else {})}
 
     def after(self, values: Mapping[str, np.ndarray], body_outputs: Mapping[str, np.ndarray]) -> Arrays:
-        """The source's outputs, or the results that the body has decoded itself."""
+        """Runs the tail to get the source's outputs. Results that the body has decoded itself skip it."""
         if isinstance(body_outputs, Decoded):
             return body_outputs
         return self.tail.run({**values, **body_outputs}) if self.tail else dict(body_outputs)

@@ -1,4 +1,4 @@
-"""Splits a graph into head, body and tail, and proves that they recompose."""
+"""Splits a graph into head, body and tail, and checks that together they give the source's outputs."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -22,13 +22,13 @@ from stages.lib.graph.walk import activations, ancestors, name_of, reads
 
 @dataclass
 class Parts:
-    """With a cut there is always a head and a tail, if only to pass tensors through, so that callers need no cases."""
+    """A cut always has a head and a tail, even if they only pass tensors through, so callers treat all cuts alike."""
 
     body: ir.Model
     head: ir.Model | None = None
     tail: ir.Model | None = None
     differences: dict[str, Difference] = field(default_factory=dict)
-    """Of each of the source's outputs, recomposed."""
+    """For each of the source's outputs, how far head, body and tail together differ from it."""
 
     @property
     def inputs(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""The cut that leaves out the nodes that a target cannot build."""
+"""Suggests a cut that leaves out the nodes that a target cannot build."""
 
 from collections.abc import Collection
 
@@ -9,7 +9,7 @@ from stages.lib.graph.walk import activations, ancestors, descendants, name_of
 
 
 def cut_advice(graph: ir.Graph, blocked: Collection[ir.Node], artifact: str) -> str:
-    """`graph` is the whole model, in which a cut is named."""
+    """`graph` is the whole model, since the suggested cut must use its names."""
     if not blocked:
         return "Cut where the tensors have fewer axes."
     ships = f"ships beside {artifact} as {{}}.onnx, for the app to run or to reimplement."
@@ -18,7 +18,7 @@ def cut_advice(graph: ir.Graph, blocked: Collection[ir.Node], artifact: str) -> 
     if network.isdisjoint(after):
         return f"`cut: {{outputs: auto}}` leaves them all out. What follows the cut {ships.format('tail')}"
     before = ancestors(value for node in blocked for value in node.outputs)
-    # The side that leaves more in the artifact.
+    # Cut on the side that leaves more nodes in the artifact.
     side, outside, end = ("outputs", after, "tail") if len(after) <= len(before) else ("inputs", before, "head")
     if len(outside) == len(graph):
         return "No cut leaves them out. Export the model without them."

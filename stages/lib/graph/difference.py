@@ -1,4 +1,4 @@
-"""How far one tensor lies from another, summed over any number of samples."""
+"""Measures how much one tensor differs from another, over any number of samples."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Changing a graph. A tensor's name stands for its values, since statistics are looked up by name."""
+"""Changes a graph. Statistics are looked up by tensor name, so a tensor whose values change must get a new name."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -21,7 +21,7 @@ def set_attributes(node: ir.Node, **values: Any) -> None:
 
 
 def redirect(old: ir.Value, new: ir.Value) -> None:
-    """Whatever read `old`, the graph's outputs included, reads `new`."""
+    """Makes every reader of `old` read `new`, the graph's outputs included."""
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
@@ -64,7 +64,7 @@ class Editor:
         return value
 
     def set_input(self, node: ir.Node, index: int, array: np.ndarray) -> None:
-        """Always a new float initializer: other nodes may share the old one."""
+        """Stores the array as a new float initializer, since other nodes may share the old one."""
         old = operand(node, index)
         if index >= len(node.inputs):
             node.resize_inputs(index + 1)
@@ -98,7 +98,7 @@ class Editor:
             self.graph.insert_before(before, node)
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """`new` takes the readers and the name of `old`, whose node goes once nothing reads it."""
+        """`new` takes over the readers and the name of `old`. The old node is removed once nothing reads it."""
         name, old.name = old.name, self.fresh("replaced")
         new.name, new.type, new.shape = name, old.type, old.shape
         redirect(old, new)
@@ -135,7 +135,7 @@ class Editor:
                 self.graph.remove(node, safe=True)
 
     def renew(self, value: ir.Value) -> None:
-        """Marks a tensor whose values have changed, so that it is measured again."""
+        """Renames a tensor whose values have changed, so that its statistics are measured again."""
         value.name = self.fresh(f"{value.name}'")
 
     def tidy(self) -> None:

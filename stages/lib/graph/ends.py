@@ -1,4 +1,4 @@
-"""From the names in a `cut` to the tensors at which the body starts and ends."""
+"""Turns the names in a `cut` into the tensors at which the body starts and ends."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ def body_outputs(prepared: Prepared, ends: Ends) -> list[ir.Value]:
 
 
 def body_inputs(prepared: Prepared, ends: Ends, outputs: Sequence[ir.Value]) -> list[ir.Value]:
-    """Inputs with a constant value join by themselves; with a list of names, no other does."""
+    """With a list of names, the body's inputs are those, and any input with a constant value that it reads."""
     graph = prepared.model.graph
     named: list[ir.Value]
     if ends is None:
@@ -68,7 +68,7 @@ def _named(prepared: Prepared, names: Sequence[str], side: str) -> list[ir.Value
 
 
 def _edge_of(nodes: Sequence[ir.Node], side: str) -> list[ir.Value]:
-    """What these nodes read from the rest of the graph, or give to it."""
+    """The tensors that these nodes read from the rest of the graph (`inputs`), or give to it (`outputs`)."""
     if side == "inputs":
         return [value for node in nodes for value in activations(node) if value.producer() not in nodes]
     results = (value for node in nodes for value in node.outputs)

@@ -11,12 +11,12 @@ from stages.lib.graph.runtime import Arrays, Session
 from stages.lib.graph.walk import ancestors, name_of, reads, typical_shape
 
 SEGMENT_BYTES = 280_000_000
-# Beside the fetched tensors, a run holds a kernel's input and result, and its caller a copy or two.
+# Besides the fetched tensors, a run holds one kernel's input and result, and the caller holds a copy or two.
 _WORKING_TENSORS = 4
 
 
 def size_in_bytes(value: ir.Value) -> int:
-    """As float32. An open side counts as 1."""
+    """The tensor's size as float32, at the size of the samples."""
     return 4 * math.prod(side or 1 for side in typical_shape(value))
 
 

@@ -1,4 +1,4 @@
-"""What a file is, when it should have been ONNX."""
+"""Tells the user what a file really is, when it turns out not to be ONNX."""
 
 from pathlib import Path
 

@@ -27,7 +27,7 @@ _INCREASING: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 @dataclass(frozen=True)
 class _Reading:
-    """One sample's share, with an entry for each measured tensor."""
+    """What one sample adds to the statistics, with an entry for each measured tensor."""
 
     lows: np.ndarray
     highs: np.ndarray
@@ -43,7 +43,7 @@ class _Reading:
 class Gatherer:
     """Statistics of the named tensors, or of every float activation.
 
-    Fetching a tensor costs about as much as computing it, so those that follow from their inputs' are derived instead.
+    Fetching a tensor costs about as much as computing it, so some statistics are derived from a node's inputs.
     """
 
     def __init__(self, model: ir.Model, names: Iterable[str] | None = None) -> None:
@@ -97,7 +97,7 @@ class Gatherer:
 
 
 def _stride(size: int) -> int:
-    """Shares no factor with any of the tensor's sides, so that it visits every channel, row and column alike."""
+    """A step with no factor in common with the tensor's size, so that it samples all channels and places evenly."""
     stride = max(1, size // VALUES_PER_TENSOR)
     while size and math.gcd(stride, size) != 1:
         stride += 1

@@ -1,4 +1,4 @@
-"""ONNX files to onnx-ir and back."""
+"""Loads and saves ONNX files as onnx-ir models."""
 
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -28,7 +28,7 @@ def load(path: Path) -> ir.Model:
 
 
 def save(model: ir.Model, path: Path) -> None:
-    """One file, or two where protobuf's limit forces it."""
+    """Writes one file, or a second for the weights if they exceed protobuf's limit."""
     ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if is_large(model) else None)
     for file in (path, path.with_name(f"{path.name}.data")):
         if file.exists():
@@ -36,7 +36,7 @@ def save(model: ir.Model, path: Path) -> None:
 
 
 def lowest_ir_version(model: ir.Model) -> int:
-    """The oldest that allows the model's opsets. A runtime refuses a newer label, even on a graph that it could run."""
+    """The oldest IR version that allows the model's opsets. An old runtime refuses a newer one, whatever the graph."""
     first_with = onnx.helper.OP_SET_ID_VERSION_MAP
     needed = [
         first_with.get((domain or "ai.onnx", version), model.ir_version)

@@ -29,7 +29,7 @@ def layers(graph: ir.Graph) -> list[ir.Node]:
 
 
 def multiplications(node: ir.Node) -> int:
-    """In one run. A dimension that depends on the data counts as 1."""
+    """How many multiplications the node does in one run. A size that depends on the data counts as 1."""
     first, second, output = _known(operand(node, 0)), _known(operand(node, 1)), _known(node.outputs[0])
     if "ConvTranspose" in node.op_type:
         return math.prod(first) * math.prod(second[1:])
@@ -86,7 +86,7 @@ def output_axis(node: ir.Node) -> int:
 
 
 def weights(node: ir.Node) -> np.ndarray:
-    """Output channels first, whatever the operator."""
+    """The weights with their output channels first, whatever the operator."""
     array = constant(node.inputs[1])
     assert array is not None
     return array.T if output_axis(node) else array

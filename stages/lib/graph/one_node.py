@@ -1,4 +1,4 @@
-"""One ONNX op, run by ONNX Runtime."""
+"""Runs a single ONNX operator in ONNX Runtime."""
 
 import functools
 from typing import Any

@@ -1,22 +1,22 @@
 """Finishes and checks an ONNX artifact that keeps some axes open."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import onnx_ir as ir
 
 from stages.lib.core.errors import UserError
+from stages.lib.graph.interface import Interface
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.probes import probe_feeds
 from stages.lib.graph.runtime import Runner, RuntimeRefusal, Session
 from stages.lib.graph.walk import name_of, shape_of
 
 
-def restore_axis_names(model: ir.Model | None, interface: Mapping[str, Any]) -> None:
+def restore_axis_names(model: ir.Model | None, interface: Interface) -> None:
     """While a graph is being built, an open dimension's name holds its typical size. A saved file gets the source's."""
-    if model is None or not interface.get("open"):
+    if model is None or not (opened := interface["open"]):
         return
-    graph, declared = model.graph, interface["open"]["axis_names"]
+    graph, declared = model.graph, opened["axis_names"]
     for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
         if (sizes := shape_of(value)) is not None and None in sizes:
             names = declared.get(name_of(value), [])
@@ -26,7 +26,7 @@ def restore_axis_names(model: ir.Model | None, interface: Mapping[str, Any]) -> 
 
 def check_other_size(run_artifact: Runner, prepared: Prepared, label: str) -> None:
     """Runs the artifact at a size that it was not built at. Its outputs must have the float model's shapes there."""
-    if not (opened := prepared.interface.get("open")):
+    if not (opened := prepared.interface["open"]):
         return
     feeds = probe_feeds(prepared.interface, shapes=opened["other_shapes"])
     problem = f"{label} does not keep `open_axes` open: with the input shapes {opened['other_shapes']}"
@@ -44,6 +44,6 @@ def check_other_size(run_artifact: Runner, prepared: Prepared, label: str) -> No
             raise UserError(f"{problem}, its output {name!r} has the shape {shapes}. {remedy}")
 
 
-def open_axes_record(interface: Mapping[str, Any]) -> dict[str, Any]:
+def open_axes_record(interface: Interface) -> dict[str, Any]:
     """For provenance.json."""
-    return {"open_axes": interface["open"]["axes"]} if interface.get("open") else {}
+    return {"open_axes": opened["axes"]} if (opened := interface["open"]) else {}

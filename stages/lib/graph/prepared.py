@@ -11,6 +11,7 @@ import onnx_ir as ir
 from stages.lib.core.errors import UserError, suggest
 from stages.lib.core.files import read_json, write_json
 from stages.lib.graph import io
+from stages.lib.graph.interface import Interface
 from stages.lib.graph.walk import name_of
 
 # The subfolder that holds the graph with open axes, if the model has `open_axes`.
@@ -20,7 +21,7 @@ OPEN = "open"
 @dataclass
 class Prepared:
     model: ir.Model
-    interface: dict[str, Any]
+    interface: Interface
     aliases: dict[str, list[str]] = field(default_factory=dict)
     """The source's node names that now stand for other nodes: several (a function, a shared name) or none (folded)."""
     source: dict[str, Any] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Seeded inputs, for proving that two graphs compute the same. Never for calibration."""
+"""Seeded random inputs, for checking that two graphs give the same outputs. They are never used to calibrate."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -27,10 +27,11 @@ def probe_feeds(interface: Mapping[str, Any], seed: int = 0, shapes: Mapping[str
             feeds[spec["name"]] = np.resize(feeds[spec["name"]], shape)
             continue
         dtype = np.dtype(spec["dtype"])
+        values: np.ndarray
         if dtype.kind == "f":
             values = random.random(shape, dtype=np.float32)
         else:
-            # Wider integers may be indices, of which only the smallest are sure to be valid.
+            # Wider integers may be indices, and only 0 and 1 are sure to be in range.
             values = random.integers(0, 256 if dtype == np.uint8 else 2, shape)
         feeds[spec["name"]] = np.asarray(values).astype(dtype)
     return feeds

@@ -1,12 +1,10 @@
-"""Shows by running them that two forms of a model give the same outputs."""
-
-from collections.abc import Mapping
-from typing import Any
+"""Runs two forms of a model on the same inputs, and stops the build if their outputs differ."""
 
 import numpy as np
 
 from stages.lib.core.errors import UserError
 from stages.lib.graph.difference import Difference
+from stages.lib.graph.interface import Interface
 from stages.lib.graph.probes import probe_feeds
 from stages.lib.graph.runtime import Runner
 
@@ -16,7 +14,7 @@ PROBES = 2
 def prove_same(
     expected: Runner,
     actual: Runner,
-    interface: Mapping[str, Any],
+    interface: Interface,
     change: str,
     *,
     min_sqnr_db: float = 80.0,
@@ -26,7 +24,8 @@ def prove_same(
     differences: dict[str, Difference] = {}
     for seed in range(PROBES):
         # A graph with open axes gets its last probe at another size.
-        shapes = interface["open"]["other_shapes"] if interface.get("open") and seed == PROBES - 1 else None
+        opened = interface["open"]
+        shapes = opened["other_shapes"] if opened and seed == PROBES - 1 else None
         feeds = probe_feeds(interface, seed, shapes)
         results = actual(feeds)
         for name, reference in expected(feeds).items():

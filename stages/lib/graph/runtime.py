@@ -31,7 +31,7 @@ class Session(BaseSession):
         exact_sums: bool = False,
     ) -> None:
         options = session_options(threads)
-        # One block for a whole run, between fetched tensors of all sizes, fragments the arena.
+        # The memory pattern takes one large block for each run, which fragments the arena when tensors are fetched.
         options.enable_mem_pattern = fetch is None
         # An arena keeps its memory between runs, which is quicker, but adds up over sessions that take turns.
         options.enable_cpu_mem_arena = arena

@@ -50,7 +50,7 @@ def can_saturate(model: ir.Model) -> bool:
 
 
 def _has_signed_inputs(node: ir.Node) -> bool:
-    """Those take a slow, exact kernel. Signed QDQ does not: on x86 the runtime makes its activations unsigned."""
+    """Signed activations take a slow, exact kernel, except in QDQ, which the runtime makes unsigned on x86."""
     zero_point = node.inputs[2] if node.op_type.startswith("Q") else None
     return zero_point is not None and zero_point.dtype == ir.DataType.INT8
 

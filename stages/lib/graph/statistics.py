@@ -24,7 +24,7 @@ def round_outward(low: float, high: float) -> tuple[float, float]:
     if largest == 0:
         return 0.0, 0.0
     step = 2.0 ** (math.frexp(largest * 0.99)[1] - GRID_BITS)
-    # Bounds such as 0, 1 and 6 lie on the grid, where without the slack one last bit would cost a whole step.
+    # Bounds such as 0, 1 and 6 lie exactly on the grid. The slack keeps a last-bit error from adding a whole step.
     slack = 1 / 64
     return math.floor(low / step + slack) * step, math.ceil(high / step - slack) * step
 
@@ -37,17 +37,17 @@ def bins_of(values: np.ndarray) -> np.ndarray:
 class TensorStatistics:
     low: float
     high: float
-    """Exact, so not finite if any value was not."""
+    """`low` and `high` are exact, so they are not finite if any value was not."""
     bins: np.ndarray
-    """Those that are not empty, by ascending value."""
+    """The bins that are not empty, in ascending order of value."""
     counts: np.ndarray
-    """Estimated from a stride where the tensor is large."""
+    """The number of values in each bin. For a large tensor it is estimated from a sample of them."""
     fault: str | None = None
     """The first sample that put NaN or infinity in the tensor."""
 
     @classmethod
     def of(cls, low: float, high: float, bins: np.ndarray, counts: np.ndarray, fault: str | None) -> "TensorStatistics":
-        """From bins in any order, with repeats."""
+        """Takes bins in any order, and adds up those that repeat."""
         finite = bins & 0x7F80 != 0x7F80
         signed = np.where(bins < 0x8000, bins.astype(np.int32), 0x7FFF - bins.astype(np.int32))[finite]
         # Asking for the index makes the sort stable. NumPy's other sort, in AVX2, gives wrong orders under QEMU.

@@ -26,7 +26,7 @@ def reads(node: ir.Node) -> list[ir.Value]:
 
 
 def activations(node: ir.Node) -> list[ir.Value]:
-    """What the node reads, weights aside."""
+    """The values that the node reads, apart from weights."""
     return [value for value in reads(node) if not value.is_initializer()]
 
 
@@ -58,7 +58,7 @@ def name_of(item: ir.Value | ir.Node) -> str:
 
 
 def shape_of(value: ir.Value) -> list[int | None] | None:
-    """None for a size that is open, or for the whole where the rank is."""
+    """The sizes, with None for an open one. None in place of the list if even the rank is unknown."""
     if value.shape is None:
         return None
     return [size if isinstance(size, int) and size >= 0 else None for size in value.shape]

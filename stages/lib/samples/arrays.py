@@ -53,7 +53,7 @@ def _read(stream: IO[bytes]) -> np.ndarray:
 
 
 def fit_to_input(array: np.ndarray, spec: Mapping[str, Any]) -> np.ndarray:
-    """The array in the input's type and shape. One with no batch axis, or with one row, is repeated to fill it."""
+    """Converts the array to the input's type and shape. A single sample is repeated to fill the batch."""
     shape, dtype = tuple(spec["shape"]), np.dtype(spec["dtype"])
     if array.shape not in (shape, shape[1:], (1, *shape[1:])):
         raise BadSample(f"it has the shape {list(array.shape)}, and the input {spec['name']!r} takes {list(shape)}")

@@ -1,4 +1,4 @@
-"""Any image file to 8-bit RGB, or RGBA."""
+"""Decodes an image file to 8-bit RGB or RGBA."""
 
 import io
 import struct
@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 MAX_PIXELS = 200_000_000
 MAX_FILE_BYTES = 1 << 30
 
-# Pillow knows many more, some of which start other programs.
+# Pillow knows many more formats, but starts other programs to read some of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "TGA")
 _DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, KeyError, TypeError, struct.error)
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -89,7 +89,7 @@ def _decode_with_opencv(content: bytes, alpha: bool) -> np.ndarray | None:
 
 def _to_rgb8(pixels: np.ndarray, bits: int) -> np.ndarray:
     if pixels.dtype.kind == "f":
-        # Floats are 0-1 by convention, with highlights a little above; far above, they are 8-bit or 16-bit levels.
+        # Float pixels are usually 0-1, with highlights a little above. Much larger values are 8-bit or 16-bit levels.
         pixels = np.nan_to_num(pixels, posinf=0, neginf=0)
         white = next((level for level in (1, 255, 65535) if pixels.max() <= 2 * level), float(pixels.max()))
     else:

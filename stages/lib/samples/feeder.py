@@ -62,7 +62,8 @@ class Feeder:
         images = {name: decode_image(file, self._preprocess.exif, has_alpha) for name, file in files.items()}
         if region is None:
             return self._from_pixels(images)
-        crops = {name: crop_region(image, region, self._first and self._first.size) for name, image in images.items()}
+        size = self._first.size if self._first else None
+        crops = {name: crop_region(image, region, size) for name, image in images.items()}
         fed = self._from_pixels({name: part for name, (part, _) in crops.items()})
         return replace(fed, geometry=chained(next(iter(crops.values()))[1], fed.geometry))
 

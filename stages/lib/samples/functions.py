@@ -1,4 +1,4 @@
-"""The user's own `FILE.py:NAME`."""
+"""Loads a function of the user's, named as `FILE.py:NAME`."""
 
 import sys
 import threading
@@ -15,7 +15,7 @@ from stages.lib.samples.read_guard import UntrackedRead, reading_only
 
 
 def load_function(spec: str, planned: Mapping[str, Any]) -> Callable[..., Any]:
-    """Whatever it raises becomes a message with the line of the user's file. Calls take turns across threads."""
+    """Whatever it raises becomes a message with the line of the user's file. Only one thread calls it at a time."""
     file, _, name = spec.rpartition(":")
     source = checked_bytes(planned[file])
     tracked = {

@@ -1,4 +1,4 @@
-"""What `plan` passes over: litter, and whatever .dvcignore hides."""
+"""The files that `plan` ignores: those that operating systems leave behind, and those that .dvcignore hides."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -22,7 +22,7 @@ class Ignored:
         return bool(self._paths) and any(path.parts[: depth + 1] in self._paths for depth in range(len(path.parts)))
 
     def refuse(self, path: Path) -> None:
-        """For a file that the user has named, which cannot just be left out."""
+        """Raises UserError if a file that the user has named is hidden."""
         if path in self:
             raise UserError(
                 f"{path} is hidden by .dvcignore, so DVC would neither share it nor see it change. "

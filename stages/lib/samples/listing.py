@@ -22,7 +22,7 @@ _COMPANIONS = {".txt", ".json", ".csv", ".xml", ".yaml", ".yml", ".md", ".cache"
 
 
 def find_samples(root: Path, key: str, ignored: Ignored = NOTHING) -> dict[str, Path]:
-    """Files by the name that ranks them, which is the same wherever the folder lies and however it was copied."""
+    """The files by their relative names, which decide their rank and stay the same when the folder is moved."""
     ignored.refuse(root)
     if root.is_dir():
         files, base = list(_in_folder(root, ignored)), root
@@ -39,12 +39,12 @@ def find_samples(root: Path, key: str, ignored: Ignored = NOTHING) -> dict[str, 
 
 
 def _composed(name: str) -> str:
-    """macOS stores accents apart from their letters."""
+    """Joins accents to their letters, which macOS stores apart."""
     return unicodedata.normalize("NFC", name)
 
 
 def _in_folder(root: Path, ignored: Ignored) -> Iterator[Path]:
-    passed_over: Counter[str] = Counter()
+    not_images: Counter[str] = Counter()
     hidden = 0
     for file in _walk(root, frozenset()):
         suffix = file.suffix.lower()
@@ -53,11 +53,11 @@ def _in_folder(root: Path, ignored: Ignored) -> Iterator[Path]:
         elif suffix in _READABLE or suffix in UNREADABLE:
             yield file
         elif suffix not in _COMPANIONS:
-            passed_over[suffix or "no suffix"] += 1
+            not_images[suffix or "no suffix"] += 1
     if hidden:
         say(f"{root}: left out {hidden} file(s) that .dvcignore hides")
-    if passed_over:
-        counts = listing(f"{count} with {suffix}" for suffix, count in sorted(passed_over.items()))
+    if not_images:
+        counts = listing(f"{count} with {suffix}" for suffix, count in sorted(not_images.items()))
         say(f"{root}: left out files that are not named as images: {counts}")
 
 
@@ -97,7 +97,7 @@ def _in_list(path: Path) -> Iterator[Path]:
 
 
 def _existing(path: Path) -> Path | None:
-    """The file of that name, or else the only one whose name differs just in case, as lists from Windows may."""
+    """The file of that name, or else the only one whose name differs in letter case, as in a list from Windows."""
     found = Path()
     for part in path.parts:
         matches = _entries(found).get(_composed(part).casefold(), [])

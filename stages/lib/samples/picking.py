@@ -1,4 +1,4 @@
-"""Which files become samples."""
+"""Chooses which files become samples."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ class Picked:
 
 
 def ranked(files: Mapping[str, Path], seed: int | str) -> list[Path]:
-    """Each file's rank depends on its name alone, so adding one displaces at most one."""
+    """Each file's rank depends on its name alone, so a new file replaces at most one sample."""
 
     def rank(name: str) -> bytes:
         return hashlib.sha256(f"{seed}:{name}".encode(errors="surrogateescape")).digest()

@@ -43,7 +43,7 @@ class Samples:
     def __init__(
         self,
         plan: dict[str, Any],
-        interface: dict[str, Any],
+        interface: Mapping[str, Any],
         preprocess: Preprocess,
         limit: int | None = None,
     ) -> None:

@@ -1,6 +1,7 @@
 """Small pictures for the report, as data URIs."""
 
 import base64
+from collections.abc import Mapping
 from typing import Any
 
 import cv2
@@ -37,7 +38,7 @@ def painted(indices: np.ndarray) -> str:
     return "data:image/png;base64," + base64.b64encode(encoded.tobytes()).decode()
 
 
-def input_picture(sample: Sample, interface: dict[str, Any], color: str) -> dict[str, Any] | None:
+def input_picture(sample: Sample, interface: Mapping[str, Any], color: str) -> dict[str, Any] | None:
     """What the model was given. Where only the tensor is known, it is stretched to fill 0-255."""
     if interface["image"] is None:
         return None

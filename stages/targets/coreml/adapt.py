@@ -1,4 +1,4 @@
-"""Turns the body into the graph that is converted: Core ML's types and names, the patches, and the features."""
+"""Rewrites the body for conversion: Core ML's types and names, its inputs and outputs, and the operator patches."""
 
 from collections.abc import Mapping
 
@@ -81,7 +81,7 @@ def _add_inputs(editor: Editor, features: Features, preprocess: Preprocess) -> N
 
 
 def _only_moved_until_float(value: ir.Value) -> list[ir.Value]:
-    """A uint8 input and its rearrangements, if they can be floats from the start, which saves two casts."""
+    """An integer input and the tensors that only rearrange it, if all can be floats instead, which saves two casts."""
     found = [value]
     for each in found:
         for node, position in each.uses():
@@ -93,7 +93,7 @@ def _only_moved_until_float(value: ir.Value) -> list[ir.Value]:
 
 
 def _normalised(pixels: ir.Value, feature: Feature, preprocess: Preprocess, build: Builder) -> ir.Value:
-    """In the graph, since Core ML's own image scaling has one factor for all channels."""
+    """Applies `mean` and `std` with nodes, since Core ML's own image scaling has one factor for all channels."""
     if np.dtype(feature.tensor_dtype).kind == "f":
         for op_type, setting, neutral in (("Sub", preprocess.mean, 0), ("Div", preprocess.std, 1)):
             amounts = np.array(setting, np.float32)

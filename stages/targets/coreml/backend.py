@@ -1,4 +1,4 @@
-"""coremltools' passes, in two halves: between them lies an optimised fp32 program, to be checked and surveyed."""
+"""Runs coremltools' passes in two halves, so that the optimised fp32 program between them can be checked."""
 
 from collections.abc import Collection
 from typing import Any
@@ -9,9 +9,9 @@ from stages.targets.coreml.features import CLASS_LABEL, PROBABILITIES, Feature, 
 from stages.targets.coreml.tools import Program, ct
 
 FP16_PASS = "common::add_fp16_cast"
-# It narrows computed integers to 16 bits whatever their size, so an index past 32767 wraps.
+# This pass narrows computed integers to 16 bits whatever their size, so an index above 32767 would wrap.
 INT16_PASS = "common::add_int16_cast"
-# 41 * (1 / 41) is under 1, which a Floor would turn into 0.
+# This pass turns 41 / 41 into 41 * (1 / 41), which is just under 1, and a Floor would then give 0.
 RECIPROCAL_PASS = "common::divide_to_multiply"
 GUARD_PASS = "common::guard_negative_gather_indices"
 TIDYING_PASSES = ["common::const_elimination", "common::dead_code_elimination", "common::dedup_op_and_var_names"]
@@ -19,7 +19,7 @@ COLORS = {"rgb": ct.colorlayout.RGB, "bgr": ct.colorlayout.BGR, "gray": ct.color
 
 
 def to_program(model: Any, target: str, stepped: bool, **arguments: Any) -> Program:
-    """From a traced module, or a program as a converter made it. `stepped`: the graph rounds or compares floats."""
+    """The first half, from a traced module or a MIL program. `stepped` means the graph rounds or compares floats."""
     passes = _passes(early=True)
     if stepped:
         passes.remove_passes([RECIPROCAL_PASS])
@@ -30,13 +30,13 @@ def to_program(model: Any, target: str, stepped: bool, **arguments: Any) -> Prog
         pass_pipeline=passes,
         **arguments,
     )
-    # They have been applied, and would not fit the outputs that a classifier gains.
+    # The output types have been applied, and would not fit the further outputs of a classifier.
     program.functions["main"].set_output_types(None)
     return program
 
 
 def to_model(program: Program, features: Features, target: str, keep_fp32: Collection[str] | None) -> Any:
-    """`keep_fp32` names ops, and None means all. Inputs and outputs keep 32 bits either way."""
+    """The second half. `keep_fp32` names the ops to keep, and None keeps all. Inputs and outputs stay 32-bit."""
     precision = ct.precision.FLOAT32
     if keep_fp32 is not None:
         precision = ct.transform.FP16ComputePrecision(op_selector=lambda op: op.name not in keep_fp32)

@@ -25,7 +25,7 @@ WEIGHT_PARAMETERS = {
 
 
 def compress(package: Path, method: str) -> Any:
-    """The model, with no other change. coremltools' own functions reorder its ops, which breaks a classifier."""
+    """Runs only the compression pass, since coremltools' own functions reorder ops, which breaks a classifier."""
     optimize, spec, program = ct.optimize.coreml, read_spec(package), read_program(package)
     names = [op.name for op in program.functions["main"].operations if op.op_type == "const" and _is_learned(op)]
     if not names:

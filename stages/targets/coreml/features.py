@@ -66,14 +66,14 @@ class Features:
 
     @property
     def output_types(self) -> dict[str, str]:
-        """Of the graph that is converted, in order."""
+        """The name and type of each output of the graph that is converted, in order."""
         return {output.name: output.dtype for output in self.outputs} | (
             {PROBABILITIES: "float32"} if self.scores else {}
         )
 
     @property
     def output_names(self) -> list[str]:
-        """Of the finished package."""
+        """The outputs that an app sees."""
         if self.nms:
             return [CONFIDENCE, COORDINATES]
         return [output.name for output in self.outputs] + ([CLASS_LABEL, CLASS_PROBABILITIES] if self.scores else [])
@@ -97,7 +97,7 @@ def identifier(name: str) -> str:
 
 
 def unused(name: str, taken: set[str]) -> str:
-    """Adds a number if need be, and then takes the name."""
+    """The name, with a number added if it is taken. The result is added to `taken`."""
     result, count = name, 1
     while result in taken:
         count += 1

@@ -1,4 +1,4 @@
-"""From a sample to what the body and the package are each given."""
+"""Turns a sample into inputs for the ONNX body and for the package."""
 
 import numpy as np
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from stages.lib.core.preprocess import Preprocess
+from stages.lib.graph.interface import ImageSpec
 from stages.targets.coreml.features import CLASS_LABEL, CLASS_PROBABILITIES, CONFIDENCE, COORDINATES, Feature, Features
 from stages.targets.coreml.settings import CoremlSettings
 
@@ -31,8 +32,7 @@ class Source:
     sha256: str
     metadata: Mapping[str, str]
     """The exporter's own fields, such as class names and the stride."""
-    images: Sequence[Mapping[str, Any]]
-    """Its image inputs, as in interface.json."""
+    images: Sequence[ImageSpec]
     preprocess: Preprocess
 
 
@@ -68,7 +68,7 @@ def describe(description: Any, features: Features, settings: CoremlSettings, sou
     metadata.userDefined.update(fields | given.user)
 
 
-def _image_text(feature: Feature, image: Mapping[str, Any], preprocess: Preprocess) -> str:
+def _image_text(feature: Feature, image: ImageSpec, preprocess: Preprocess) -> str:
     if preprocess.function:
         return f"An image, as {preprocess.function} prepares it."
     height, width = image["size"]

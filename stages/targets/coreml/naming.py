@@ -1,10 +1,9 @@
-"""Reads the features off the body, and checks the settings that name them."""
+"""Names the package's inputs and outputs, and checks the settings that refer to them."""
 
 import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import onnx_ir as ir
 
@@ -12,6 +11,7 @@ from stages.lib.core.console import warn
 from stages.lib.core.errors import UserError, listing, suggest
 from stages.lib.core.job import Job
 from stages.lib.core.text import read_lines
+from stages.lib.graph.interface import Interface
 from stages.lib.graph.nodes import dtype, is_static, shape
 from stages.lib.graph.walk import name_of
 from stages.lib.samples.image_input import ImageInput, image_inputs
@@ -26,7 +26,7 @@ from stages.targets.coreml.features import (
 from stages.targets.coreml.settings import CoremlSettings
 
 
-def choose_features(job: Job, body: ir.Graph, interface: Mapping[str, Any], classes: list[str] | None) -> Features:
+def choose_features(job: Job, body: ir.Graph, interface: Interface, classes: list[str] | None) -> Features:
     settings = CoremlSettings.of(job)
     features = replace(name_features(body, settings.rename), classes=classes, nms=settings.nms is not None)
     if settings.input == "image":
@@ -109,7 +109,7 @@ def read_classes(job: Job) -> list[str] | None:
     return names
 
 
-def _scores(job: Job, features: Features, interface: Mapping[str, Any], count: int) -> str | None:
+def _scores(job: Job, features: Features, interface: Interface, count: int) -> str | None:
     """The output that makes the package a classifier, if it can be one."""
     wanted = job.task.outputs or [output["name"] for output in interface["outputs"]]
     found = [output for output in features.outputs if output.tensor in wanted]

@@ -1,7 +1,6 @@
 """`nms`: extends the body with the task's decoder, so that it ends in the two arrays that Apple's NMS stage reads."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -12,6 +11,7 @@ from stages.lib.core.job import Job
 from stages.lib.core.plugins import task_module
 from stages.lib.graph.builder import Builder
 from stages.lib.graph.editing import Editor
+from stages.lib.graph.interface import Interface
 from stages.lib.graph.nodes import is_static
 from stages.lib.graph.runtime import Arrays, Session
 from stages.lib.graph.walk import name_of
@@ -24,18 +24,18 @@ CLASS_STEP = 80
 
 
 def append_decoder(
-    job: Job, body: ir.Model, interface: Mapping[str, Any], samples: Sequence[Arrays], names: list[str] | None
+    job: Job, body: ir.Model, interface: Interface, samples: Sequence[Arrays], names: list[str] | None
 ) -> list[str]:
     """Replaces the body's outputs, and returns the class names. `samples` holds the body's inputs."""
+    if (image := interface["image"]) is None:
+        raise UserError("`nms` needs a model that takes an image. Set `preprocess.layout`, or remove `nms`.")
     _check_model(body, interface)
     check_names(job.task, [name_of(value) for value in body.graph.outputs])
     session = Session(body, optimize=False)
     outputs = [session.run(sample) for sample in samples]
     editor = Editor(body)
     build = Builder(editor, label="decode")
-    decoder = task_module(job.task.type, "graph_decoder").GraphDecoder(
-        job.task, interface["image"]["size"], build, outputs[0]
-    )
+    decoder = task_module(job.task.type, "graph_decoder").GraphDecoder(job.task, image["size"], build, outputs[0])
     found = decoder.decode()
     names = _class_names(job, names, found.classes)
 
@@ -62,9 +62,7 @@ def padded_count(classes: int) -> int:
     return -(-classes // CLASS_STEP) * CLASS_STEP
 
 
-def _check_model(body: ir.Model, interface: Mapping[str, Any]) -> None:
-    if interface["image"] is None:
-        raise UserError("`nms` needs a model that takes an image. Set `preprocess.layout`, or remove `nms`.")
+def _check_model(body: ir.Model, interface: Interface) -> None:
     if interface["batch"] != 1:
         raise UserError(f"`nms` takes one image at a time, and the model has a batch of {interface['batch']}.")
     if changing := next((value for value in body.graph.outputs if not is_static(value)), None):

@@ -1,4 +1,4 @@
-"""An .mlpackage on disk: read without being touched, and written to the same bytes every time."""
+"""Reads an .mlpackage without changing it, and writes one with the same bytes every time."""
 
 import importlib
 import json
@@ -47,7 +47,7 @@ def read_program(package: Path) -> Program:
 
 
 def write_spec(package: Path, spec: Any) -> None:
-    """Also takes out what differs from one save to the next: the order of maps, random ids and file modes."""
+    """Also removes what differs from one save to the next: the order of maps, random ids and file modes."""
     (package / SPEC).write_bytes(spec.SerializeToString(deterministic=True))
     manifest = json.loads((package / MANIFEST).read_bytes())
     items = manifest["itemInfoEntries"]

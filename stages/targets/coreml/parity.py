@@ -1,7 +1,7 @@
-"""Compares each hop of a conversion with the source, and stops at the first that computes something else."""
+"""Compares each step of a conversion (a hop) with the source, and stops at the first whose outputs differ."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -14,16 +14,29 @@ from stages.targets.coreml.handoff import Handoff
 from stages.targets.coreml.picks import Picks, spread
 
 Run = Callable[[Arrays, Picks], Arrays]
-Rows = dict[str, dict[str, Any]]
 
-# In fp32, as a share of each output's range.
+
+class Row(TypedDict):
+    """How one output differs from the source's."""
+
+    range: float
+    max_abs_diff: float
+    sqnr_db: float
+    share_beyond_tolerance: float
+    finite: bool
+
+
+Rows = dict[str, Row]
+
+# The difference allowed in fp32, as a share of each output's range.
 TOLERANCE = 1e-3
-# After a threshold or a rounding, a last bit moves a few elements by a whole step.
+# The share of elements that may differ in a graph that rounds or compares, where a last bit can flip a result.
 STEPPED_SHARE = 1e-3
-# In fp16 and with compressed weights, the error is judged as noise.
+# In fp16 and with compressed weights, the limits are signal-to-noise ratios: for an error, and for a warning.
 LEAST_DB, DOUBTFUL_DB = 15, 30
-ROUNDED_TIE = 0.1
-# A map of probabilities may be all but 0 on a sample, and is then mostly rounding. These differences count as none.
+# In fp16, two scores count as tied if they are this close, as a share of their range.
+TIE_IN_FP16 = 0.1
+# Probabilities can all be nearly 0 for a sample, and are then mostly rounding. Differences this small are ignored.
 NEGLIGIBLE_IN_FP32, NEGLIGIBLE_IN_FP16 = 1e-6, 1e-3
 
 HOPS = {
@@ -36,7 +49,7 @@ HOPS = {
 
 
 class Parity:
-    """Its record lies in the handoff, so that each step adds its own hops."""
+    """Keeps its record in the handoff folder, so that the steps in each toolchain can add their hops."""
 
     def __init__(self, handoff: Handoff) -> None:
         self._handoff = handoff
@@ -55,12 +68,12 @@ class Parity:
                 raise self._failure(hop, output, f"The limit is {TOLERANCE:g} of the range. {advice}")
 
     def require_close(self, hop: str, run: Run, advice: str, *, lossy: bool = False) -> None:
-        """`lossy`: the user has asked for a loss, so only a NaN or an infinity is an error."""
-        for output, row in self._differing(self._measure(hop, run, ROUNDED_TIE), NEGLIGIBLE_IN_FP16):
+        """With `lossy`, the user has asked for compression, so only NaN or infinity is an error."""
+        for output, row in self._differing(self._measure(hop, run, TIE_IN_FP16), NEGLIGIBLE_IN_FP16):
             if not row["finite"] or (row["sqnr_db"] < LEAST_DB and not lossy):
                 raise self._failure(hop, output, advice)
             if row["sqnr_db"] < (LEAST_DB if lossy else DOUBTFUL_DB):
-                warn(f"in {HOPS[hop]}, {output!r} is only {row['sqnr_db']:.0f} dB above its error. {advice}")
+                warn(f"in {HOPS[hop]}, {output!r} has an SQNR of only {row['sqnr_db']:.0f} dB. {advice}")
 
     def show(self) -> None:
         hops = self.record["hops"]
@@ -73,7 +86,7 @@ class Parity:
             figures = [first["range"], *(rows[name]["max_abs_diff"] for rows in hops.values())]
             say(f"  {name:{width}}" + "".join(f"{figure:>12.3g}" for figure in figures))
 
-    def _differing(self, rows: Rows, negligible: float) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _differing(self, rows: Rows, negligible: float) -> Iterator[tuple[str, Row]]:
         for output, row in rows.items():
             if output not in self.record["probabilities"] or row["max_abs_diff"] > negligible or not row["finite"]:
                 yield output, row
@@ -105,7 +118,7 @@ class Parity:
         )
 
 
-def _compare(expected: np.ndarray, actual: np.ndarray) -> dict[str, Any]:
+def _compare(expected: np.ndarray, actual: np.ndarray) -> Row:
     difference, extent = Difference().add(expected, actual), spread(expected)
     beyond = ~np.isclose(actual, expected, rtol=0, atol=TOLERANCE * extent, equal_nan=True)
     return {

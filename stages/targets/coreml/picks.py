@@ -1,6 +1,6 @@
-"""TopK and ArgMax choose by a hair's breadth, and a different choice moves whole rows.
+"""Makes TopK and ArgMax break ties as the source did, while a conversion is compared with it.
 
-So a conversion that is being compared follows the source's choice, wherever its own scores make that a tie.
+A difference in the last bit can change which index they pick, and that would move whole rows of the output.
 """
 
 from collections.abc import Collection
@@ -19,7 +19,7 @@ class Picks:
     """The gap that counts as a tie, as a share of the scores' range."""
 
     def settle(self, scores: np.ndarray, own: np.ndarray, axis: int) -> np.ndarray:
-        """The source's indices if they pick the same scores as `own`, or else `own`."""
+        """The source's indices if the scores that they pick tie with those that `own` picks, or else `own`."""
         if any(np.array_equal(theirs.ravel(), own.ravel()) for theirs in self.indices):
             return own
         aligned = own if own.ndim == scores.ndim else np.expand_dims(own, axis)

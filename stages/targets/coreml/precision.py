@@ -13,13 +13,13 @@ from stages.targets.coreml.mil.interpreter import Interpreter, Values, compute, 
 from stages.targets.coreml.mil.kernels import MOVES
 from stages.targets.coreml.tools import Operation, Var, types
 
-# Half of fp16's largest number, since other images reach further than the samples.
+# Half of fp16's largest number, since other images may give larger values than the samples.
 LARGEST = 65504 / 2
-# Beyond this a number only stands for infinity, which fp16 has too.
+# A number this large stands for infinity, which fp16 can also hold.
 INFINITE = 1e38
-# One rounding leaves about 70 dB.
+# The SQNR that an op must keep. Rounding once to fp16 gives about 70 dB.
 LEAST_DB = 45
-# How many ops upstream to look for the rounding that an op cannot bear.
+# How many ops upstream to look for the rounding that spoils an op's result.
 MAX_DEPTH = 4
 STEPS = frozenset({"ceil", "floor", "floor_div", "round", "sign"})
 ARITHMETIC = STEPS | {"abs", "add", "mul", "real_div", "sub"}
@@ -41,13 +41,13 @@ def choose_fp32(interpreter: Interpreter, samples: Sequence[Callable[[], Arrays]
     for op in interpreter.ops:
         if any(peaks[var] > LARGEST for var in (*reads(op), *op.outputs)):
             kept.setdefault(op, OVERFLOWS)
-    weak = [op for op, error in errors.items() if not _bears(error) and op not in kept]
-    for region in _mending_regions(interpreter, weak, samples):
+    weak = [op for op, error in errors.items() if not _is_accurate(error) and op not in kept]
+    for region in _regions_to_keep(interpreter, weak, samples):
         kept.update({op: DEGRADES for op in region if op not in kept})
     return {op: kept[op] for op in interpreter.ops if op in kept}
 
 
-def _bears(error: Difference) -> bool:
+def _is_accurate(error: Difference) -> bool:
     return error.sqnr_db >= LEAST_DB
 
 
@@ -74,7 +74,7 @@ def _peak(array: np.ndarray) -> float:
 
 
 def _error(region: Region, exact: Values, inside: Callable[[np.ndarray], np.ndarray]) -> Difference:
-    """Of the region's last result, when what enters the region is rounded. `inside` treats its own results."""
+    """The error of the region's result when its inputs are rounded to fp16. `inside` is applied to that result."""
     values: Values = {}
 
     def value_of(var: Var) -> object:
@@ -96,10 +96,10 @@ def _unrounded(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def _mending_regions(
+def _regions_to_keep(
     interpreter: Interpreter, weak: Sequence[Operation], samples: Sequence[Callable[[], Arrays]]
 ) -> Iterable[Region]:
-    """For each op, the fewest ops up to it that mend its result. Rounding far upstream is past mending."""
+    """For each op, the fewest ops up to it that make its result accurate in fp32, within `MAX_DEPTH`."""
     order = {op: index for index, op in enumerate(interpreter.ops)}
     regions = {op: _regions(op, order) for op in weak}
     errors: dict[Region, Difference] = defaultdict(Difference)
@@ -107,10 +107,10 @@ def _mending_regions(
         for region, error in sample_errors.items():
             errors[region].merge(error)
     for tried in regions.values():
-        mended = [region for region in tried if _bears(errors[region])]
+        accurate = [region for region in tried if _is_accurate(errors[region])]
         finite = [region for region in tried if not errors[region].broken]
-        if mended or errors[tried[0]].broken:
-            yield (mended or finite or tried[-1:])[0]
+        if accurate or errors[tried[0]].broken:
+            yield (accurate or finite or tried[-1:])[0]
 
 
 def _regions(op: Operation, order: dict[Operation, int]) -> list[Region]:

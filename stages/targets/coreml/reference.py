@@ -1,4 +1,4 @@
-"""What the source computes, for every later hop to be held against. The first hop is the rewritten graph."""
+"""Records the source's outputs, which each step of the conversion is checked against, and checks the first step."""
 
 from collections.abc import Iterable
 
@@ -38,7 +38,7 @@ def check_rewriting(handoff: Handoff, adapted: ir.Model, features: Features, syn
     parity = Parity.start(handoff, synthetic=synthetic, stepped=stepped, probabilities=probabilities)
     parity.require_same(
         "onnx",
-        _Following(adapted).run,
+        _TieFollowingSession(adapted).run,
         "This is a fault in edgekiln's rewriting: please report it. A `cut` before the op at fault gets past it.",
     )
 
@@ -49,7 +49,7 @@ def _is_step(node: ir.Node) -> bool:
     return node.op_type != "Cast" or dtype(node.outputs[0]).kind != "f"
 
 
-class _Following:
+class _TieFollowingSession:
     """Runs a graph whose picking nodes follow the source's choice in a tie: one more run for each such node."""
 
     def __init__(self, model: ir.Model) -> None:

@@ -1,4 +1,4 @@
-"""`coreml`, first step: cuts and rewrites the graph, and hands it over with samples and the source's answers."""
+"""`coreml`, first step: cuts and rewrites the graph, and hands it over with samples and the source's outputs."""
 
 from collections.abc import Iterable
 
@@ -50,7 +50,7 @@ def main(job: Job) -> None:
 def rewrite(
     body: ir.Model, source: ir.Graph, features: Features, preprocess: Preprocess, settings: CoremlSettings
 ) -> ir.Model:
-    """A half-precision body is widened in place, since its own rounding is no part of what is checked."""
+    """Widens a half-precision body in place, so that its own rounding does not count as a conversion error."""
     retype(body.graph, WIDE_FLOATS)
     adapted = adapt(body, features, preprocess)
     check_support(adapted.graph, source, settings.toolchain)
@@ -67,7 +67,7 @@ def hand_over(
     samples: Iterable[tuple[Arrays, Arrays]],
     synthetic: bool,
 ) -> None:
-    """Each sample is the body's inputs, and the package's."""
+    """Each sample is a pair: the body's inputs, and the package's."""
     checked = []
     for index, (tensors, inputs) in enumerate(samples):
         handoff.write("inputs", index, inputs)

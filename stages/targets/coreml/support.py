@@ -28,7 +28,7 @@ OPS = {
 
 
 def check_support(adapted: ir.Graph, source: ir.Graph, toolchain: str) -> None:
-    """Lists every node that cannot be converted. `source` is the whole model, in which a cut is named."""
+    """Lists every node that cannot be converted. `source` is the whole model, for suggesting a cut."""
     problems = {node: reason for node in adapted if (reason := obstacle(node, toolchain))}
     if not problems:
         return
@@ -63,7 +63,7 @@ def obstacle(node: ir.Node, toolchain: str) -> str | None:
     if op_type in ("If", "Loop", "Scan"):
         return "control flow"
     if not all(is_static(value) for value in values):
-        # Only the node where shapes first open is at fault, unless this one would be anyway.
+        # Report only the node where a shape first becomes dynamic, unless this operator is unsupported anyway.
         return None if op_type in OPS[toolchain] or _is_patched(op_type) else "no such op"
     if not all(is_static(value) for value in node.outputs):
         return "its output's shape depends on the data"
@@ -95,7 +95,7 @@ def _unsupported_form(node: ir.Node) -> str | None:
         case "AveragePool" if max(attribute(node, "dilations", [1])) > 1:
             return "Core ML's pools have no dilation"
         case "MaxPool" | "LayerNormalization" if len(node.outputs) > 1:
-            return "only its first output can be had"
+            return "only its first output can be converted"
         case "MaxPool" | "Conv" if dtype(x).kind != "f":
             return "on integers"
     return None

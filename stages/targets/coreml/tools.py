@@ -1,4 +1,4 @@
-"""coremltools, imported without its complaints about what Linux lacks, and without its progress bars."""
+"""Imports coremltools without its warnings about libraries that Linux lacks, and without its progress bars."""
 
 import logging
 import os

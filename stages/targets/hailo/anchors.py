@@ -1,4 +1,4 @@
-"""Reads a YOLOv5's anchors off the decoder that the cut left in the tail."""
+"""Finds a YOLOv5's anchors by running the decoder that the cut left in the tail."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""hailo-compile, beside the SDK: from the quantized HAR to the HEF, and what a deployer needs beside it."""
+"""hailo-compile, in the SDK's toolchain: from the quantized HAR to the HEF, and what a deployer needs beside it."""
 
 from dataclasses import asdict
 from typing import Any

@@ -45,17 +45,15 @@ class HailoTarget(Target[HailoSettings]):
         return FirstEntry(settings={"arch": "hailo8l"}, note=note, needs_images=True)
 
     def jobs(self) -> list[Work]:
-        """Each stage gets only its own settings, so that a late setting repeats no earlier stage."""
+        """Each stage gets only its own settings, so that changing one does not repeat the earlier stages."""
         settings = self.settings
-        parse = [Step("stages.targets.hailo.export"), self._beside_sdk("parse")]
-        optimize = [Step("stages.targets.hailo.feed_calibration"), self._beside_sdk("optimize", gpu=settings.gpu)]
-        evaluate = scoring_steps(self._beside_sdk("emulate", gpu=settings.gpu))
+        parse = [Step("stages.targets.hailo.export"), self._sdk_step("parse")]
+        optimize = [Step("stages.targets.hailo.feed_calibration"), self._sdk_step("optimize", gpu=settings.gpu)]
+        evaluate = scoring_steps(self._sdk_step("emulate", gpu=settings.gpu))
         return [
             Work(PARSE, parse, settings.to_json("arch", "cut")),
             Work(OPTIMIZE, optimize, self._optimize_settings(), preprocess=True),
-            Work(
-                COMPILE, [self._beside_sdk("compile")], settings.to_json(without=("holdout_samples",)), preprocess=True
-            ),
+            Work(COMPILE, [self._sdk_step("compile")], settings.to_json(without=("holdout_samples",)), preprocess=True),
             self.scoring(EVALUATE, evaluate, settings.to_json("arch", "gpu", "batch_size", "holdout_samples")),
         ]
 
@@ -107,7 +105,7 @@ class HailoTarget(Target[HailoSettings]):
             values["nms"]["anchors"] = nms.anchors or task.to_json().get("anchors")
         return values
 
-    def _beside_sdk(self, module: str, *, gpu: bool = False) -> Step:
+    def _sdk_step(self, module: str, *, gpu: bool = False) -> Step:
         toolchain = "hailo8" if self.settings.arch.startswith("hailo8") else "hailo10"
         options: dict[str, Any] = {"sdk": self.settings.sdk.to_json()}
         return Step(f"stages.targets.hailo.{module}", toolchain, options | ({"gpu": True} if gpu else {}))

@@ -1,4 +1,4 @@
-"""evaluate-hailo, beside the SDK: runs the holdout through the emulator of the quantized network."""
+"""evaluate-hailo, in the SDK's toolchain: runs the holdout through the emulator of the quantized network."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping

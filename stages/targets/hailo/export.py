@@ -1,7 +1,5 @@
 """hailo-parse, in the onnx toolchain: finds the body's ends, checks it, and writes the graph as the SDK can read it."""
 
-from typing import Any
-
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -13,12 +11,14 @@ from stages.lib.core.job import Job, run
 from stages.lib.graph import io
 from stages.lib.graph.boundary import SELECTING
 from stages.lib.graph.cut import Parts, cut_model
+from stages.lib.graph.interface import Interface
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.probes import probe_feeds
 from stages.lib.graph.proof import prove_same
 from stages.lib.graph.runtime import Session
 from stages.lib.graph.walk import name_of
 from stages.targets.hailo.folders import parse_folder
+from stages.targets.hailo.network import End
 from stages.targets.hailo.older_forms import use_older_forms
 from stages.targets.hailo.preflight import preflight
 from stages.targets.hailo.settings import HailoSettings
@@ -42,12 +42,12 @@ def main(job: Job) -> None:
     for side, ends in body.items():
         for index, end in enumerate(ends):
             np.save(job.work / f"probe-{side}-{index}.npy", values[end["tensor"]])
-    write_json(job.work / "body.json", body | {"cut": parts.describe()})
+    write_json(job.work / "body.json", {**body, "cut": parts.describe()})
     io.save(_as_the_sdk_reads_it(prepared), job.work / "model.onnx")
     parts.save_ends(job.out_folder(parse_folder(job)))
 
 
-def _starts(parts: Parts, prepared: Prepared, values: dict[str, np.ndarray]) -> list[dict[str, Any]]:
+def _starts(parts: Parts, prepared: Prepared, values: dict[str, np.ndarray]) -> list[End]:
     """The SDK knows an input of the graph by its own name, and a tensor inside it by each node that reads it."""
     sources = {spec["name"] for spec in prepared.interface["inputs"]}
     starts = []
@@ -61,7 +61,7 @@ def _starts(parts: Parts, prepared: Prepared, values: dict[str, np.ndarray]) -> 
         # A graph that takes NHWC transposes it for its first convolution, and the SDK drops that node.
         channels_last = _is_nhwc(prepared, tensor) or all(node.op_type == "Transpose" for node in readers)
         for node in [tensor] if tensor in sources else [name_of(reader) for reader in readers]:
-            starts.append(_end(node, tensor, values) | {"channels_last": channels_last})
+            starts.append(_end(node, tensor, values[tensor], channels_last=channels_last))
     return starts
 
 
@@ -69,17 +69,18 @@ def _is_nhwc(prepared: Prepared, tensor: str) -> bool:
     return any((image["name"], image["layout"]) == (tensor, "nhwc") for image in prepared.interface["images"])
 
 
-def _ends(parts: Parts, values: dict[str, np.ndarray]) -> list[dict[str, Any]]:
+def _ends(parts: Parts, values: dict[str, np.ndarray]) -> list[End]:
     ends = []
     for value in parts.body.graph.outputs:
         if (node := value.producer()) is None:
             raise UserError(f"the output {value.name!r} is computed by no node. Name the others in `cut.outputs`.")
-        ends.append(_end(name_of(node), name_of(value), values) | {"op": node.op_type})
+        ends.append(_end(name_of(node), name_of(value), values[name_of(value)], op=node.op_type))
     return ends
 
 
-def _end(node: str, tensor: str, values: dict[str, np.ndarray]) -> dict[str, Any]:
-    return {"node": node, "tensor": tensor, "shape": list(values[tensor].shape), "dtype": values[tensor].dtype.name}
+def _end(node: str, tensor: str, array: np.ndarray, channels_last: bool = False, op: str | None = None) -> End:
+    shape, dtype = list(array.shape), array.dtype.name
+    return End(node=node, tensor=tensor, shape=shape, dtype=dtype, channels_last=channels_last, op=op)
 
 
 def _as_the_sdk_reads_it(prepared: Prepared) -> ir.Model:
@@ -98,7 +99,7 @@ def _as_the_sdk_reads_it(prepared: Prepared) -> ir.Model:
     return model
 
 
-def _with_older_opset(model: ir.Model, interface: dict[str, Any]) -> ir.Model:
+def _with_older_opset(model: ir.Model, interface: Interface) -> ir.Model:
     opset = model.opset_imports[""]
     try:
         older = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), NEWEST_LOADABLE_OPSET))

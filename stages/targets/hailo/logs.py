@@ -11,7 +11,7 @@ from pathlib import Path
 
 @contextmanager
 def console_copied_to(log: Path) -> Iterator[None]:
-    """By file descriptor and through another process, to keep what native code prints, even as it crashes."""
+    """Redirects the file descriptors through `tee`, which keeps what native code prints even if it crashes."""
     tee = subprocess.Popen(["tee", "-i", log], stdin=subprocess.PIPE, stdout=2)
     assert tee.stdin is not None
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}

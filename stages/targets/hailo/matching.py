@@ -12,15 +12,12 @@ import numpy as np
 
 from stages.lib.core.console import warn
 from stages.lib.core.errors import UserError, listing
-from stages.targets.hailo.network import Port, from_chip
+from stages.targets.hailo.network import End, Port, from_chip
 
 # The relative error up to which the float emulator is taken to compute the same tensor.
 SAME = 0.05
-# Past this rank only the usual layouts are tried.
+# Above this rank, only the usual layouts are tried.
 MAX_PERMUTED_RANK = 6
-
-End = dict[str, Any]
-"""One end of the body, as `export` describes it: node, tensor, shape, dtype, and for an output, op."""
 
 
 def match_inputs(layers: Sequence[Any], starts: list[End]) -> list[Port]:
@@ -81,7 +78,7 @@ def _closest(end: End, reference: np.ndarray, samples: dict[int, np.ndarray]) ->
             f"before any quantization, the compiler's {end['tensor']} differs from the ONNX's by {min(errors):.0%}. "
             "It may have translated a node wrongly: check this target's metrics, and try an earlier `cut.outputs`."
         )
-    # Candidates come likeliest first, and one gives way only to another that is clearly closer.
+    # The likeliest candidate comes first, and is chosen unless a later one is clearly closer.
     return next(found for found, error in zip(candidates, errors, strict=True) if error <= 2 * min(errors) + 1e-6)
 
 

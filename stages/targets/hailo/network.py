@@ -2,13 +2,26 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from stages.lib.core.files import read_json, write_json
 
 NETWORK = "network.json"
+
+
+class End(TypedDict):
+    """An input or an output of the body, before the SDK has parsed it."""
+
+    node: str
+    """The name by which the SDK knows it."""
+    tensor: str
+    shape: list[int]
+    dtype: str
+    channels_last: bool
+    op: str | None
+    """For an output: the operator that computes it."""
 
 
 @dataclass(frozen=True)
@@ -19,18 +32,18 @@ class Port:
     """Its place among the emulator's inputs or outputs."""
     tensor: str
     shape: list[int]
-    """In the ONNX, with the batch of 1."""
+    """The shape in the ONNX graph, with its batch of 1."""
     dtype: str
     axes: list[int]
     """The ONNX's axes, in the order in which the chip holds them."""
     chip_shape: list[int]
-    """Of one sample."""
+    """The shape of one sample on the chip."""
     op: str | None = None
-    """Of an output: the op that makes it."""
+    """For an output: the operator that computes it."""
 
     @property
     def bare_layer(self) -> str:
-        """Without the network's name, as model scripts usually have it."""
+        """The layer's name without the network's prefix, as model scripts usually write it."""
         return self.layer.rpartition("/")[2]
 
     def to_chip(self, tensor: np.ndarray) -> np.ndarray:
@@ -65,7 +78,7 @@ class Network:
 
 
 def dataset(inputs: list[Port], arrays: list[np.ndarray]) -> np.ndarray | dict[str, np.ndarray]:
-    """The form in which the SDK takes samples, from one batch for each input."""
+    """Turns one batch for each input into the form that the SDK takes: an array, or a dict of them."""
     if len(inputs) == 1:
         return arrays[0]
     return {port.layer: array for port, array in zip(inputs, arrays, strict=True)}

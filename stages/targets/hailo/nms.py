@@ -27,7 +27,7 @@ class Nms:
     meta_arch: str
     config: dict[str, Any]
     logit_layers: list[str]
-    """The decoders expect these after a sigmoid, which the cut has left out."""
+    """The layers that need a sigmoid added, since the cut left theirs out."""
 
 
 def plan_nms(

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import onnx
 
 from stages.lib.core.console import say, warn
 from stages.lib.core.errors import UserError, listing
+from stages.lib.graph.interface import InputSpec, Interface, OutputSpec
 from stages.targets.hailo.network import Network
 
 CHIP = {"hailo8": "hailo", "hailo8l": "hailo-8l"}
@@ -24,9 +24,7 @@ def check_one_input(network: Network) -> None:
         )
 
 
-def prepare_for_nx(
-    model: onnx.ModelProto, arch: str, interface: Mapping[str, Any], network: Network
-) -> onnx.ModelProto:
+def prepare_for_nx(model: onnx.ModelProto, arch: str, interface: Interface, network: Network) -> onnx.ModelProto:
     graph = model.graph
     chip = next((node for node in graph.node if node.op_type == "HailoOp"), None)
     if chip is None:
@@ -68,7 +66,7 @@ def _tensors_by_output(chip: onnx.NodeProto, network: Network) -> dict[str, str]
 def _restore_names(
     graph: onnx.GraphProto,
     values: Sequence[onnx.ValueInfoProto],
-    specs: Sequence[Mapping[str, Any]],
+    specs: Sequence[InputSpec | OutputSpec],
     known: Mapping[str, str],
 ) -> None:
     """The SDK adds a prefix to what it leaves on the host, numbers the chip's own tensors, and opens some axes.

@@ -1,4 +1,4 @@
-"""hailo-optimize, beside the SDK: quantizes the parsed network under the model script."""
+"""hailo-optimize, in the SDK's toolchain: quantizes the parsed network under the model script."""
 
 import re
 from typing import Any

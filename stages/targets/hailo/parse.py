@@ -1,8 +1,7 @@
-"""hailo-parse, beside the SDK: translates the body into a HAR, and finds out how its ends map to the ONNX's."""
+"""hailo-parse, in the SDK's toolchain: translates the body into a HAR, and finds out how its ends map to the ONNX's."""
 
 import json
 import re
-from typing import Any
 
 import numpy as np
 
@@ -11,11 +10,11 @@ from stages.lib.core.job import Job, run
 from stages.lib.core.target_settings import Cut
 from stages.targets.hailo.folders import HAR, parse_folder
 from stages.targets.hailo.matching import match_inputs, match_outputs
-from stages.targets.hailo.network import Network, dataset
+from stages.targets.hailo.network import End, Network, dataset
 from stages.targets.hailo.sdk import session
 from stages.targets.hailo.settings import HailoSettings
 
-# HailoRT has a fixed room for a stream's name, which starts with the network's.
+# HailoRT limits the length of a stream's name, which starts with the network's name.
 MAX_NAME_LENGTH = 48
 
 
@@ -50,12 +49,12 @@ def main(job: Job) -> None:
     Network(inputs, outputs, body["cut"]).save(out)
 
 
-def _nodes(ends: list[dict[str, Any]]) -> list[str]:
+def _nodes(ends: list[End]) -> list[str]:
     return list(dict.fromkeys(end["node"] for end in ends))
 
 
 def _network_name(target: str) -> str:
-    """Model scripts take it as an identifier."""
+    """The target's name as an identifier, which is what model scripts need."""
     name = re.sub(r"\W", "_", target)[:MAX_NAME_LENGTH]
     return name if name[0].isalpha() else f"net_{name}"
 

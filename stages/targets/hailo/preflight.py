@@ -1,6 +1,6 @@
-"""What Hailo's compiler is known to refuse, found without it.
+"""Finds what Hailo's compiler is known to refuse, without needing the compiler.
 
-Hailo publishes no full list of ops. These come from its users' parser logs, so an op in none of them is only a warning.
+Hailo publishes no full list of ops. These lists come from users' parser logs, so an unlisted op only gets a warning.
 """
 
 import json

@@ -18,7 +18,7 @@ MAX_SCRIPT_BYTES = 1 << 20
 # By optimization level: the algorithm that trains on batches, which takes a batch size of its own.
 TRAINING_ALGORITHMS = {2: "finetune", 3: "adaround", 4: "adaround"}
 
-# A second command of these kinds would put the HEF at odds with the samples or with provenance.json.
+# edgekiln writes these commands. With a second one, the HEF would not match the samples or provenance.json.
 GENERATED = {
     r"normalization\s*\(": "`preprocess.mean` and `std`, with `normalize_on_chip`",
     r"model_optimization_flavor\s*\(": "`optimization_level` and `compression_level`",
@@ -91,5 +91,5 @@ def find_command(pattern: str, script: str) -> int | None:
 
 
 def _numbers(values: list[float]) -> str:
-    """Never with an exponent."""
+    """Formats a list for the script, without exponents."""
     return "[" + ", ".join(np.format_float_positional(float(value), trim="0") for value in values) + "]"

@@ -59,7 +59,7 @@ class Sdk:
 
     @contextmanager
     def doing(self, activity: str, advise: Callable[[str], str] | None = None) -> Iterator[None]:
-        """Wraps calls of the SDK, which tells a user's mistake from its own bug in no reliable way."""
+        """Turns any error of the SDK into a message, since its errors do not separate a user's mistake from a bug."""
         try:
             yield
         except (UserError, MemoryError):
@@ -98,7 +98,7 @@ def session(job: Job) -> Iterator[Sdk]:
     variables |= {"USER": os.environ.get("USER", "edgekiln")} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
     before = dict(os.environ)
     os.environ.update(variables)
-    # The host asks for one thread to get the same bytes every time, which the SDK never gives.
+    # The host sets one thread to make artifacts reproducible. A HEF never is, so the SDK may use all cores.
     os.environ.pop("OMP_NUM_THREADS", None)
     os.chdir(folder)
     try:
@@ -121,7 +121,7 @@ def session(job: Job) -> Iterator[Sdk]:
 def _make_home(home: Path) -> None:
     """The SDK logs under $VIRTUAL_ENV, and its compiler aborts if that is read-only, or shared with another run.
 
-    So each run gets a writable twin of the environment.
+    So each run gets a writable folder that links to the environment.
     """
     (home / SDK_LOGS).mkdir(parents=True)
     (home / CHECK_DONE).touch()

@@ -58,7 +58,7 @@ def _a_chip(text: str) -> str:
 def _for_the_compiler(commands: list[str]) -> list[str]:
     for command in commands:
         if not re.fullmatch(r"[^()]*\w\s*\(.*\)", command.strip(), re.DOTALL):
-            raise ValueError(f"{shown(command)} is not a whole command. Put quotes round one that holds a comma.")
+            raise ValueError(f"{shown(command)} is not a whole command. Put quotes around one that holds a comma.")
         if found := re.search(rf"\b({_OPTIMIZING_COMMANDS})\s*\(", command):
             raise ValueError(f"`{found[1]}` acts while optimizing, so it belongs in the `script` file.")
     return [command.strip() for command in commands]
@@ -119,7 +119,7 @@ class HailoSettings(TargetSettings):
     compiler_optimization_level: Effort | None = None
     """How hard the compiler searches for more frames a second: 0, 1, 2 or `max`. Absent: its default."""
     compile_commands: Annotated[list[str], After(_for_the_compiler)] = field(default_factory=list)
-    """Model script commands for the compiler alone, such as `allocator_param(...)`. A change repeats no optimizing."""
+    """Model script commands for the compiler alone, such as `allocator_param(...)`. A change only compiles again."""
     gpu: bool = False
     """Give the optimizer and the emulator this machine's NVIDIA GPU."""
     hailo_onnx: bool = False

@@ -10,7 +10,7 @@ class Stack:
         self.path = job.work / f"input-{index}.npy"
 
     def append(self, samples: np.ndarray, total: int) -> None:
-        """Plain writes, where a writable map would keep every page resident, and die by SIGBUS on a full disk."""
+        """Uses plain writes. A writable memory map would keep every page in memory, and crash on a full disk."""
         with self.path.open("ab") as file:
             if file.tell() == 0:
                 header = {"descr": samples.dtype.str, "fortran_order": False, "shape": (total, *samples.shape[1:])}

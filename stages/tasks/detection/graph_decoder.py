@@ -166,7 +166,7 @@ class GraphDecoder:
         name, columns = box_output(self._outputs, self._task, 0)
         table = self._outputs[name].reshape(-1, len(columns))
         beside = {other: each for other, each in self._outputs.items() if other != name and each.size == len(table)}
-        parts = {role: table[:, columns.index(role), None] for role in ("class", "score") if role in columns}
+        parts: Arrays = {role: table[:, columns.index(role), None] for role in ("class", "score") if role in columns}
         parts |= scores_and_classes(beside, [role for role in ("class", "score") if role not in parts], self._task)
         scores, boxes = (
             self._tensor(parts["score"].reshape(-1, 1)),

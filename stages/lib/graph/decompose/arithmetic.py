@@ -62,7 +62,7 @@ def power(node: ir.Node, build: Builder) -> ir.Value | None:
 
 
 def matmul(node: ir.Node, build: Builder) -> ir.Value | None:
-    """An operand of one axis gets a second."""
+    """Gives a one-dimensional operand a second axis."""
     left, right = operands(node)
     if min(len(shape(left)), len(shape(right))) > 1:
         return None
@@ -86,7 +86,7 @@ def gemm(node: ir.Node, build: Builder) -> ir.Value | None:
 
 
 def reduction(node: ir.Node, build: Builder) -> ir.Value | None:
-    """The reductions that are a sum at heart, and those that are told to reduce nothing."""
+    """Rewrites the reductions that are built on a sum, and those that have no axes to reduce."""
     if not has_constants(node):
         return None
     x, axes, keepdims = source(node), reduced_axes(node), attribute(node, "keepdims", 1)

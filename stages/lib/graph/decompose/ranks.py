@@ -54,7 +54,7 @@ def _lowered(node: ir.Node, build: Builder) -> Sequence[ir.Value] | None:
 
 
 def _around(value: ir.Value, dims: list[int], axis: int, build: Builder) -> ir.Value:
-    """The tensor as what comes before the axis, the axis, and what comes after."""
+    """Reshapes the tensor to three axes: all those before `axis`, `axis` itself, and all those after it."""
     axis %= len(dims)
     return build.reshape(value, [math.prod(dims[:axis]), dims[axis], math.prod(dims[axis + 1 :])])
 

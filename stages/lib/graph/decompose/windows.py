@@ -85,7 +85,7 @@ def padded_pool(node: ir.Node, build: Builder) -> ir.Value:
 
 
 def dilated_maximum(node: ir.Node, window: Window, before: np.ndarray, build: Builder) -> ir.Value:
-    """Along each axis in turn, the largest of what each tap sees. A tap in the padding repeats one that is not."""
+    """A dilated MaxPool as maxima of shifted copies, one axis at a time. Padding repeats a value inside the window."""
     x = source(node)
     for axis, dilation in enumerate(attribute(node, "dilations")):
         starts = np.arange(window.result[axis]) * window.strides[axis] - before[axis]

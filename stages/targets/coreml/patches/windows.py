@@ -1,4 +1,4 @@
-"""Convolutions and pools: padding is spelt out, and what is lopsided is padded or cropped beside the op."""
+"""Convolutions and pools: padding is made explicit, and uneven padding moves to a separate pad or crop."""
 
 import numpy as np
 import onnx_ir as ir
