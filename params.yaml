@@ -2,7 +2,8 @@
 models:
   resnet18:
     onnx: data/models/resnet18.onnx
-    images: data/photos         # with no `holdout`, a fifth of these is kept for evaluation
+    images: data/calibration.txt   # 14 photos
+    holdout: data/holdout          # 72 crops of 8 other photos
     samples: all
     holdout_samples: all
     preprocess:
@@ -13,7 +14,8 @@ models:
       std: [58.395, 57.12, 57.375]
     task: {type: classification}
 
-cut: {}
+cut:
+  resnet18-features: {model: resnet18, cut: {outputs: [flatten]}}   # the backbone; the classifier is its tail.onnx
 
 quantize:
   resnet18-int8: {model: resnet18}
@@ -22,8 +24,12 @@ quantize:
 coreml:
   resnet18-ios: {model: resnet18}
 
+litert:
+  resnet18-android: {model: resnet18}
+
 hailo: {}
 
 gates:
   resnet18-int8: {cosine: {min: 0.99}, size_bytes: {max: 13000000}}
   resnet18-ios: {cosine: {min: 0.999}}
+  resnet18-android: {cosine: {min: 0.99}, xnnpack_share: {min: 100}}

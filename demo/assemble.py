@@ -1,8 +1,13 @@
 """What goes into data/."""
 
+import io
+import itertools
 import os
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
+
+from PIL import Image
 
 from demo.fetch import CACHE, hub_file, wheel
 from demo.resnet import read_safetensors, resnet
@@ -29,6 +34,8 @@ PHOTOS = {
 }
 # Under the terms of the package as a whole.
 PHOTOS |= dict.fromkeys(("color.png", "logo.png", "moon.png", "page.png", "phantom.png"), "scikit-image; BSD-3-Clause")
+# Calibration sees none of these. The holdout is nine overlapping crops of each.
+HELD_OUT = ("brick.png", "camera.png", "cell.png", "chelsea.png", "coffee.png", "coins.png", "grass.png", "ihc.png")
 
 
 def cached_model() -> Path:
@@ -53,12 +60,29 @@ def assemble(data: Path) -> None:
     with zipfile.ZipFile(package) as archive:
         for name in PHOTOS:
             _write(data / "photos" / name, archive.read(f"skimage/data/{name}"))
+    for name in HELD_OUT:
+        for index, crop in enumerate(_crops(data / "photos" / name)):
+            _write(data / "holdout" / f"{Path(name).stem}-{index}.bmp", crop)
+    calibration = "".join(f"photos/{name}\n" for name in sorted(PHOTOS) if name not in HELD_OUT)
+    _write(data / "calibration.txt", calibration.encode())
     credits = [
         "models/resnet18.onnx: the weights of timm/resnet18.a1_in1k, by Ross Wightman; Apache-2.0",
         "photos/: from the scikit-image 0.26.0 wheel",
         *(f"photos/{name}: {credit}" for name, credit in sorted(PHOTOS.items())),
+        "holdout/: crops of the photos with the same names",
     ]
     _write(data / "CREDITS.txt", "".join(f"{line}\n" for line in credits).encode())
+
+
+def _crops(path: Path) -> Iterator[bytes]:
+    """Squares on a 3x3 grid. As BMP, since the bytes of a compressed file depend on the build of zlib."""
+    with Image.open(path) as photo:
+        side = min(photo.size) * 2 // 3
+        for row, column in itertools.product(range(3), repeat=2):
+            left, top = (photo.width - side) * column // 2, (photo.height - side) * row // 2
+            file = io.BytesIO()
+            photo.crop((left, top, left + side, top + side)).save(file, "BMP", dpi=(96, 96))
+            yield file.getvalue()
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -40,10 +40,12 @@ def test_the_demo_builds_once_and_its_model_starts_a_project(checkout):
     printed = run_block(checkout, DEMO, but="make test")
     assert "toolchain, in docker" in printed
     assert checkout.run("git", "status", "--porcelain", "data.dvc").stdout == ""
-    for name in ("resnet18-int8", "resnet18-minmax", "resnet18-ios"):
+    for name in ("resnet18-int8", "resnet18-minmax", "resnet18-ios", "resnet18-android", "resnet18-features"):
         assert f"metrics/{name}.json" in printed
         assert checkout.metrics(name)["cosine"] > 0.95
     assert (checkout.root / "artifacts/resnet18-ios/model.mlpackage/Manifest.json").is_file()
+    android = checkout.metrics("resnet18-android")
+    assert android["samples"] >= 60 and "calibrated_on" not in android
     assert "Running stage" not in run_block(checkout, DEMO, but="make test")
 
     printed = run_block(checkout, OWN_MODEL, but="pip install")
