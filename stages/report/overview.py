@@ -51,6 +51,8 @@ def comparison(model: Model) -> Html:
             f"Latency is on one thread of {' and '.join(cpus)}, which built this, and is not a device's. "
             "Each artifact was timed in turns with float, in its own runtime."
         )
+    if runtimes := sorted({target.metrics["timed_in"] for target in model.targets if "timed_in" in target.metrics}):
+        notes.append(f"In {' and '.join(runtimes)}, that is the saved file alone, without any head or tail.")
     notes += dict.fromkeys(target.caveat for target in model.targets if target.caveat)
     header = ["Artifact", *(metric.title for metric in columns), "Gates"]
     return join(table(header, rows, "scores"), tag("p.note", " ".join(notes)))

@@ -79,6 +79,7 @@ def test_it_is_timed_beside_float_and_the_report_says_what_was_not_run(built):
     built.run_stages("report")
     page = (built.root / "report/index.html").read_text()
     assert all(text in page for text in ("No NPU was run", "The costliest layers on the NPU", "conv2 (Conv2D)"))
+    assert speed["timed_in"] in page and speed["cpu"] in page
 
 
 def test_another_folder_gets_the_same_bytes(built, tmp_path):
