@@ -43,7 +43,8 @@ class Choices:
         if self.integer_only:
             return has_integer_form(operator)
         # A dense layer gives floats. A change of layout may serve a float layer too, so it follows its input.
-        exempt = operator.code in ("FULLY_CONNECTED", "RESHAPE", "TRANSPOSE")
+        # XNNPACK takes HARD_SWISH only in float, which is quicker than LiteRT's own int8 kernel, conversions included.
+        exempt = operator.code in ("FULLY_CONNECTED", "RESHAPE", "TRANSPOSE", "HARD_SWISH")
         return operator.node in self.integer and not exempt and has_integer_form(operator)
 
 
@@ -120,7 +121,7 @@ class _Writer:
         inputs, options = [self.as_floats(tensor) for tensor in operator.inputs], operator.options
         if operator.code in WEIGHTED and operator.node in self.choices.weights:
             inputs[1], bias = self._weights(operator, None)
-            inputs[2] = Tensor.constant(bias.astype(FLOAT))
+            inputs[-1] = Tensor.constant(bias.astype(FLOAT))
             if operator.node in self.choices.integer:
                 # The kernel rounds each row of its input as it runs, and gives floats.
                 options = {**options, "asymmetricQuantizeInputs": True}
@@ -134,10 +135,9 @@ class _Writer:
             code, inputs[1] = "MUL", Tensor.constant(np.asarray(1 / np.asarray(inputs[1].data)))
         shared = self.scale_of(result) if code in ON_THE_RESULTS_SCALE else None
         if code in WEIGHTED:
-            x = inputs[-2 if code == "TRANSPOSE_CONV" else 0] = self.as_levels(
-                inputs[-2 if code == "TRANSPOSE_CONV" else 0]
-            )
-            inputs[1], inputs[-1] = self._integer_parameters(operator, x)
+            position = 2 if code == "TRANSPOSE_CONV" else 0
+            inputs[position] = self.as_levels(inputs[position])
+            inputs[1], inputs[-1] = self._integer_parameters(operator, inputs[position])
         for index, tensor in enumerate(inputs):
             if tensor.dtype == FLOAT:
                 inputs[index] = self.as_levels(tensor, shared)
