@@ -22,7 +22,7 @@ quantize:
   resnet18-minmax: {model: resnet18, method: minmax, per_channel: false, keep_float: []}
 
 coreml:
-  resnet18-ios: {model: resnet18}
+  resnet18-ios: {model: resnet18, holdout_samples: 72}
 
 litert:
   resnet18-android: {model: resnet18}
