@@ -10,7 +10,7 @@ from stages.report.gates import stated_warnings
 from stages.targets.litert import convert
 from stages.targets.litert.conversion import Converter
 from tests.litert.building import inside
-from tests.support.converted import artifacts, build, tiny_project
+from tests.support.converted import artifacts, build, check_verify, tiny_project
 from tests.support.models import parse
 from tests.support.project import Project
 
@@ -196,3 +196,7 @@ def test_a_boards_own_configuration(project):
 def test_settings_that_do_not_fit_are_refused(project, target, message):
     with pytest.raises(UserError, match=message):
         tiny(project, {"a": target}).run_stages()
+
+
+def test_verify_rebuilds_it_and_finds_a_changed_byte(project):
+    check_verify(project, "litert", "model.tflite")

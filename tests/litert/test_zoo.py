@@ -1,0 +1,31 @@
+"""Real models, and the example."""
+
+import pytest
+
+from tests.examples.test_examples import add_coco, use_example
+from tests.litert.building import inside
+from tests.support.converted import build, check_zoo_model
+from tests.support.scripted import add_stages
+from tests.support.zoo import MODELS
+
+pytestmark = [pytest.mark.pipeline, pytest.mark.zoo]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_every_model_builds_and_keeps_its_score(project, name):
+    check_zoo_model(project, "litert", name)
+
+
+def test_the_ethos_u_example_runs_wholly_on_the_npu(project, zoo):
+    use_example(project, "ethos-u")
+    project.link("data/efficientnet_lite0.onnx", zoo / "models/efficientnet_lite0_224.onnx")
+    project.link("data/yolov5n.onnx", zoo / "models/yolov5n_320.onnx")
+    add_coco(project, zoo, 8, 16)
+    build(project, "litert")
+    for name in ("efficientnet-u55", "yolo-u55"):
+        print(name, project.metrics(name))
+        assert project.metrics(name)["npu_share"] == 100
+        assert inside("read", project.root / f"artifacts/{name}/model_vela.tflite")["operators"] == ["ethos-u"]
+    add_stages(project)
+    assert "7 of 7 gates passed" in project.edgekiln("check").stdout
