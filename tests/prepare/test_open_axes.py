@@ -76,6 +76,13 @@ def test_an_artifact_is_accurate_at_another_batch_and_size(project, section, tar
     assert project.read_json("artifacts/t/provenance.json")["open_axes"] == ALL
 
 
+def test_the_automatic_cut_is_the_same_with_open_axes(project):
+    text = "g (float[n, 3, h, w] image) => (float[n, 4, h, w] y) { scaled = Mul(image, two)  y = Conv(scaled, w) }"
+    set_up(project, ALL, parse(text, two=np.float32(2), w=(4, 3, 1, 1)), "cut", cut={"inputs": "auto"})
+    project.build()
+    assert project.read_json("artifacts/t/provenance.json")["cut"]["inputs"] == ["scaled"]
+
+
 def test_the_work_is_counted_at_the_size_of_the_samples(project):
     counts = []
     for axes in ([], ALL):

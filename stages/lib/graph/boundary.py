@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.graph.walk import activations, ancestors, descendants, shape_of
+from stages.lib.graph.walk import activations, ancestors, descendants, have_same_shape, shape_of
 
 SELECTING = {"TopK", "NonMaxSuppression", "NonZero"}
 _CONVOLUTIONS = {"Conv", "ConvTranspose", "DeformConv"}
@@ -59,7 +59,7 @@ def _preprocesses(node: ir.Node, value: ir.Value) -> bool:
     if node.op_type in ("Cast", "Transpose", "Identity", "Unsqueeze"):
         return True
     # A Gather or Slice that keeps the shape swaps the channels.
-    return node.op_type in _ARITHMETIC | {"Gather", "Slice"} and node.outputs[0].shape == value.shape
+    return node.op_type in _ARITHMETIC | {"Gather", "Slice"} and have_same_shape(node.outputs[0], value)
 
 
 def _learned_layers(graph: ir.Graph) -> list[ir.Node]:
@@ -125,7 +125,7 @@ def _box_conversion(value: ir.Value, free: set[ir.Node]) -> set[ir.Node]:
     while pending:
         current = pending.pop()
         node = current.producer()
-        if current.shape == value.shape:
+        if have_same_shape(current, value):
             origins.add(current)
         elif node is None or node not in free or node.op_type not in _ON_COORDINATES:
             return set()

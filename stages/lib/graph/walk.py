@@ -69,7 +69,18 @@ def open_dim(typical_size: int, value: ir.Value, axis: int) -> ir.SymbolicDim:
     return ir.SymbolicDim(f"typically_{typical_size}_{zlib.crc32(name_of(value).encode()):x}_{axis}")
 
 
+def have_same_shape(first: ir.Value, second: ir.Value) -> bool:
+    """An open dimension counts as the size that it has for the samples."""
+    if first.shape is None or second.shape is None:
+        return first.shape == second.shape
+    return [_typical_size(dim) for dim in first.shape] == [_typical_size(dim) for dim in second.shape]
+
+
 def typical_shape(value: ir.Value) -> list[int]:
     """For estimating work and memory, never for rewriting. A size that depends on the data counts as 1."""
-    sizes = (str(dim).removeprefix("typically_") for dim in value.shape or ())
-    return [int(found[0]) if (found := re.match(r"\d+", size)) else 1 for size in sizes]
+    return [size if isinstance(size, int) and size >= 0 else 1 for size in map(_typical_size, value.shape or ())]
+
+
+def _typical_size(dim: int | ir.SymbolicDim) -> int | ir.SymbolicDim:
+    found = None if isinstance(dim, int) else re.match(r"typically_(\d+)_", dim.value or "")
+    return int(found[1]) if found else dim
