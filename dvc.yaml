@@ -11,6 +11,7 @@ vars:
   - hailo: {}
   - litert: {}
   - quantize: {}
+  - export: {}
 
 stages:
   configure:
@@ -234,6 +235,18 @@ stages:
         - build/models/${item.model}/graph
       metrics:
         - metrics/${key}.speed.json: {cache: false}
+
+  export:
+    foreach: ${export}
+    do:
+      cmd: edgekiln run export
+      deps:
+        - build/config/export/${key}.json
+        - artifacts/${key}
+        - metrics/${key}.json
+        - build/models
+      outs:
+        - build/exports/${key}
 
   report:
     cmd: edgekiln run report

@@ -19,6 +19,8 @@ COMMANDS = {
     "inspect": "show a model's inputs, outputs, operators and likely settings",
     "build": "build what has changed, like `dvc repro`, but several stages at once",
     "check": "check the metrics against the gates, and exit 1 if one fails",
+    "export": "write a folder that runs an artifact with no edgekiln, for an application",
+    "measure": "check and time artifacts on a device or on this machine, and record the figures",
     "verify": "rebuild with no cache in another folder, and compare the bytes",
     "doctor": "check the engine, disk, config and remote",
     "prune": "delete what removed models and targets left behind",

@@ -17,7 +17,7 @@ def main(job: Job) -> None:
     for key, message in params.warnings():
         warn(f"{document.locate(key)}: {message}")
 
-    specs = list(all_jobs(params, job.settings["toolchains"]))
+    specs = list(all_jobs(params, job.settings["toolchains"], job.settings.get("export")))
     _check_dvc_yaml({spec["stage"] for spec in specs})
     for spec in specs:
         file = f"{spec['stage']}/{spec['name']}.json" if spec["name"] else f"{spec['stage']}.json"

@@ -1,12 +1,13 @@
 """Checks that each gate is on a metric that its target has."""
 
+import re
 from typing import Any
 
 from stages.lib.core.errors import suggest
 from stages.lib.core.metrics import Metric
 from stages.lib.core.settings import KeyProblem
 from stages.lib.core.target import Target
-from stages.report.settings import Gate
+from stages.report.settings import Gate, on_devices
 
 
 def measured(target: Target[Any]) -> list[Metric]:
@@ -16,11 +17,16 @@ def measured(target: Target[Any]) -> list[Metric]:
 
 def check_gates(gates: dict[str, Gate], target: Target[Any]) -> None:
     """Raises KeyProblem for a gate on a metric that this target never has."""
-    known = {name: metric for metric in measured(target) for name in metric.names}
-    for name, gate in gates.items():
+    for key, gate in gates.items():
+        device, dot, name = key.rpartition(".")
+        if dot and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", device):
+            raise KeyProblem(key, "a gate on a device is LABEL.METRIC, such as pi5.latency_ms. A label has no '.'.")
+        declared = on_devices(measured(target)) if dot else measured(target)
+        known = {each: metric for metric in declared for each in metric.names}
         if name not in known:
             needs_labels = any(name in metric.names for metric in target.metrics())
             hint = " It needs the model's `labels`; `agreement` does not." if needs_labels else suggest(name, known)
-            raise KeyProblem(name, f"this target has no metric {name!r}.{hint} It has {', '.join(known)}.")
+            where = " on a device" if dot else ""
+            raise KeyProblem(key, f"this target has no metric {name!r}{where}.{hint} It has {', '.join(known)}.")
         if gate.max_drop is not None and f"float_{name}" not in known and known[name].of_float is None:
-            raise KeyProblem((name, "max_drop"), f"there is no float {name} to drop from. Use `min` or `max`.")
+            raise KeyProblem((key, "max_drop"), f"there is no float {name} to drop from. Use `min` or `max`.")

@@ -13,6 +13,7 @@ from stages.config.document import Document
 from stages.config.gates import check_gates
 from stages.config.messages import explain
 from stages.config.validation import STRICT, validating
+from stages.export.settings import ExportSettings
 from stages.lib.core.errors import UserError, listing, suggest
 from stages.lib.core.model import Model
 from stages.lib.core.plugins import target_names
@@ -32,6 +33,7 @@ class Params:
     targets: dict[str, Target[Any]]
     """In the order of the file."""
     gates: dict[str, dict[str, Gate]]
+    exports: dict[str, ExportSettings]
 
     def warnings(self) -> Iterator[Finding]:
         for name, model in self.models.items():
@@ -44,7 +46,7 @@ class Params:
 
 @functools.cache
 def file_model() -> type[BaseModel]:
-    """`models`, one optional section for each folder under stages/targets/, and `gates`."""
+    """`models`, one optional section for each folder under stages/targets/, `gates` and `export`."""
 
     def by_name(settings: Any, description: str | None, default: Any) -> tuple[Any, Any]:
         return validating(dict[Name, settings]), Field(default, description=description)
@@ -54,6 +56,7 @@ def file_model() -> type[BaseModel]:
         sections[section] = by_name(target_class(section).settings_class, target_class(section).__doc__, {})
     about_gates = "Bounds on each target's metrics, for `edgekiln check`."
     sections["gates"] = validating(dict[str, dict[str, Gate]]), Field({}, description=about_gates)
+    sections["export"] = by_name(ExportSettings, "Targets whose export DVC keeps, for `dvc get`.", {})
     return create_model("Params", __config__=STRICT, **sections)
 
 
@@ -63,7 +66,7 @@ def validate(document: Document) -> Params:
         sections = dict(file_model().model_validate(document.content))
     except ValidationError as error:
         raise _error(document, list(explain(error, file_model()))) from None
-    models, gates = sections.pop("models"), sections.pop("gates")
+    models, gates, exports = (sections.pop(key) for key in ("models", "gates", "export"))
     entries: Entries = {
         (section, name): settings
         for section in document.content
@@ -74,7 +77,7 @@ def validate(document: Document) -> Params:
         for (section, name), settings in entries.items()
         if settings.model in models
     }
-    params = Params(models, targets, gates)
+    params = Params(models, targets, gates, exports)
     problems = [
         *_name_clashes([("models", name) for name in models]),
         *_name_clashes(list(entries)),
@@ -101,9 +104,10 @@ def _name_clashes(keys: list[tuple[str, str]]) -> Iterator[Finding]:
 
 def _unknown_names(params: Params, entries: Entries) -> Iterator[Finding]:
     names = {name for _, name in entries}
-    for name in params.gates:
-        if name not in names:
-            yield ("gates", name), f"there is no target of this name.{suggest(name, names)}"
+    for section, by_target in (("gates", params.gates), ("export", params.exports)):
+        for name in by_target:
+            if name not in names:
+                yield (section, name), f"there is no target of this name.{suggest(name, names)}"
     for key, settings in entries.items():
         if settings.model not in params.models:
             yield (*key, "model"), f"`models` has no {settings.model!r}.{suggest(settings.model, params.models)}"

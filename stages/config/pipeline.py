@@ -9,6 +9,7 @@ from typing import Any
 from stages.config.code import Code
 from stages.config.common_stages import DATA, REPORT, model_work, report_work
 from stages.config.params import Params
+from stages.export.declaration import export_work
 from stages.lib.core.errors import UserError
 from stages.lib.core.job import PROTOCOL
 from stages.lib.core.stage import Memo, Step, Work
@@ -16,12 +17,23 @@ from stages.lib.core.stage import Memo, Step, Work
 JobSpec = dict[str, Any]
 
 
-def all_jobs(params: Params, toolchain_hashes: Mapping[str, str]) -> Iterator[JobSpec]:
+def all_jobs(
+    params: Params, toolchain_hashes: Mapping[str, str], export: Mapping[str, Any] | None = None
+) -> Iterator[JobSpec]:
+    """`export` is one that a command asks for, which need not be in params.yaml: its `name`, and its options."""
     writer = _JobWriter(params, toolchain_hashes)
     for name in params.models:
         yield from (writer.job(work, name, name) for work in model_work(params, name))
     for name, target in params.targets.items():
         yield from (writer.job(work, name, target.settings.model, target.section) for work in target.jobs())
+    exports = {name: settings.to_json() for name, settings in params.exports.items()}
+    if export:
+        exports[export["name"]] = {key: value for key, value in export.items() if key != "name"}
+    for name, options in exports.items():
+        target = params.targets[name]
+        yield writer.job(
+            export_work(target, writer.code.record, **options), name, target.settings.model, target.section
+        )
     yield writer.job(report_work(params))
 
 

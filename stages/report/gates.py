@@ -17,6 +17,7 @@ from stages.lib.core.files import read_json
 from stages.lib.core.job import EXIT_USER_ERROR
 from stages.lib.core.metrics import Metric, headline, in_order
 from stages.lib.core.notices import Notice, is_clear, score_notices, speed_notices
+from stages.report.devices import device_notices, read_devices
 from stages.report.settings import ReportSettings, TargetEntry
 from stages.report.verdicts import Base, Metrics, verdicts
 
@@ -42,6 +43,8 @@ def notices(settings: ReportSettings, target: str, metrics: Metrics, base: Base 
     declared = settings.metrics_of(target).values()
     found = score_notices(target, metrics, declared, settings.targets[target].advice) + speed_notices(target, metrics)
     found += stated_warnings(target, metrics)
+    for device in read_devices(target, metrics).values():
+        found += device_notices(target, device, metrics, declared)
     if main := headline(declared, metrics):
         found += _fine_limits(settings, target, main, metrics.get("margin"))
         found += _regressions(target, main, metrics, base) if base else []
@@ -84,6 +87,10 @@ def review(settings: ReportSettings, bases: Mapping[str, Base]) -> dict[str, Any
     return {
         "format": FORMAT,
         "metrics": metrics,
+        "devices": {
+            name: {label: asdict(device) for label, device in read_devices(name, found).items()}
+            for name, found in metrics.items()
+        },
         "summary": list(dict.fromkeys(metric.name for metric in in_order(declared) if metric.in_summary)),
         "verdicts": [asdict(verdict) for group in judged for verdict in group],
         "notices": [asdict(notice) for group in called_out for notice in group],

@@ -9,7 +9,7 @@ from stages.report.charts import Point, scatter
 from stages.report.figures import signed, written
 from stages.report.markup import Content, Html, join, panel, table, tag
 from stages.report.results import Model, Target
-from stages.report.verdicts import Verdict, float_value
+from stages.report.verdicts import Verdict, float_value, gated_metric
 
 BOUNDS = {
     "min": "at least {}",
@@ -106,8 +106,9 @@ def gates(model: Model) -> Content:
 
 
 def _gate_row(model: Model, verdict: Verdict) -> list[Content]:
-    metric = next(metric for metric in model.metrics.values() if verdict.metric in metric.names)
-    title = metric.title if verdict.metric == metric.name else f"The float model's {metric.title}"
+    metric, (device, _, name) = gated_metric(model.metrics.values(), verdict.metric), verdict.metric.rpartition(".")
+    title = metric.title if name == metric.name else f"The float model's {metric.title}"
+    title += f" on {device}" if device else ""
     gate = BOUNDS[verdict.bound].format(written(metric, verdict.limit))
     return [
         tag(*PILLS[verdict.passed]),

@@ -6,6 +6,7 @@ from pathlib import Path
 from stages.lib.core.errors import listing
 from stages.report import gallery, overview
 from stages.report.artifact import artifact
+from stages.report.device_table import devices
 from stages.report.figures import counted
 from stages.report.markup import Content, Html, tag
 from stages.report.results import FAULTS, Model
@@ -71,7 +72,7 @@ def _model(model: Model) -> Html:
             "div.card",
             overview.comparison(model),
             _alerts(model),
-            tag("div.panels", overview.trade_offs(model), overview.gates(model), gallery.inputs(model)),
+            tag("div.panels", overview.trade_offs(model), devices(model), overview.gates(model), gallery.inputs(model)),
         ),
         (artifact(target, few or target.unfit) for target in model.targets),
         id=f"model-{model.name}",

@@ -8,12 +8,19 @@ from typing import Any
 from stages.lib.core.files import read_json
 from stages.lib.core.metrics import Metric, in_order
 from stages.lib.core.notices import Notice
+from stages.report.devices import Device, read_devices
 from stages.report.gates import notices, read_metrics
 from stages.report.settings import ReportSettings, TargetEntry
 from stages.report.verdicts import Verdict, verdicts
 
 COLORS = 8
-FAULTS = {"collapsed": "collapsed", "stale": "out of date", "unscored": "not scored", "loss": "lost accuracy"}
+FAULTS = {
+    "collapsed": "collapsed",
+    "stale": "out of date",
+    "unscored": "not scored",
+    "loss": "lost accuracy",
+    "device_differs": "differs on a device",
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,7 @@ class Target:
     provenance: dict[str, Any]
     panels: list[dict[str, Any]]
     """Bar charts that the target wrote itself: each has a `title`, a `note`, and `rows` of name, length and figure."""
+    devices: dict[str, Device]
 
     @property
     def failed(self) -> list[Verdict]:
@@ -41,7 +49,7 @@ class Target:
     @property
     def faults(self) -> list[str]:
         """A word or two for each notice that its gates' verdicts must not hide."""
-        return [FAULTS[notice.kind] for notice in self.notices if notice.kind in FAULTS]
+        return list(dict.fromkeys(FAULTS[notice.kind] for notice in self.notices if notice.kind in FAULTS))
 
     @property
     def unfit(self) -> bool:
@@ -91,7 +99,8 @@ def load_models(settings: ReportSettings, stale: Mapping[str, str]) -> list[Mode
         called_out += [Notice(name, "stale", stale[name])] if metrics and name in stale else []
         color = f"c{len(siblings) % COLORS}"
         panels = _result(name, "panels").get("panels", [])
-        siblings.append(Target(name, entry, color, metrics, gates, called_out, details, layers, provenance, panels))
+        records = details, layers, provenance, panels, read_devices(name, metrics)
+        siblings.append(Target(name, entry, color, metrics, gates, called_out, *records))
     return [model for model in models.values() if model.targets]
 
 

@@ -1,9 +1,18 @@
 """The gates, and what the targets and the tasks declare, as the report and `edgekiln check` get them."""
 
+from collections.abc import Iterable
 from typing import Any
 
-from stages.lib.core.metrics import Metric
+from stages.lib.core.metrics import TIMINGS, Metric
 from stages.lib.core.settings import KeyProblem, Section
+
+PEAK_MEMORY = Metric(name="peak_memory_bytes", title="Peak memory", unit="bytes", is_cost=True, lower_is_better=True)
+LATENCY_P90 = Metric(name="latency_p90_ms", title="Slow runs' latency", unit="ms", is_cost=True, lower_is_better=True)
+
+
+def on_devices(declared: Iterable[Metric]) -> list[Metric]:
+    """The metrics that `edgekiln measure` can give a target that has these. A gate names one as LABEL.METRIC."""
+    return [*(metric for metric in declared if not metric.is_cost), *TIMINGS, LATENCY_P90, PEAK_MEMORY]
 
 
 class Gate(Section):

@@ -1,11 +1,13 @@
 """Whether a metric meets a gate."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stages.lib.core.errors import suggest
 from stages.lib.core.metrics import Metric
-from stages.report.settings import ReportSettings
+from stages.report.devices import Device, read_devices
+from stages.report.settings import ReportSettings, on_devices
 
 Metrics = dict[str, Any]
 
@@ -32,10 +34,14 @@ class Base:
     metrics: Metrics = field(default_factory=dict)
     same_images: bool | None = None
     """None where its record is too old to tell."""
+    devices: dict[str, Metrics] = field(default_factory=dict)
+    """By label: what was then measured of the artifact as it then was."""
 
     def caveat(self, metric: Metric, now: Metrics) -> str:
         """Why the two figures may differ though the artifact is no worse."""
         if metric.is_cost:
+            if any(now.get(key) != self.metrics.get(key) for key in ("device", "threads")):
+                return "measured on another device, or with other threads"
             timed = metric.unit != "bytes" and now.get("cpu") != self.metrics.get("cpu")
             return "timed on another CPU" if timed else ""
         return {True: "", False: "scored on other images", None: "perhaps scored on other images"}[self.same_images]
@@ -46,13 +52,41 @@ def float_value(metrics: Metrics, metric: Metric) -> float | None:
 
 
 def verdicts(settings: ReportSettings, target: str, metrics: Metrics, base: Base | None = None) -> list[Verdict]:
-    declared = {name: metric for metric in settings.metrics_of(target).values() for name in metric.names}
+    devices = read_devices(target, metrics)
+
+    def verdict(key: str, bound: str, limit: float) -> Verdict:
+        label, _, name = key.rpartition(".")
+        metric = replace(gated_metric(settings.metrics_of(target).values(), key), name=name)
+        if label:
+            return replace(_on_device(target, metric, bound, limit, label, devices, base), metric=key)
+        return judge(target, metric, bound, limit, metrics, base)
+
     return [
-        judge(target, replace(declared[name], name=name), bound, limit, metrics, base)
-        for name, gate in settings.gates.get(target, {}).items()
+        verdict(key, bound, limit)
+        for key, gate in settings.gates.get(target, {}).items()
         for bound, limit in gate.to_json().items()
         if limit is not None
     ]
+
+
+def gated_metric(declared: Iterable[Metric], key: str) -> Metric:
+    """The metric that a gate's key names, also as float_METRIC or LABEL.METRIC."""
+    label, _, name = key.rpartition(".")
+    return next(metric for metric in (on_devices(declared) if label else declared) if name in metric.names)
+
+
+def _on_device(
+    target: str, metric: Metric, bound: str, limit: float, label: str, devices: dict[str, Device], base: Base | None
+) -> Verdict:
+    failed = Verdict(target, metric.name, bound, limit, False)
+    if (device := devices.get(label)) is None or metric.name not in device.metrics:
+        command = f"edgekiln measure {target} --device {label}" + ("" if metric.is_cost else " --holdout")
+        return replace(failed, note=f"not measured: run `{command}`." + ("" if device else suggest(label, devices)))
+    if doubt := device.doubt(metric):
+        return replace(failed, note=doubt)
+    return judge(
+        target, metric, bound, limit, device.metrics, base and replace(base, metrics=base.devices.get(label, {}))
+    )
 
 
 def judge(target: str, metric: Metric, bound: str, limit: float, metrics: Metrics, base: Base | None = None) -> Verdict:

@@ -51,7 +51,7 @@ def test_the_tutorial_from_a_built_wheel(sources, tmp_path):
             here = at(tmp_path / folder)
             said.append(output)
 
-    started, first, second, tried, restored, gated, verified, cloned = said
+    started, first, second, tried, restored, gated, verified, cloned, exported = said
     assert "Preprocessing, tried on your labels" in started
     assert "float_top1" in first and "in docker" in first
     assert "quantize@model-fp16 built" in second and "model-int8 built" not in second
@@ -59,8 +59,8 @@ def test_the_tutorial_from_a_built_wheel(sources, tmp_path):
     assert "Running stage" not in restored + cloned
     assert "size_bytes" in gated
     assert "model-int8: identical" in verified
-    assert here.root.name == "teammate"
-    assert_scored(here)
+    assert_scored(at(here.root.parent / "teammate"))
+    assert "gives the known outputs" in exported and '{"classes": [{"class": ' in exported
 
 
 def test_a_first_build_from_a_git_url(sources, tmp_path):

@@ -67,7 +67,7 @@ def test_imports_point_one_way():
             "lib": r"lib",
             "tasks": r"lib|tasks",
             "targets": rf"lib|tasks|targets\.{second}",
-            "config": r"lib|config|\w+\.settings|(plan|prepare|calibrate|report)$",
+            "config": r"lib|config|\w+\.settings|export\.declaration|(plan|prepare|calibrate|report)$",
             "tools": r"\w+",
         }.get(top, rf"lib|{top}")
         assert {name for name in imported_by(path) if not re.match(rf"stages\.({allowed})\b", name)} == set(), path

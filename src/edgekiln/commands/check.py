@@ -8,7 +8,7 @@ from edgekiln.review import tables
 from edgekiln.review.gather import full_review, only
 from edgekiln.review.markdown import markdown
 
-STRICT_FAULTS = ("collapsed", "stale", "unbuilt", "unscored")
+STRICT_FAULTS = ("collapsed", "stale", "unbuilt", "unscored", "device_stale", "device_differs")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     style = parser.add_mutually_exclusive_group()
     style.add_argument("--md", action="store_true", help="write Markdown, for a pull request's comment")
     style.add_argument("--json", action="store_true", help="write JSON")
-    strict = "also fail if an artifact has collapsed, is out of date, is not built or could not be scored"
+    strict = "also fail on an artifact that has collapsed, is out of date, unbuilt or unscored, or differs on a device"
     parser.add_argument("--strict", action="store_true", help=strict)
 
 

@@ -46,8 +46,11 @@ class Config:
         return [used[key] for key in sorted(used)]
 
 
-def read_config(project: Path) -> Config:
-    with temporary_scratch(configure_job(project)) as scratch, tempfile.TemporaryFile("w+", errors="replace") as log:
+def read_config(project: Path, asked: dict[str, Any] | None = None) -> Config:
+    """`asked` holds further settings for `configure`."""
+    job = configure_job(project)
+    job["settings"] |= asked or {}
+    with temporary_scratch(job) as scratch, tempfile.TemporaryFile("w+", errors="replace") as log:
         try:
             resolve_params(project, scratch, log.fileno())
         except AlreadyReported:

@@ -9,6 +9,7 @@ from typing import Any
 from edgekiln.errors import UserError
 from edgekiln.packed import ARCHIVE
 from edgekiln.programs import capture
+from edgekiln.review import devices
 from edgekiln.review.lock import Entry, content_of, read_lock, read_yaml
 
 
@@ -84,7 +85,17 @@ def compare(revision: Revision, jobs: dict[str, Any]) -> dict[str, dict[str, Any
         }
         changed = [what for what, has_changed in changes.items() if has_changed and then.metrics]
         found[name] = {"metrics": then.metrics, "same_images": same_images, "changed": changed}
+        found[name]["devices"] = _device_metrics(revision, name, then.metrics.get("artifact_id", ""))
     return found
+
+
+def _device_metrics(revision: Revision, name: str, artifact_id: str) -> dict[str, dict[str, Any]]:
+    """By label, for the devices that the target has now. A record that was stale then is left out."""
+    paths = (path.relative_to(revision.project) for path in (revision.project / devices.FOLDER).glob(f"*/{name}.json"))
+    records = {
+        path.parent.name: _metrics({str(path): revision.read(str(path))}, f" at {revision.name}") for path in paths
+    }
+    return {label: record for label, record in records.items() if record.get("artifact_id") == artifact_id}
 
 
 def _same(then: _Side, now: _Side, key: str, model: str, planned: str) -> bool | None:

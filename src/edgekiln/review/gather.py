@@ -58,7 +58,9 @@ def only(review: Review, names: Iterable[str]) -> Review:
     for name in kept:
         if name not in review["metrics"]:
             raise UserError(f"params.yaml has no target {name!r}. {did_you_mean(name, review['metrics'])}")
-    by_name = {key: {name: review[key][name] for name in kept} for key in ("metrics", "base") if key in review}
+    by_name = {
+        key: {name: review[key][name] for name in kept} for key in ("metrics", "devices", "base") if key in review
+    }
     listed = {key: [each for each in review[key] if each["target"] in kept] for key in ("verdicts", "notices")}
     return review | by_name | listed
 
@@ -75,6 +77,7 @@ def _judge(project: Path, jobs: Path, bases: dict[str, dict[str, Any]], against:
     module = released.module_in(code_root(project), "stages.report.gates")
     given = {
         name: {"revision": against, "metrics": base["metrics"], "same_images": base["same_images"]}
+        | ({"devices": base["devices"]} if base["devices"] else {})
         for name, base in bases.items()
     }
     done = subprocess.run(
@@ -88,7 +91,7 @@ def _judge(project: Path, jobs: Path, bases: dict[str, dict[str, Any]], against:
     review: Review = json.loads(done.stdout)
     if review.pop("format") != FORMAT:
         raise UserError("this project's stages are newer than this edgekiln. Install a newer edgekiln.")
-    return {"summary": list(released.SUMMARY_METRICS)} | review
+    return {"summary": list(released.SUMMARY_METRICS), "devices": {name: {} for name in review["metrics"]}} | review
 
 
 def _with_stale(review: Review, stale: dict[str, str]) -> Review:

@@ -2,6 +2,7 @@
 
 import re
 
+from edgekiln.review.devices import device_rows
 from edgekiln.review.gather import Review
 from edgekiln.review.tables import Row, headline, result_notes, result_rows, verdict_rows
 
@@ -22,6 +23,8 @@ def markdown(review: Review) -> str:
         parts.append("\n".join(f"- ⚠️ **{as_text(each['target'])}**: {as_text(each['message'])}" for each in notices))
     if rows := result_rows(review):
         parts += [_table(rows), *map(as_text, result_notes(review))]
+    if rows := device_rows(review["devices"], review["summary"]):
+        parts.append(_table(rows))
     return "\n\n".join(parts)
 
 

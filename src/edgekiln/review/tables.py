@@ -3,6 +3,7 @@
 from typing import Any
 
 from edgekiln.console import print_table
+from edgekiln.review.devices import device_rows
 from edgekiln.review.gather import Review
 
 Row = tuple[str, ...]
@@ -19,6 +20,13 @@ def print_results(review: Review) -> None:
     if rows := result_rows(review):
         print_table(rows)
         print(*result_notes(review), "", sep="\n")
+    print_devices(review)
+
+
+def print_devices(review: Review) -> None:
+    if rows := device_rows(review["devices"], review["summary"]):
+        print_table(rows)
+        print()
 
 
 def print_notices(review: Review) -> None:

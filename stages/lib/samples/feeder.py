@@ -61,13 +61,13 @@ class Feeder:
         has_alpha = self._preprocess.channels == 4
         images = {name: decode_image(file, self._preprocess.exif, has_alpha) for name, file in files.items()}
         if region is None:
-            return self._from_pixels(images)
+            return self.from_pixels(images)
         size = self._first.size if self._first else None
         crops = {name: crop_region(image, region, size) for name, image in images.items()}
-        fed = self._from_pixels({name: part for name, (part, _) in crops.items()})
+        fed = self.from_pixels({name: part for name, (part, _) in crops.items()})
         return replace(fed, geometry=chained(next(iter(crops.values()))[1], fed.geometry))
 
-    def _from_pixels(self, images: Arrays) -> Fed:
+    def from_pixels(self, images: Arrays) -> Fed:
         if self._function:
             return self._through_function(self._function, images)
         self._check_all_inputs_are_fed(images)

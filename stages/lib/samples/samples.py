@@ -76,6 +76,11 @@ class Samples:
         fed = self._feed(index)
         return Sample(index, self.entries[index], fed.feeds, fed.pixels, fed.geometry, fed.pixels_by_input)
 
+    def of_frames(self, frames: Arrays) -> Sample:
+        """From decoded images, by the name of the input that takes each."""
+        fed = self._feeder.from_pixels(frames)
+        return Sample(0, {"path": "the frame"}, fed.feeds, fed.pixels, fed.geometry, fed.pixels_by_input)
+
     def pixels_of(self, sample: Sample, name: str) -> np.ndarray:
         """The image input `name` as 8-bit pixels, for an artifact that applies `mean` and `std` itself."""
         if name in sample.pixels_by_input:

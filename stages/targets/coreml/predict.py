@@ -34,8 +34,9 @@ class InterpretedPredictor(PackagePredictor):
 
 def main(job: Job) -> None:
     check_platform()
-    on_mac = sys.platform == "darwin"
-    if not on_mac:
+    # An export's known outputs are what Core ML is checked against, so they never come from Core ML itself.
+    on_mac = sys.platform == "darwin" and job.stage != "export"
+    if sys.platform != "darwin":
         say("Core ML itself runs only on macOS, so the package is run by edgekiln's MIL interpreter.")
     provenance = read_json(job.artifact_folder / "provenance.json")
     with (CoremlPredictor if on_mac else InterpretedPredictor)(job.artifact_folder, provenance) as predictor:

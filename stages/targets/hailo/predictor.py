@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from stages.lib.core.errors import UserError
 from stages.lib.core.predictor import Arrays, Decoded, Predictor
 from stages.targets.hailo.network import Port
 
@@ -44,14 +45,23 @@ class HailoPredictor(ChipPredictor):
     def __init__(self, folder: Path, provenance: Mapping[str, Any], threads: int = 1) -> None:
         super().__init__(folder, provenance, threads)
         # Imported here, since the emulator uses this module too, and HailoRT is not installed beside the compiler.
-        hailort = importlib.import_module("hailo_platform")
+        try:
+            hailort = importlib.import_module("hailo_platform")
+        except ImportError as error:
+            raise UserError(f"HailoRT cannot be imported ({error}). Install it, with its Python package.") from None
+        try:
+            self._open(hailort)
+        except hailort.HailoRTException as error:
+            raise UserError(f"HailoRT cannot load {folder / HEF}: {error}. `hailortcli scan` lists devices.") from None
+
+    def _open(self, hailort: Any) -> None:
         parameters = hailort.VDevice.create_params()
         parameters.scheduling_algorithm = hailort.HailoSchedulingAlgorithm.ROUND_ROBIN
         with ExitStack() as held:
             device = held.enter_context(hailort.VDevice(parameters))
-            self._model = device.create_infer_model(str(folder / HEF))
+            self._model = device.create_infer_model(str(self.folder / HEF))
             for port in self.inputs:
-                is_pixels = port.tensor in provenance["pixel_inputs"]
+                is_pixels = port.tensor in self.provenance["pixel_inputs"]
                 kind = hailort.FormatType.UINT8 if is_pixels else hailort.FormatType.FLOAT32
                 self._model.input(port.layer).set_format_type(kind)
             for name in self._model.output_names:

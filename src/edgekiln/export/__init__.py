@@ -1,0 +1,1 @@
+"""`edgekiln export`: a folder that runs an artifact with no edgekiln."""

@@ -1,0 +1,71 @@
+"""Puts an export into the user's folder. Only files of an earlier export, as it left them, are replaced or deleted."""
+
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path, PurePosixPath
+
+from edgekiln.errors import UserError
+from edgekiln.files import remove_empty_folders, sha256, write_whole
+
+RECORD = "exported-files.sha256"
+# A build replaces these whole, or hashes all that is in them.
+PIPELINE_FOLDERS = (
+    *("artifacts", "data", "docker", "metrics", "plots", "report", "stages", ".edgekiln"),
+    *("build/config", "build/exports", "build/models", "build/results"),
+)
+
+
+def check_destination(project: Path, folder: Path) -> None:
+    place = folder.resolve()
+    if place == project.resolve() or any(place.is_relative_to((project / name).resolve()) for name in PIPELINE_FOLDERS):
+        raise UserError(f"{folder} belongs to the project's pipeline. Name a folder of its own for the export.")
+    if taken := [path for path in (folder, *folder.parents) if os.path.lexists(path) and not path.is_dir()]:
+        raise UserError(f"{taken[0]} is not a folder. Name a folder for the export.")
+
+
+def place(export: Path, folder: Path) -> None:
+    new, old = _recorded(export), _recorded(folder)
+    names = {name for name, _ in new}
+    earlier = {name for name, _ in old}
+    if taken := sorted({path for name in names | earlier if (path := _obstacle(folder, name, old))}):
+        shown = ", ".join(map(str, taken[:5])) + (f" and {len(taken) - 5} more" if len(taken) > 5 else "")
+        raise UserError(
+            f"the export would replace {shown}, which no export wrote, or which was edited since. Nothing was changed. "
+            "Move that away, or name another folder."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as near:
+        ready = shutil.copytree(export, Path(near, "export"), copy_function=shutil.copyfile)
+        # If this is cut off, the next export knows the files of both as its own.
+        write_whole(folder / RECORD, "".join(f"{digest}  {name}\n" for name, digest in sorted(old | new)).encode())
+        for name in earlier - names:
+            (folder / name).unlink(missing_ok=True)
+            remove_empty_folders((folder / name).parent, below=folder)
+        for name in (*names, RECORD):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (ready / name).replace(folder / name)
+
+
+def _recorded(folder: Path) -> set[tuple[str, str]]:
+    """Each file's path and hash."""
+    record = folder / RECORD
+    if not os.path.lexists(record):
+        return set()
+    lines = record.read_text(encoding="utf-8", errors="replace").splitlines() if record.is_file() else [""]
+    found = [re.fullmatch(r"([0-9a-f]{64})  ([^/\0][^\0]*)", line) for line in lines]
+    entries = {(each[2], each[1]) for each in found if each and ".." not in PurePosixPath(each[2]).parts}
+    if not lines or len(entries) < len(set(lines)):
+        raise UserError(f"{record} is not the list that an export writes. Move it away, or name another folder.")
+    return entries
+
+
+def _obstacle(folder: Path, name: str, old: set[tuple[str, str]]) -> Path | None:
+    """What of the user's lies at this path, or on the way to it."""
+    for parent in reversed(PurePosixPath(name).parents[:-1]):
+        if (folder / parent).is_symlink() or (folder / parent).is_file():
+            return folder / parent
+    path = folder / name
+    is_ours = path.is_file() and not path.is_symlink() and (name, sha256(path)) in old
+    return path if os.path.lexists(path) and not is_ours else None

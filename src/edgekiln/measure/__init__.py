@@ -1,0 +1,1 @@
+"""`edgekiln measure`: runs an export on a device, and records what it finds as metrics."""

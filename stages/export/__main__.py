@@ -1,0 +1,159 @@
+"""The last step of an export: writes the folder."""
+
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from stages.export import known
+from stages.export import run as script
+from stages.export.device.model import MANIFEST, Processing
+from stages.export.expected import write_tensors
+from stages.export.holdout import list_holdout
+from stages.export.manifest import processing_entries
+from stages.export.parts import ONNX_RUNTIME, describe_parts
+from stages.export.requirements import Packages
+from stages.export.settings import ExportJob
+from stages.lib.core.deployment import Deployment
+from stages.lib.core.errors import UserError
+from stages.lib.core.files import checked_path, files_of, read_json, sha256, write_json
+from stages.lib.core.job import Job, run
+from stages.lib.core.plugins import ROOT, target_module, task_module
+from stages.lib.core.predictor import Arrays, Decoded
+from stages.lib.core.provenance import artifact_id
+from stages.lib.graph.chain import Chain
+from stages.lib.scoring import predict
+from stages.lib.scoring.store import SampleStore
+
+FORMAT = 1
+SCHEMA = "manifest.schema.json"
+FLOAT = "float"
+# By this list, `edgekiln export` tells an earlier export's files from the user's own.
+RECORD = "exported-files.sha256"
+
+
+def main(job: Job) -> None:
+    settings, out = ExportJob.from_json(job.settings["export"]), job.out_folder(f"build/exports/{job.name}")
+    provenance, scores = read_json(job.artifact_folder / "provenance.json"), _scores(job)
+    if task_module(job.task.type, "results") is None:
+        raise UserError(f"the task `{job.task.type}` has no module `results`, which an export needs.")
+    if settings.toolchain is None:
+        known.main(job)
+        predict.main(job)
+    declared = target_module(job.section, "deployment")
+    deployment: Deployment = (declared.DEPLOYMENT if declared else Deployment)(provenance)
+
+    entries = processing_entries(job)
+    entries["classes"] = entries["classes"] or deployment.class_names()
+    functions = [
+        checked_path(each) for own in entries["functions"].values() for each in (own, *own.get("external", []))
+    ]
+    _copy(job.artifact_folder, [*provenance["files"], "provenance.json"], out)
+    _copy(Path(), functions, out)
+
+    packages = Packages(settings.toolchain)
+    imported = packages.imported_by(ROOT.parent / file for file in settings.predictor_code)
+    runtime = deployment.describe(settings.title, imported)
+    twin = _add_float(job, out, runtime) if settings.with_float else None
+    of_run = _add_known_run(job, out, entries, deployment)
+    uses_onnx = len(of_run["parts"]) > 1 or (twin and twin["runtime"] == ONNX_RUNTIME)
+    decoding = packages.imported_by([*functions, *(ROOT.parent / file for file in settings.task_code)])
+    needed = [*imported, *decoding, *(ONNX_RUNTIME["packages"] if uses_onnx else ())]
+    caveats = [settings.caveat] if settings.caveat and settings.caveat_when.items() <= scores.items() else []
+    manifest = {
+        "$schema": SCHEMA,
+        "format": FORMAT,
+        "name": job.name,
+        "artifact_id": scores["artifact_id"],
+        "target": {"section": job.section, "title": settings.title, "details": settings.details},
+        "runtime": runtime,
+        "scores": scores,
+        "notes": [*caveats, *_score_warnings(scores), *_open_axes(provenance)],
+        **entries,
+        **of_run,
+        "float": twin,
+        "files": _hashes(out),
+    }
+    write_json(out / MANIFEST, manifest)
+    packages.write(out, needed, deployment.pins(), runtime["notes"])
+    _copy(ROOT.parent, (file for file in settings.code if not file.endswith(SCHEMA)), out)
+    _copy(Path(script.__file__).parent, ["run.py", SCHEMA], out)
+    (out / RECORD).write_text("".join(f"{digest}  {name}\n" for name, digest in _hashes(out).items()), encoding="utf-8")
+    if settings.with_holdout:
+        list_holdout(job)
+
+
+def _hashes(folder: Path) -> dict[str, str]:
+    return {file.relative_to(folder).as_posix(): sha256(file) for file in sorted(folder.rglob("*")) if file.is_file()}
+
+
+def _scores(job: Job) -> dict[str, Any]:
+    scores: dict[str, Any] = read_json(Path(f"metrics/{job.name}.json"))
+    if scores.get("artifact_id") != artifact_id(job.artifact_folder):
+        raise UserError(
+            f"{job.artifact_folder} is not the artifact that metrics/{job.name}.json scored. "
+            "Run `dvc checkout` to restore it, or `dvc repro` to build and score it again."
+        )
+    return scores
+
+
+def _score_warnings(scores: dict[str, Any]) -> list[str]:
+    faults = {"collapsed": "This artifact has collapsed", "unscored": "This artifact could not be scored"}
+    return [f"{words}: {scores[key].rstrip('.')}." for key, words in faults.items() if scores.get(key)]
+
+
+def _open_axes(provenance: dict[str, Any]) -> list[str]:
+    note = "The files keep these axes open: {}. The shapes here are those that it was scored at, and that run.py uses."
+    return [note.format(", ".join(provenance["open_axes"]))] if provenance.get("open_axes") else []
+
+
+def _add_known_run(job: Job, out: Path, entries: dict[str, Any], deployment: Deployment) -> dict[str, Any]:
+    """Writes known/, and gives the entries of the manifest that come from running the artifact."""
+    (out / "known").mkdir()
+    processing = Processing(entries, Path.cwd())
+    sample, body = known.known_input(job, processing, out / "known"), SampleStore(job.work).read("outputs", 0)
+    outputs = Chain.load(job.artifact_folder).after(sample.feeds, body)
+    write_json(out / "known/results.json", processing.results(sample, outputs))
+    notes = []
+    if sample.name.endswith(".npz") and (job.preprocess.function or entries["source"]["image"]):
+        notes.append("The model could not be fed a drawn image, so the check leaves out the preprocessing.")
+    if not any(array.size and array.any() for array in body.values()):
+        notes.append("The known input gives no results, so the check shows little more than that the model runs.")
+    files = list(read_json(job.work / predict.SUMMARY)["files"])
+    return {
+        "decoding": entries["decoding"] | _decoding_steps(job, processing, outputs),
+        "parts": describe_parts(job.artifact_folder, entries["source"], deployment, files, sample.feeds, body),
+        "known": {
+            "input": f"known/{Path(sample.name).name}",
+            "paired": [f"known/{Path(file['path']).name}" for file in files_of(sample.entry)[1:]],
+            "results": "known/results.json",
+            "tensors": write_tensors(job, out, sample.feeds, body, outputs, deployment.highest_sqnr_db),
+            "notes": notes,
+        },
+    }
+
+
+def _decoding_steps(job: Job, processing: Processing, outputs: Arrays) -> dict[str, Any]:
+    porting, in_artifact = task_module(job.task.type, "porting"), isinstance(outputs, Decoded)
+    steps = list(porting.steps(processing.for_decoder(outputs), processing.decoding)) if porting else []
+    return {"in_artifact": in_artifact, "steps": steps, "code": f"stages/tasks/{job.task.type}/results.py"}
+
+
+def _add_float(job: Job, out: Path, runtime: dict[str, Any]) -> dict[str, Any]:
+    body = Path("build", job.section, job.name, FLOAT)
+    if (body / "provenance.json").is_file():
+        _copy(body, _hashes(body), out / FLOAT)
+        return {"folder": FLOAT, "runtime": runtime, "is_body": True}
+    _copy(job.graph_folder, [file.name for file in job.graph_folder.glob("model.onnx*")], out / FLOAT)
+    return {"folder": FLOAT, "runtime": ONNX_RUNTIME, "is_body": False}
+
+
+def _copy(source: Path, names: Iterable[str | Path], folder: Path) -> None:
+    """The content alone, since a file may be a read-only link into DVC's cache."""
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, folder / name)
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,56 @@
+"""The job that exports a target. It runs the known input through the step that scores that target."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from stages.export.settings import ExportJob
+from stages.lib.core.errors import UserError
+from stages.lib.core.scoring_steps import scoring_steps
+from stages.lib.core.stage import ARTIFACT, METRICS, Stage, Step, Work
+from stages.lib.core.target import Target
+
+RecordCode = Callable[[list[str], list[str], list[str]], dict[str, Any]]
+"""`Code.record`, which finds the files that some modules can run."""
+
+# dvc.yaml cannot look up a target's model from this section, so the stage depends on every model's folder.
+EXPORT = Stage("export", [ARTIFACT, METRICS, "build/models"], ["build/exports/{name}"])
+
+
+def export_work(target: Target[Any], record_code: RecordCode, with_float: bool, with_holdout: bool = False) -> Work:
+    """`with_holdout` is for `edgekiln measure`: it adds a last step, which scores what a device gave."""
+    section, task = target.section, target.model.task
+    scoring = next((work for work in target.jobs() if work.task and METRICS in work.stage.metrics), None)
+    if with_holdout and not (scoring and (target.model.holdout or target.model.images)):
+        raise UserError(f"--holdout: the build does not score {target.name} on images, so no device can either.")
+    feed, _, score = scoring_steps(Step(""))
+    steps = list(scoring.steps) if scoring else []
+    predicting = steps[steps.index(feed) + 1 : steps.index(score)] if feed in steps else []
+
+    def files_of(module: str) -> list[str]:
+        return list(record_code([module], [section], [task.type])["files"])
+
+    export = ExportJob(
+        with_float=with_float,
+        with_holdout=with_holdout,
+        title=target.title,
+        details=target.details(),
+        caveat=target.caveat if scoring else "This target is not scored on the holdout. It is checked on noise.",
+        caveat_when=dict(target.caveat_when),
+        toolchain=predicting[-1].toolchain if predicting else None,
+        code=files_of("stages.export.device.cli"),
+        predictor_code=files_of(f"stages.targets.{section}.predictor"),
+        task_code=files_of(f"stages.tasks.{task.type}.results"),
+    )
+    built = [path for stage in target.stages for path in stage.outputs if path.startswith(f"build/{section}/")]
+    return Work(
+        replace(EXPORT, inputs=[*EXPORT.inputs, *built]),
+        [
+            *([Step("stages.export.known"), *predicting] if predicting else []),
+            Step("stages.export"),
+            *([Step("stages.export.holdout")] if with_holdout else []),
+        ],
+        {**(scoring.settings if scoring else {}), "export": export.to_json()},
+        preprocess=True,
+        task=task.to_json(),
+    )

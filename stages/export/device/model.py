@@ -1,0 +1,147 @@
+"""An exported model, from a file to its results."""
+
+import copy
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stages.export.device.network import Network
+from stages.lib.core.errors import UserError
+from stages.lib.core.files import PAIRED, describe, read_json
+from stages.lib.core.plugins import task_module
+from stages.lib.core.predictor import Arrays, Decoded
+from stages.lib.core.preprocess import Preprocess
+from stages.lib.core.task import load_task
+from stages.lib.samples.arrays import is_array_file
+from stages.lib.samples.functions import load_function
+from stages.lib.samples.samples import Sample, Samples
+from stages.lib.scoring.decoding import Decoding
+from stages.lib.scoring.outputs import first_row
+
+MANIFEST = "manifest.json"
+
+
+class Processing:
+    """What comes before the network and after it. `root` is the folder that holds the user's functions."""
+
+    def __init__(self, manifest: Mapping[str, Any], root: Path) -> None:
+        self._interface, functions = manifest["source"], manifest["functions"]
+        self._root = root if functions else None
+        preprocess = Preprocess.from_json(manifest["preprocess"]["settings"])
+        task, image = load_task(manifest["decoding"]["settings"]), self._interface["image"]
+        self._results = task_module(task.type, "results").results
+        plan = {"samples": [], "synthetic": False, "functions": functions}
+        with self._in_root():
+            self._samples = Samples(plan, self._interface, preprocess)
+            self.decoding = Decoding(
+                task=task,
+                size=tuple(image["size"]) if image else None,
+                function=load_function(task.function, functions) if task.function else None,
+                class_names=dict(enumerate(manifest["classes"])),
+                color=preprocess.color,
+            )
+
+    def load(self, entry: Mapping[str, Any]) -> Sample:
+        """`entry` is a sample as a plan lists it."""
+        samples = copy.copy(self._samples)
+        samples.entries = [dict(entry)]
+        with self._in_root():
+            return samples.load(0)
+
+    @property
+    def image_names(self) -> list[str]:
+        """The inputs that each take one image. A model with none takes one file all the same."""
+        return list(self._samples.images) or [""]
+
+    def load_files(self, paths: Sequence[Path]) -> Sample:
+        """An image for each image input, or one .npy or .npz file."""
+        if missing := [path for path in paths if not path.is_file()]:
+            raise UserError(f"{missing[0]} is not a file.")
+        first, *others = (describe(path.absolute()) for path in paths)
+        if others or not is_array_file(first["path"]):
+            self._check_count(len(paths))
+        return self.load(first | {PAIRED: dict(zip(self.image_names[1:], others, strict=False))})
+
+    def load_frames(self, frames: Sequence[np.ndarray]) -> Sample:
+        self._check_count(len(frames))
+        channels = max(3, self._samples.preprocess.channels)
+        if any(frame.dtype != np.uint8 or frame.shape[2:] != (channels,) or not frame.size for frame in frames):
+            raise UserError(f"a frame must be a uint8 array of height x width x {channels}, in RGB order.")
+        with self._in_root():
+            return self._samples.of_frames(dict(zip(self.image_names, frames, strict=True)))
+
+    def _check_count(self, count: int) -> None:
+        if count != len(names := self.image_names):
+            raise UserError(f"the model takes {len(names)} image(s) at a time ({', '.join(names)}), and got {count}.")
+
+    def pixels(self, sample: Sample, provenance: Mapping[str, Any]) -> Arrays:
+        """The inputs that the artifact takes as pixels."""
+        return {name: self._samples.pixels_of(sample, name) for name in provenance.get("pixel_inputs", ())}
+
+    def results(self, sample: Sample, outputs: Arrays) -> dict[str, Any]:
+        with self._in_root():
+            return self._results(self.for_decoder(outputs), sample.geometry, self.decoding)
+
+    def for_decoder(self, outputs: Arrays) -> Arrays:
+        """In the source's order, and of one sample."""
+        if isinstance(outputs, Decoded):
+            return outputs
+        in_order = {each["name"]: outputs[each["name"]] for each in self._interface["outputs"]}
+        return first_row(in_order, self._interface["batch"])
+
+    @contextmanager
+    def _in_root(self) -> Iterator[None]:
+        """The user's functions name their files from the project's root."""
+        if self._root is None:
+            yield
+            return
+        before = Path.cwd()
+        os.chdir(self._root)
+        try:
+            yield
+        finally:
+            os.chdir(before)
+
+
+class Model:
+    """Call it with an image for each image input, as a path or an RGB array, or with an .npy or .npz file of inputs."""
+
+    def __init__(self, folder: Path, threads: int = 1) -> None:
+        self.folder, self.threads = folder.absolute(), threads
+        self.manifest = read_manifest(self.folder)
+        self.processing = Processing(self.manifest, self.folder)
+        self.network = Network.of_export(self.manifest, self.folder, threads)
+
+    def __call__(self, *images: Path | str | np.ndarray) -> dict[str, Any]:
+        if frames := [image for image in images if isinstance(image, np.ndarray)]:
+            sample = self.processing.load_frames(frames)
+        else:
+            sample = self.processing.load_files([Path(str(image)) for image in images])
+        return self.processing.results(sample, self.network.run(sample.feeds, self.pixels(sample)))
+
+    def load_known(self) -> Sample:
+        known = self.manifest["known"]
+        return self.processing.load_files([self.folder / name for name in (known["input"], *known["paired"])])
+
+    def pixels(self, sample: Sample) -> Arrays:
+        return self.processing.pixels(sample, self.network.predictor.provenance)
+
+    def __enter__(self) -> "Model":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.network.predictor.close()
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest: dict[str, Any] = read_json(folder / MANIFEST)
+    except (UserError, ValueError):
+        raise UserError(f"{folder / MANIFEST} is missing, or is not valid JSON. Copy the export again.") from None
+    if missing := [name for name in manifest["files"] if not (folder / name).is_file()]:
+        raise UserError(f"{folder / missing[0]} is missing. Copy the whole export again.")
+    return manifest

@@ -1,0 +1,33 @@
+"""For `edgekiln measure --holdout`: lists the samples to send, and scores the outputs that the device sent back."""
+
+from stages.lib.core.errors import UserError
+from stages.lib.core.files import files_of, read_json, write_json
+from stages.lib.core.job import Job, run
+from stages.lib.graph.chain import Chain
+from stages.lib.scoring.feed import holdout
+from stages.lib.scoring.score import score_body
+from stages.lib.scoring.store import SampleStore
+
+# The folder of work/ into which the host puts the device's outputs.
+FROM_DEVICE = "device"
+NOT_OF_A_DEVICE = ("size_bytes", "source_id")
+
+
+def list_holdout(job: Job) -> None:
+    entries = holdout(job).entries
+    files = {file["path"] for entry in entries for file in files_of(entry)}
+    write_json(job.out_file("holdout.json"), {"samples": entries, "files": sorted(files)})
+
+
+def main(job: Job) -> None:
+    samples, store = holdout(job), SampleStore(job.work)
+    if (count := len(store.indices(FROM_DEVICE))) != len(samples):
+        raise UserError(f"the device sent outputs for {count} of {len(samples)} samples. Nothing was recorded.")
+    chain = Chain.load(job.artifact_folder)
+    score_body(job, samples, chain, lambda sample: store.read(FROM_DEVICE, sample.index), [], {})
+    scores = read_json(job.out_file(f"metrics/{job.name}.json"))
+    write_json(job.out_file("scores.json"), {key: scores[key] for key in scores if key not in NOT_OF_A_DEVICE})
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,77 @@
+"""The entries of manifest.json that say how to feed the model and read its outputs. See manifest.schema.json."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from stages.lib.core.files import read_json
+from stages.lib.core.job import Job
+from stages.lib.core.preprocess import Preprocess
+from stages.lib.samples.image_input import ImageInput, image_inputs
+
+
+def processing_entries(job: Job) -> dict[str, Any]:
+    """All that `Processing` reads."""
+    interface, holdout = read_json(job.graph_folder / "interface.json"), read_json(job.plan_folder / "holdout.json")
+    source = read_json(job.graph_folder / "source.json")
+    used = {spec.rpartition(":")[0] for spec in (job.preprocess.function, job.task.function) if spec}
+    return {
+        "source": {"path": source["path"], "sha256": source["sha256"], **interface},
+        "preprocess": {"settings": job.preprocess.to_json(), "steps": list(_steps(job.preprocess, interface))},
+        "decoding": {"settings": job.task.to_json()},
+        "classes": _class_names(job, holdout),
+        "functions": {file: entry for file, entry in holdout["functions"].items() if file in used},
+    }
+
+
+def _class_names(job: Job, holdout: Mapping[str, Any]) -> list[str]:
+    if job.task.classes:
+        return list(job.task.classes)
+    names = {int(index): name for index, name in ((holdout.get("labels") or {}).get("names") or {}).items()}
+    return [names.get(index, f"class {index}") for index in range(max(names, default=-1) + 1)]
+
+
+def _steps(preprocess: Preprocess, interface: Mapping[str, Any]) -> Iterator[str]:
+    images = image_inputs(interface, preprocess)
+    if not images and not preprocess.function:
+        yield "The model takes arrays, as `source.inputs` lists them."
+        return
+    subject = "each input's image" if len(images) > 1 else "the image"
+    mode = "RGBA" if preprocess.channels == 4 else "RGB"
+    yield f"Decode {subject} to 8-bit {mode}" + (", upright by its EXIF orientation." if preprocess.exif else ".")
+    if preprocess.function:
+        yield f"Call {preprocess.function} on that, as height x width x channels. It gives the model's inputs."
+    for image in () if preprocess.function else images.values():
+        yield from _resizing(preprocess, *image.size)
+        yield from _normalising(preprocess, image)
+    for each in interface["inputs"]:
+        if "value" in each:
+            yield f"Give the input {each['name']!r} its `value` from `source.inputs`."
+
+
+def _resizing(preprocess: Preprocess, height: int, width: int) -> Iterator[str]:
+    library, _, name = preprocess.interpolation.rpartition("-")
+    how = f"with Pillow's {name} filter, which antialiases" if library else f"with OpenCV's {name} interpolation"
+    if preprocess.resize == "stretch":
+        yield f"Resize the image to a width of {width} and a height of {height}, {how}."
+    elif preprocess.resize == "letterbox":
+        yield f"Scale the image by min({width} / width, {height} / height), rounding each side, {how}."
+        place = "in the middle (round the offsets down)" if preprocess.align == "center" else "at the top left"
+        yield f"Put it {place} of a canvas {width} wide and {height} high, with the value {preprocess.pad} all over."
+    else:
+        scale = f"until its short side is {preprocess.short_side}, rounding the other"
+        cover = f"by max({width} / width, {height} / height), rounding each side down"
+        yield f"Scale the image {scale if preprocess.short_side else cover}, {how}."
+        yield f"Crop the middle, {width} wide and {height} high (round the offsets down)."
+
+
+def _normalising(preprocess: Preprocess, image: ImageInput) -> Iterator[str]:
+    if image.color == "gray":
+        yield "Make it gray: 0.299 R + 0.587 G + 0.114 B, rounded."
+    elif image.color.startswith("bgr"):
+        yield f"Order the channels as {image.color.upper()}."
+    if image.is_float:
+        yield (
+            f"Compute (pixel - {preprocess.mean}) / {preprocess.std} for each channel, from pixels in 0-255. "
+            "Skip this for an input that has `pixels: true`."
+        )
+    yield f"That is the tensor {image.name!r}, as {image.dtype} in {image.layout.upper()} order."

@@ -1,0 +1,72 @@
+"""What an export says of a target's files and its runtime.
+
+A target whose file takes the ONNX graph's own tensors needs none of this. Any other has a subclass of `Deployment`,
+named `DEPLOYMENT`, in stages/targets/NAME/deployment.py, which must import in the onnx toolchain.
+
+A target that is timed beside float in its own runtime keeps that float body in build/SECTION/NAME/float/, with a
+provenance.json that its predictor can open. For any other, a device runs float in ONNX Runtime.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from stages.lib.core.settings import Section
+
+
+class Port(Section):
+    """An input or an output, as the file itself takes or gives it. stages/export/manifest.schema.json has the keys."""
+
+    name: str
+    tensor: str | None
+    dtype: str
+    shape: list[int | None]
+    layout: str | None = None
+    axes: list[int] | None = None
+    scale: float | None = None
+    zero_point: int | None = None
+    pixels: bool = False
+    note: str = ""
+
+
+class Deployment:
+    runtime: ClassVar[str] = ""
+    """Its name. Absent: the target's title."""
+    system_packages: ClassVar[Sequence[str]] = ()
+    """The runtime's Python packages that pip cannot fetch, so that the device must have them already."""
+    highest_sqnr_db: ClassVar[float] = 50.0
+    """The closest match that `run.py --check` asks for. It is lower where an emulator gives the known outputs."""
+
+    def __init__(self, provenance: Mapping[str, Any]) -> None:
+        self.provenance = provenance
+
+    def inputs(self, tensors: list[Port]) -> list[Port]:
+        """The file's own, from the ONNX tensors that they stand for."""
+        return tensors
+
+    def outputs(self, tensors: list[Port]) -> list[Port]:
+        return tensors
+
+    def notes(self) -> list[str]:
+        """What to know before running it."""
+        return []
+
+    def class_names(self) -> list[str]:
+        """Those that the file holds."""
+        return []
+
+    def pins(self) -> Mapping[str, str]:
+        """Versions that the runtime needs in place of the toolchains' own."""
+        return {}
+
+    def describe(self, title: str, packages: Sequence[str]) -> dict[str, Any]:
+        return {
+            "name": self.runtime or title,
+            "packages": [*self.system_packages, *packages],
+            "system_packages": bool(self.system_packages),
+            "notes": self.notes(),
+        }
+
+
+def reordered(layout: str | None, axes: Sequence[int]) -> str | None:
+    """The layout of a tensor after it is transposed."""
+    return "".join(layout[axis] for axis in axes) if layout else None

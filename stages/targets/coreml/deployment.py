@@ -1,0 +1,54 @@
+"""How an export describes a package."""
+
+from dataclasses import replace
+
+from stages.lib.core.deployment import Deployment, Port
+from stages.targets.coreml.features import CLASS_LABEL, CLASS_PROBABILITIES, Feature, Features
+
+
+class CoremlDeployment(Deployment):
+    # The Neural Engine and the GPU also keep their sums in 16 bits, which the interpreter does not.
+    highest_sqnr_db = 25.0
+
+    @property
+    def features(self) -> Features:
+        return Features.from_json(self.provenance["features"])
+
+    def inputs(self, tensors: list[Port]) -> list[Port]:
+        return _ports(self.features.inputs, tensors)
+
+    def outputs(self, tensors: list[Port]) -> list[Port]:
+        ports = _ports(self.features.outputs, tensors)
+        if not self.features.scores:
+            return ports
+        return [
+            *ports,
+            Port(name=CLASS_LABEL, tensor=None, dtype="string", shape=[], note="The best class's name."),
+            Port(name=CLASS_PROBABILITIES, tensor=None, dtype="dictionary", shape=[], note="Each class's probability."),
+        ]
+
+    def notes(self) -> list[str]:
+        return [
+            "Core ML runs only on macOS, and chooses its own threads and processor.",
+            "run.py's calls of coremltools follow its public source, and have not been run on a Mac.",
+        ]
+
+    def class_names(self) -> list[str]:
+        return self.features.classes or []
+
+
+def _ports(features: list[Feature], tensors: list[Port]) -> list[Port]:
+    by_name = {tensor.name: tensor for tensor in tensors}
+    return [_port(each, by_name[each.tensor]) for each in features]
+
+
+def _port(feature: Feature, tensor: Port) -> Port:
+    if not feature.color:
+        return replace(tensor, name=feature.name, dtype=feature.dtype, shape=list(feature.shape))
+    channels, height, width = feature.shape[-3:]
+    note = "An image feature, such as a CVPixelBuffer. Core ML orders its channels."
+    shape: list[int | None] = [height, width, channels]
+    return replace(tensor, name=feature.name, dtype="uint8", shape=shape, layout="hwc", pixels=True, note=note)
+
+
+DEPLOYMENT = CoremlDeployment

@@ -1,0 +1,11 @@
+"""The decoding in words, for an export's manifest."""
+
+from collections.abc import Iterator
+
+from stages.lib.scoring.decoding import Decoding
+from stages.lib.scoring.outputs import Arrays
+from stages.lib.scoring.porting import origin
+
+
+def steps(outputs: Arrays, decoding: Decoding) -> Iterator[str]:
+    yield origin(outputs, decoding, "the result")
