@@ -1,10 +1,10 @@
 """The `litert` target: its stages, its metrics, and how its settings must fit the model's."""
 
 from stages.lib.core.first_entry import FirstEntry, ModelFacts
-from stages.lib.core.metrics import TIMINGS, Metric
+from stages.lib.core.metrics import Metric
+from stages.lib.core.precision_target import PrecisionTarget
 from stages.lib.core.requests import NamedFile
 from stages.lib.core.scoring_steps import scoring_steps
-from stages.lib.core.settings import Key, KeyProblem
 from stages.lib.core.stage import (
     ARTIFACT,
     CALIBRATION,
@@ -17,7 +17,6 @@ from stages.lib.core.stage import (
     Work,
     scoring_stage,
 )
-from stages.lib.core.target import Target
 from stages.targets.litert.settings import LitertSettings
 
 # The parity record, and the float file and the sample that the artifact is timed with.
@@ -42,7 +41,7 @@ NPU_METRICS = (
 )
 
 
-class LitertTarget(Target[LitertSettings]):
+class LitertTarget(PrecisionTarget[LitertSettings]):
     """LiteRT (TensorFlow Lite) files, for Android and for Arm Ethos-U."""
 
     title = "LiteRT"
@@ -68,31 +67,14 @@ class LitertTarget(Target[LitertSettings]):
         ]
 
     def metrics(self) -> list[Metric]:
-        return [*super().metrics(), *TIMINGS, XNNPACK_SHARE, *(NPU_METRICS if self.settings.npu else ())]
+        return [*super().metrics(), XNNPACK_SHARE, *(NPU_METRICS if self.settings.npu else ())]
 
     def details(self) -> list[str]:
-        settings = self.settings
-        kind = settings.npu or ("integer only" if settings.integer_only else settings.precision.replace("int", "INT"))
-        return [kind, *super().details()]
-
-    def advice(self) -> str:
-        return self.settings.advice
+        precision, *rest = super().details()
+        return [self.settings.npu or ("integer only" if self.settings.integer_only else precision), *rest]
 
     def files(self) -> dict[str, NamedFile]:
         return {"vela_config": NamedFile(path=self.settings.vela_config)} if self.settings.vela_config else {}
-
-    def needs_statistics(self) -> bool:
-        return self.settings.precision == "int8"
-
-    def check(self) -> None:
-        if self.needs_statistics() and not self.model.images:
-            remedy = f"Set `models.{self.settings.model}.images`, or use `precision: fp16`."
-            raise KeyProblem("model", f"INT8 calibrates on real samples. {remedy}")
-
-    def warnings(self) -> list[tuple[Key, str]]:
-        if self.settings.keep_float and not self.needs_statistics():
-            return [(("keep_float",), f"this has no effect with `precision: {self.settings.precision}`.")]
-        return []
 
 
 TARGET = LitertTarget

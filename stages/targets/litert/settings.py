@@ -2,8 +2,8 @@
 
 from typing import Annotated, Literal
 
+from stages.lib.core.precision_target import PrecisionSettings
 from stages.lib.core.settings import KeyProblem, Limits
-from stages.lib.core.target_settings import TargetSettings
 from stages.lib.core.values import DataPath
 
 Npu = Literal[
@@ -19,13 +19,9 @@ _SYSTEMS = {
 }
 
 
-class LitertSettings(TargetSettings):
-    precision: Literal["int8", "fp16", "fp32"] = "int8"
-    """`int8` calibrates on images. `fp16` halves the stored weights, and computes in float32."""
+class LitertSettings(PrecisionSettings):
     integer_only: bool = False
     """No float operator, and int8 inputs and outputs. If that cannot be had, the error names the nodes and a cut."""
-    keep_float: list[str] | None = None
-    """Names or globs of nodes that stay float in an `int8` file, besides those that edgekiln's recipe chooses."""
     npu: Npu | None = None
     """Also compile for this Arm Ethos-U with Vela. It implies `integer_only`."""
     system_config: str | None = None
@@ -59,12 +55,9 @@ class LitertSettings(TargetSettings):
 
     @property
     def advice(self) -> str:
-        """What to try if the file has lost accuracy."""
-        if self.precision != "int8":
-            return "Use `precision: fp32`." if self.precision == "fp16" else "Run `edgekiln verify` on it."
         if self.is_integer_only:
             return "Leave its last layers out with a `cut`, and check that `images` are like the holdout."
-        return "List the layers that lose most in `keep_float`, or use `precision: fp16`."
+        return super().advice
 
     @property
     def vela_system(self) -> tuple[str, str]:
