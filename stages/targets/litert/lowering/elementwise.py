@@ -19,7 +19,7 @@ CODES = {
     "Relu": "RELU", "Round": "ROUND", "Sigmoid": "LOGISTIC", "Sign": "SIGN", "Sin": "SIN", "Sqrt": "SQRT",
     "Sub": "SUB", "Tanh": "TANH", "Where": "SELECT_V2", "Xor": "NOT_EQUAL",
 }  # fmt: skip
-_CLIPS = {(0, math.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
+_CLIPS: dict[tuple[float, float], str] = {(0, math.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
 
 
 def aligned(views: Sequence[View], rank: int, lowering: Lowering) -> tuple[list[Tensor], tuple[int, ...]]:

@@ -1,6 +1,7 @@
 """Convolutions, pools, resizing and matrix products. Along one spatial axis, a map is given a height of 1."""
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -57,7 +58,7 @@ def padding_mode(node: ir.Node) -> str | None:
     return "SAME" if same_size and (before == np.maximum(window.overhang, 0) // 2).all() else None
 
 
-def _windowed(node: ir.Node, fill: float, lowering: Lowering) -> tuple[Tensor, dict[str, int | str]]:
+def _windowed(node: ir.Node, fill: float, lowering: Lowering) -> tuple[Tensor, dict[str, Any]]:
     """The input, padded where LiteRT's own padding would differ, and the options for padding and strides."""
     x, window, mode = _image(source(node), lowering), Window.of(node), padding_mode(node)
     if mode is None:

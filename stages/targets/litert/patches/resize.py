@@ -7,7 +7,7 @@ from stages.lib.graph.builder import Builder, Patch
 from stages.lib.graph.decompose.resize import SAME_WEIGHT, apply_maps, axis_maps
 from stages.lib.graph.nodes import attribute, dtype, has_constants, shape, source
 
-_SAMPLINGS = ({}, {"halfPixelCenters": True}, {"alignCorners": True})
+_SAMPLINGS: tuple[dict[str, bool], ...] = ({}, {"halfPixelCenters": True}, {"alignCorners": True})
 
 
 def resize(node: ir.Node, build: Builder) -> ir.Value | None:
@@ -18,7 +18,7 @@ def resize(node: ir.Node, build: Builder) -> ir.Value | None:
     if maps and orders and len(shape(x)) == 4 and dtype(x).kind == "f":
         for code, weights_of in (("RESIZE_NEAREST_NEIGHBOR", _nearest), ("RESIZE_BILINEAR", _linear)):
             for options in _SAMPLINGS:
-                pairs = ((wanted, weights_of(*wanted.shape, options)) for wanted in maps.values())
+                pairs = ((wanted, weights_of(len(wanted), wanted.shape[1], options)) for wanted in maps.values())
                 if all(np.allclose(wanted, given, rtol=0, atol=SAME_WEIGHT) for wanted, given in pairs):
                     node.meta["resize"] = code, orders[0], {"alignCorners": False, **options}
                     return None
