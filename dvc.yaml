@@ -10,6 +10,7 @@ vars:
   - cut: {}
   - hailo: {}
   - litert: {}
+  - openvino: {}
   - quantize: {}
   - export: {}
 
@@ -191,6 +192,48 @@ stages:
         - build/config/benchmark-litert/${key}.json
         - artifacts/${key}
         - build/litert/${key}
+      metrics:
+        - metrics/${key}.speed.json: {cache: false}
+
+  openvino:
+    foreach: ${openvino}
+    do:
+      cmd: edgekiln run openvino
+      deps:
+        - build/config/openvino/${key}.json
+        - build/models/${item.model}/graph
+        - build/models/${item.model}/statistics
+        - build/models/${item.model}/plan/calibration.json
+      outs:
+        - artifacts/${key}
+        - build/openvino/${key}
+
+  evaluate-openvino:
+    foreach: ${openvino}
+    do:
+      cmd: edgekiln run evaluate-openvino
+      deps:
+        - build/config/evaluate-openvino/${key}.json
+        - artifacts/${key}
+        - build/models/${item.model}/graph
+        - build/models/${item.model}/plan/holdout.json
+        - build/models/${item.model}/plan/masks.bin
+      outs:
+        - build/results/${key}
+      metrics:
+        - metrics/${key}.json: {cache: false}
+      plots:
+        - plots/${key}/outputs.json: {cache: false, template: stages/report/bars.vega.json, x: sqnr_db, y: output}
+        - plots/${key}/classes.json: {cache: false, template: stages/report/bars.vega.json, x: ap, y: class}
+
+  benchmark-openvino:
+    foreach: ${openvino}
+    do:
+      cmd: edgekiln run benchmark-openvino
+      deps:
+        - build/config/benchmark-openvino/${key}.json
+        - artifacts/${key}
+        - build/openvino/${key}
       metrics:
         - metrics/${key}.speed.json: {cache: false}
 

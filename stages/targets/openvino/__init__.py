@@ -1,0 +1,1 @@
+"""OpenVINO IR, from the float graph or from edgekiln's INT8."""

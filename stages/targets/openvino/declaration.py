@@ -1,0 +1,39 @@
+"""The `openvino` target: its stages, and how its settings must fit the model's."""
+
+from stages.lib.core.first_entry import FirstEntry, ModelFacts
+from stages.lib.core.precision_target import PrecisionTarget
+from stages.lib.core.scoring_steps import scoring_steps
+from stages.lib.core.stage import ARTIFACT, CALIBRATION, GRAPH, SPEED, STATISTICS, Stage, Step, Work, scoring_stage
+from stages.targets.openvino.settings import OpenvinoSettings
+
+# The parity record, and the float model and the sample that the artifact is timed with.
+CHECKS = "build/openvino/{name}"
+CONVERT = Stage("openvino", [GRAPH, STATISTICS, CALIBRATION], [ARTIFACT, CHECKS])
+EVALUATE = scoring_stage("evaluate-openvino")
+BENCHMARK = Stage("benchmark-openvino", [ARTIFACT, CHECKS], metrics=[SPEED], quiet=True)
+
+
+class OpenvinoTarget(PrecisionTarget[OpenvinoSettings]):
+    """OpenVINO IR, for Intel's CPUs, GPUs and NPUs."""
+
+    title = "OpenVINO"
+    settings_class = OpenvinoSettings
+    stages = (CONVERT, EVALUATE, BENCHMARK)
+    caveat = "OpenVINO ran on the CPU with its float precision pinned to f32. No GPU or NPU was run."
+
+    @classmethod
+    def first_entry(cls, facts: ModelFacts) -> FirstEntry:
+        return FirstEntry("intel", {} if facts.has_images else {"precision": "fp16"})
+
+    def jobs(self) -> list[Work]:
+        convert = [Step("stages.targets.openvino.convert"), Step("stages.targets.openvino.save", "openvino")]
+        benchmark = [Step("stages.targets.openvino.benchmark", "openvino")]
+        task = self.model.task.for_building() if self.needs_statistics() else None
+        return [
+            Work(CONVERT, convert, self.settings.to_json(), preprocess=True, task=task),
+            self.scoring(EVALUATE, scoring_steps(Step("stages.lib.scoring.predict", "openvino"))),
+            Work(BENCHMARK, benchmark, self.settings.to_json("precision")),
+        ]
+
+
+TARGET = OpenvinoTarget

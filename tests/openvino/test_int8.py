@@ -1,0 +1,77 @@
+"""The recipe's choices, carried over to OpenVINO's int8 kernels."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from stages.lib.graph.difference import Difference
+from stages.lib.graph.gatherer import Gatherer
+from stages.lib.graph.runtime import Session
+from stages.lib.int8.auto.default import quantize
+from stages.lib.int8.calibration import Calibration
+from stages.lib.int8.recipe import Recipe
+from stages.targets.openvino.quantizers import RUNTIME, add_quantizers
+from tests.coreml.toolchains import call
+from tests.quantize.building import Noise
+from tests.quantize.networks import FAMILIES, Net, tangle
+from tests.support.models import prepared
+
+pytestmark = pytest.mark.pipeline
+
+
+def converted(proto, scored_on=None, **recipe):
+    source = prepared(proto).model
+    samples = Noise(source)
+    calibration = Calibration(samples, lambda: Gatherer(source).gather(samples))
+    result = quantize(source.clone(), Recipe(**recipe), calibration, RUNTIME)
+    add_quantizers(result.float_model, result.plan)
+    tensors = {side: [value.name for value in getattr(source.graph, side)] for side in ("inputs", "outputs")}
+    content, samples = ir.to_proto(result.float_model).SerializeToString(), scored_on or list(samples)
+    outputs, kernels = call("tests.openvino.inside:run", content, tensors, samples, toolchain="openvino")
+
+    def sqnr_db(model, results=outputs):
+        session, differences = Session(model, optimize=False), {}
+        for feeds, actual in zip(samples, results, strict=True):
+            for name, expected in session.run(feeds).items():
+                differences.setdefault(name, Difference()).add(expected, actual[name])
+        return min(difference.sqnr_db for difference in differences.values())
+
+    simulated = list(map(Session(result.model, optimize=False).run, samples))
+    return SimpleNamespace(
+        kernels=kernels,
+        against_float=sqnr_db(source),
+        against_its_qdq=sqnr_db(result.float_model),
+        of_the_recipe=sqnr_db(source, simulated),
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_model_is_as_accurate_as_the_recipes_own_simulation(family):
+    result = converted(FAMILIES[family]())
+    assert result.against_float > result.of_the_recipe - 1.5
+    assert "u8" in result.kernels
+
+
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 100))])
+def test_any_graph_gives_a_close_model(seed):
+    assert converted(tangle(seed)).against_float > 20
+
+
+def test_a_layer_that_is_kept_float_runs_in_float():
+    net = Net([1, 8, 8, 8])
+    model = net.model(net.conv(net.silu(net.conv(net.silu(net.conv("x", 8, 16, 3)), 16, 16, 3)), 16, 16))
+    assert converted(model).kernels == ["u8"] * 3
+    assert converted(model, kept=frozenset({"Conv_3"})).kernels == ["u8", "f32", "u8"]
+
+
+@pytest.mark.parametrize("channels", [3, 5, 8])
+def test_no_kernel_saturates_without_vnni(channels):
+    """Two large weights side by side, on inputs at the top of their range, overflow a sum in 16 bits."""
+    net = Net([1, channels, 8, 8])
+    weights = np.zeros((16, channels, 3, 3))
+    weights[:, :2, 0, 1] = 1
+    brightest = [{"x": np.ones((1, channels, 8, 8), "f4")}]
+    result = converted(net.model(net.Conv("x", weights)), brightest)
+    assert result.kernels == ["u8"] and result.against_its_qdq > 80
