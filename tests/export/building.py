@@ -6,7 +6,9 @@ import subprocess
 import sys
 
 import jsonschema
+from ruamel.yaml import YAML
 
+from stages.config.common_stages import MODEL_STAGES
 from tests.coreml.toolchains import python_of
 from tests.support.project import REPOSITORY, step_in_process
 
@@ -26,9 +28,9 @@ def exported(project, name, **options):
     jobs = {path.parent.name: path for path in (project.root / "build/config").glob(f"*/{name}.json")}
     model = json.loads(jobs["export"].read_text())["model"]
     if not (project.root / "build/models" / model).is_dir():
-        project.run_stages(*(f"{stage}@{model}" for stage in ("plan", "prepare", "calibrate")))
+        project.run_stages(*(f"{stage.name}@{model}" for stage in MODEL_STAGES))
     built = (project.root / f"metrics/{name}.json").is_file()
-    for stage in sorted(jobs, key=lambda stage: (stage == "export", stage.startswith("evaluate"))):
+    for stage in (stage for stage in YAML(typ="safe").load(REPOSITORY / "dvc.yaml")["stages"] if stage in jobs):
         if stage == "export" or not (built or stage.startswith("benchmark")):
             project.run_stage(f"{stage}@{name}", _run_step)
     folder = project.root / "build/exports" / name
@@ -66,7 +68,7 @@ def results(folder, *images, **options):
 
 
 def fresh_python(folder, place):
-    """A new environment with only what the export asks for."""
+    """A new environment with only what the export asks for. test_link.py installs an export with pip itself."""
     uv = [sys.executable, "-m", "uv", "--quiet"]
     subprocess.run([*uv, "venv", "--no-project", "--python", sys.executable, place], check=True)
     install = ["pip", "install", "--python", place, "-r", "requirements.txt", "-c", "constraints.txt"]

@@ -3,7 +3,10 @@
 from dataclasses import replace
 
 from stages.lib.core.deployment import Deployment, Port
-from stages.targets.coreml.features import CLASS_LABEL, CLASS_PROBABILITIES, Feature, Features
+from stages.targets.coreml.features import CLASS_LABEL, CLASS_PROBABILITIES, CONFIDENCE, COORDINATES, Feature, Features
+
+SCORES = "A row for each box, with its score in the column of its class, and 0 elsewhere."
+BOXES = "A row for each box: centre x, centre y, width and height, as fractions of the input."
 
 
 class CoremlDeployment(Deployment):
@@ -18,6 +21,12 @@ class CoremlDeployment(Deployment):
         return _ports(self.features.inputs, tensors)
 
     def outputs(self, tensors: list[Port]) -> list[Port]:
+        if self.features.nms:
+            columns = self.features.outputs[0].shape[1]
+            return [
+                Port(name=CONFIDENCE, tensor=None, dtype="float32", shape=[None, columns], note=SCORES),
+                Port(name=COORDINATES, tensor=None, dtype="float32", shape=[None, 4], note=BOXES),
+            ]
         ports = _ports(self.features.outputs, tensors)
         if not self.features.scores:
             return ports

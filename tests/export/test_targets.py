@@ -1,0 +1,131 @@
+"""What an export says of each target, and how run.py calls its runtime."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+
+from tests.coreml.toolchains import python_of
+from tests.export.building import exported, manifest, run_py
+from tests.hailo import graphs
+from tests.hailo.conftest import sdk  # noqa: F401 (a fixture)
+from tests.hailo.harness import set_up
+from tests.support.converted import tiny_project
+from tests.support.scripted import write
+
+CLASSIFICATION, YOLOV5 = {"type": "classification"}, {"type": "detection", "format": "yolov5"}
+
+# The part of HailoRT 4.21's Python API that run.py calls. It checks what it is given, and replays stored outputs.
+HAILORT = """
+import contextlib, enum, pathlib, types
+import numpy as np
+
+class HailoRTException(Exception): pass
+FormatType = enum.Enum("FormatType", "UINT8 FLOAT32")
+HailoSchedulingAlgorithm = enum.Enum("HailoSchedulingAlgorithm", "ROUND_ROBIN")
+FILE = pathlib.Path(__file__).with_name("chip.npz")
+STORED = {name.replace("|", "/"): array for name, array in np.load(FILE).items()}
+
+class Stream:
+    def __init__(self, name):
+        self.name, self.shape = name, list(STORED[name].shape)
+    def set_format_type(self, type):
+        assert type.name.lower() == STORED[self.name].dtype.name
+    def set_buffer(self, buffer):
+        assert buffer.flags.c_contiguous and buffer.dtype == STORED[self.name].dtype
+        np.testing.assert_array_equal(buffer, STORED[self.name])
+    def get_buffer(self):
+        return STORED[self.name]
+
+class Model:
+    input = output = Stream
+    output_names = [name for name in STORED if "input" not in name]
+    def configure(self):
+        return contextlib.nullcontext(self)
+    def create_bindings(self, input_buffers=None, output_buffers=None):
+        assert list(output_buffers) == self.output_names
+        return self
+    def run(self, bindings, timeout):
+        assert bindings == [self]
+
+class VDevice(contextlib.nullcontext):
+    create_params = types.SimpleNamespace
+    def __enter__(self):
+        return self
+    def create_infer_model(self, hef_source):
+        assert pathlib.Path(hef_source).is_file()
+        return Model()
+"""
+
+
+def body(folder):
+    return next(part for part in manifest(folder)["parts"] if part["role"] == "body")
+
+
+def requirements(folder):
+    lines = (folder / "requirements.txt").read_text().splitlines()
+    return dict(line.split("==") for line in lines if not line.startswith("#"))
+
+
+@pytest.mark.usefixtures("sdk")
+def test_a_hefs_ports_say_how_its_streams_hold_the_tensors(project, tmp_path):
+    set_up(project, graphs.yolov5(), {"task": YOLOV5})
+    folder = exported(project, "t")
+    assert "HailoRT cannot be imported" in run_py(folder, "--check", status=1).stderr
+    assert requirements(folder)["numpy"].startswith("1.") and "onnxruntime" in requirements(folder)
+
+    known = dict(np.load(folder / "known/inputs.npz")) | dict(np.load(folder / "known/body_outputs.npz"))
+    streams = {}
+    for port in (*body(folder)["inputs"], *body(folder)["outputs"]):
+        array = known[port["tensor"]].transpose(port["axes"]).reshape(port["shape"])
+        streams[port["name"].replace("/", "|")] = (np.rint(array * 255) if port["pixels"] else array).astype(
+            port["dtype"]
+        )
+    write(project, "hailort/hailo_platform.py", HAILORT)
+    np.savez(project.root / "hailort/chip.npz", **streams)
+    run_py(folder, "--check", env={"PYTHONPATH": str(project.root / "hailort")})
+
+
+@pytest.mark.usefixtures("sdk")
+def test_a_hef_with_nms_has_no_tail(project):
+    set_up(project, graphs.yolov5(), {"task": YOLOV5}, nms={"meta_arch": "yolov5"})
+    described = manifest(exported(project, "t"))
+    assert described["decoding"]["in_artifact"] and described["parts"][-1]["role"] == "body"
+    assert "emulator" in described["notes"][0]
+
+
+@pytest.mark.pipeline
+@pytest.mark.parametrize(
+    ("model", "task", "target", "outputs"),
+    [
+        (
+            None,
+            CLASSIFICATION,
+            {"classes": list("abcdefghijklmnopqrst"), "input": "image"},
+            ["logits", "classLabel", "classLabel_probs"],
+        ),
+        (graphs.yolov5, YOLOV5, {"nms": {}, "classes": ["cat", "dog", "fox"]}, ["confidence", "coordinates"]),
+    ],
+    ids=["classifier", "nms"],
+)
+def test_a_package_is_described_as_an_app_sees_it(project, model, task, target, outputs):
+    folder = exported(tiny_project(project, "coreml", {"t": target}, model and model(), task=task), "t")
+    assert [port["name"] for port in body(folder)["outputs"]] == outputs
+    assert body(folder)["inputs"][0]["pixels"] and manifest(folder)["classes"][:3] == target["classes"][:3]
+    assert requirements(folder).keys() == {"coremltools", "numpy", "opencv-python-headless", "pillow"}
+    if sys.platform != "darwin":
+        # coremltools itself, with this environment's OpenCV behind it.
+        paths = [next(python_of("coreml").parents[1].glob("lib/*/site-packages")), *sys.path[1:]]
+        refused = run_py(folder, "--check", status=1, env={"PYTHONPATH": ":".join(map(str, paths))})
+        assert "only supported on macOS" in refused.stderr
+
+
+@pytest.mark.pipeline
+def test_litert_times_float_in_its_own_runtime(project):
+    folder = exported(tiny_project(project, "litert", {"t": {"cut": {"outputs": ["relu2"]}}}), "t", with_float=True)
+    paths = next(python_of("litert").parents[1].glob("lib/*/site-packages"))
+    timed = json.loads(run_py(folder, "--time", "--runs=2", env={"PYTHONPATH": str(paths)}).stdout)
+    assert timed["check_passed"] and timed["float_runtime"] == timed["runtime"]
+    assert timed["runtime"] == f"ai-edge-litert {requirements(folder)['ai-edge-litert']}"
+    assert body(folder)["outputs"][0]["axes"] == [0, 2, 3, 1]
