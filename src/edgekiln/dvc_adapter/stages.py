@@ -43,6 +43,11 @@ class Stage:
         return Path(self.in_dvc.wdir)
 
     @property
+    def inputs(self) -> list[str]:
+        """Its `deps`, from the folder where its command runs."""
+        return [dependency.def_path for dependency in self.in_dvc.deps]
+
+    @property
     def arguments(self) -> list[str] | None:
         """The arguments for edgekiln, unless this is a data source, a frozen stage or a stage of the user's own."""
         command = self.in_dvc.cmd

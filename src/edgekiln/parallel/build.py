@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
+from edgekiln.cluster.options import ClusterOptions
 from edgekiln.dvc_adapter import Ledger, Outcome, Repository
 from edgekiln.errors import UserError
+from edgekiln.parallel.executor import Executor, LocalExecutor
 from edgekiln.parallel.scheduler import Scheduler
 from edgekiln.parallel.selection import select
 from edgekiln.parallel.view import View
@@ -18,20 +21,35 @@ def core_count() -> int:
 
 
 def build(
-    project: Path, config: Config, names: Sequence[str], jobs: int | None, *, pull: bool = False, push: bool = False
+    project: Path,
+    config: Config,
+    names: Sequence[str],
+    jobs: int | None,
+    *,
+    pull: bool = False,
+    push: bool = False,
+    cluster: ClusterOptions | None = None,
 ) -> bool:
     """Whether every stage succeeded. A failure stops only the stages that need its outputs.
 
     `config` shows that params.yaml is valid and within its limits, which DVC's own reader does not check.
     """
-    with Repository.locked(project) as repository:
+    with Repository.locked(project) as repository, ExitStack() as connection:
         stages = repository.project_stages()
         order = repository.build_order(select(stages, names))
         if (pull or push) and not repository.default_remote():
             raise UserError("--pull and --push need a default remote. Add one: dvc remote add --default NAME URL")
         ledger, view = Ledger(repository, pull), View(len(order))
-        job_of = {stage: config.jobs[stage.label] for stage in stages if stage.label in config.jobs}
-        scheduler = Scheduler(order, job_of, ledger, view, jobs or core_count())
+        own = set(stages)
+        job_of = {stage: config.jobs[stage.label] for stage in order if stage in own and stage.label in config.jobs}
+        executor: Executor = LocalExecutor(job_of, view, jobs or core_count())
+        if cluster:
+            from edgekiln.cluster.connection import connected
+            from edgekiln.cluster.executor import ClusterExecutor
+
+            connection.enter_context(connected(cluster.address))
+            executor = ClusterExecutor(project, job_of, view, executor, cluster)
+        scheduler = Scheduler(order, job_of, ledger, view, executor)
         outcomes = scheduler.outcomes
         try:
             with view.shown():

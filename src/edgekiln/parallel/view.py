@@ -44,6 +44,13 @@ class View:
         self._running[label] = time.monotonic()
         self._progress.update(self._bar, description=", ".join(self._running))
 
+    def note(self, text: str) -> None:
+        self._console.print(text)
+
+    def lines(self, label: str, output: bytes) -> None:
+        for line in output.splitlines():
+            self.line(label, line.decode(errors="replace").rstrip())
+
     def line(self, label: str, text: str) -> None:
         """A line of a stage's output. Each toolchain's runtime is printed once, not for every stage."""
         own = text.removeprefix(f"{label}: ")

@@ -1,9 +1,12 @@
-"""Runs a step so that it cannot outlive the host."""
+"""Starts stages and steps so that they cannot outlive the process that started them."""
 
 import os
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+from edgekiln.run.job import IN_BUILD
 
 STOP_SECONDS = 20
 
@@ -16,6 +19,22 @@ TETHER = (
     "{ read -r _ <&3; kill -KILL 0; } >/dev/null 2>&1 & wait $step 2>/dev/null",
     "edgekiln",
 )
+
+
+def start_stage(
+    folder: Path, label: str, arguments: Sequence[str], variables: Mapping[str, str] | None = None
+) -> subprocess.Popen[bytes]:
+    """Starts `edgekiln ARGUMENTS` as DVC would. It watches this process, and its output comes through a pipe."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "edgekiln", *arguments],
+        cwd=folder,
+        env={**os.environ, **(variables or {}), "DVC_STAGE": label, IN_BUILD: "1"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        # Ctrl-C then reaches it once, from this process, and not a second time while it clears up.
+        start_new_session=True,
+    )
 
 
 def run_tethered(

@@ -1,0 +1,1 @@
+"""`edgekiln build --ray`: jobs as Ray tasks. Ray is optional and slow to import, so functions import it themselves."""

@@ -1,0 +1,221 @@
+"""`edgekiln build --ray` on a real head and two workers, which all the tests here share."""
+
+import hashlib
+import importlib.util
+import json
+import os
+import re
+import shutil
+import signal
+
+import psutil
+import pytest
+
+from edgekiln.cluster.protocol import PARCEL_BYTES
+from tests.cluster.jobs import Jobs, start_build
+from tests.cluster.loopback import ADDRESS, Cluster, can_isolate
+from tests.host.standin import containers_of, finish, wait_for
+from tests.host.team import LOCAL, PARAMS, promised, unbuilt_copy_of
+from tests.host.test_build import ran, untimed_lock
+from tests.support.models import classifier
+from tests.support.needs import need
+from tests.support.project import REPOSITORY, Project
+
+pytestmark = [pytest.mark.pipeline, pytest.mark.docker]
+
+SPECIAL = ("--ray-label", "role=special")
+WORKERS = {
+    "plain": {"options": []},
+    "special": {"options": ["--labels=role=special,sdk-aaaaaaaaaaaa=true", "--num-gpus=1"]},
+}
+CACHE_BYTES = 30 << 20
+HOLD = """
+    print("holding")
+    (scratch / "work/held").touch()
+    while not Path("build/release").exists():
+        time.sleep(0.05)
+    (out / "result").write_text("whole")
+"""
+
+
+@pytest.fixture(scope="module")
+def isolated():
+    need(importlib.util.find_spec("ray"), "Ray")
+    need(can_isolate(), "the right to make network namespaces, and unshare, nsenter and ip")
+    with Cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(isolated):
+    """Starts what is not running yet, or what an earlier test has killed."""
+    if "head" not in isolated.nodes:
+        isolated.start_head()
+    for name in WORKERS.keys() - isolated.nodes.keys():
+        isolated.start_worker(name, *WORKERS[name]["options"], env={"EDGEKILN_WORKER_CACHE": str(CACHE_BYTES)})
+    return isolated
+
+
+@pytest.fixture
+def root(isolated, tmp_path):
+    return isolated.projects / tmp_path.name
+
+
+def holding(cluster, build, names=WORKERS):
+    """The worker on which a job is held, and that job's folder."""
+
+    def found():
+        assert build.poll() is None, build.stdout.read()
+        marks = ((name, cluster.cache(name).glob("jobs/*/build/.scratch/*/*/work/held")) for name in names)
+        return next(((name, mark.parents[5]) for name, each in marks for mark in each), None)
+
+    return wait_for(found)
+
+
+def test_a_build_gives_what_a_local_one_does_and_the_next_sends_no_image_again(cluster, root, tmp_path):
+    local = Project(tmp_path / "local")
+    local.add_model("data/net.onnx", classifier())
+    local.add_images("data/images", 20)
+    params = PARAMS | {"models": {"net": PARAMS["models"]["net"] | {"samples": 8}}}
+    local.write_params(params)
+    local.init_dvc()
+    local.edgekiln("build", env=LOCAL)
+    local.commit()
+    project = unbuilt_copy_of(local, root)
+
+    said = finish(start_build(cluster, root, "--ray", ADDRESS, env={"EDGEKILN_RUNTIME": "docker"}))
+    assert promised(root) == promised(local.root)
+    assert untimed_lock(root) == untimed_lock(local.root)
+    assert project.repro() == []
+    assert re.search(r"evaluate@int8 \| int8: size_bytes", said) and said.count("onnx toolchain, in docker") == 1
+
+    held = {path.name for name in WORKERS for path in cluster.cache(name).glob("files/*")}
+    images = {hashlib.sha256(path.read_bytes()).hexdigest() for path in root.glob("data/images/*")}
+    assert len(images & held) == 8 + 4
+
+    def build_on_one_worker(method):
+        project.write_params(params | {"quantize": {"int8": {"model": "net", "method": method}}})
+        said = finish(start_build(cluster, root, "evaluate@int8", "--ray", ADDRESS, *SPECIAL, env=LOCAL))
+        assert {"quantize@int8", "evaluate@int8"} <= ran(said)
+        return int(re.search(r"Sent to workers: (\d+) files of data/", said)[1])
+
+    lacking = images & held - {path.name for path in cluster.cache("special").glob("files/*")}
+    assert build_on_one_worker("minmax") == len(lacking)
+    assert build_on_one_worker("entropy") == 0
+
+
+def test_a_job_sees_only_its_inputs_and_large_files_pass_both_ways(cluster, root):
+    jobs = Jobs(root)
+    jobs.write(".dvc/config.local", "# secret\n")
+    jobs.write("data/other", "undeclared")
+    (root / "data/large").write_bytes(large := os.urandom(2 * PARCEL_BYTES + 5))
+    copy = """
+        (out / "a folder/empty").mkdir(parents=True)
+        (out / "a folder/é").write_bytes(Path("data/large").read_bytes()[::-1])
+        (out / "run").touch(0o755)
+        (out / "seen").write_text(json.dumps([str(path) for path in Path().rglob("*")]))
+    """
+    jobs.add("copy", copy, reads=["data/large"])
+    finish(jobs.start_on(cluster, *SPECIAL))
+    assert (root / "artifacts/copy/a folder/é").read_bytes() == large[::-1]
+    seen = json.loads(jobs.output("seen", "copy"))
+    assert "data/large" in seen and not [path for path in seen if path.startswith((".dvc", "data/other"))]
+    assert sum(path.stat().st_size for path in cluster.cache("special").glob("files/*")) <= CACHE_BYTES
+    assert list(cluster.cache("special").glob("jobs/*")) == []
+
+
+def test_needs_choose_the_node_and_what_is_missing_is_named(cluster, root):
+    jobs = Jobs(root)
+    where = "(out / 'result').write_text(os.getcwd() + ' ' + os.environ.get('CUDA_VISIBLE_DEVICES', ''))"
+    jobs.add("gpu", where, needs={"gpu": True}, gpu=True)
+    for name, digit in {"unlabelled": "b", "labelled": "a"}.items():
+        jobs.add(name, needs={"sdk": True}, sdk={"wheel": "vendor/sdk.whl", "sha256": digit * 64})
+    jobs.write("vendor/sdk.whl", "licensed")
+    jobs.add("mistake", "print('error: no such node'); (scratch / 'logs/tool.log').write_text('why'); sys.exit(3)")
+    jobs.add("after", reads=["artifacts/mistake"])
+    said = finish(jobs.start_on(cluster), 1)
+
+    assert re.fullmatch(rf"{cluster.cache('special')}/jobs/\w+ 0", jobs.output(name="gpu"))
+    assert said.startswith("warning: make@unlabelled will fail, unless up to date.")
+    assert re.search(r"make@unlabelled \| error: .*No node has the label sdk-b{12}=true.*sdk\.whl", said)
+    assert re.search(r"make@labelled \| error: the worker has this SDK's label, but not its wheel", said)
+    assert "make@labelled | It ran on the worker special." in said
+    assert said.count("make@mistake | error: no such node") == 1 and "make@after skipped" in said
+    assert (root / "build/logs/make@mistake/tool.log").read_text() == "why"
+    assert "Traceback" not in said
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_stopping_the_driver_stops_the_remote_container(cluster, root, number):
+    jobs = Jobs(root, "docker")
+    jobs.add("a", HOLD)
+    build = jobs.start_on(cluster)
+    _, folder = holding(cluster, build)
+    assert containers_of(folder)
+    psutil.Process(build.pid).children()[0].send_signal(number)
+    said, _ = build.communicate(timeout=120)
+    if number == signal.SIGINT:
+        assert build.returncode == 130 and "Interrupted." in said and "Traceback" not in said
+        assert not containers_of(folder) and not folder.exists()
+    wait_for(lambda: not containers_of(folder), 60)
+    assert not (root / "artifacts/a").exists()
+
+
+def test_another_edgekiln_on_the_driver_is_named(cluster, root):
+    jobs = Jobs(root)
+    jobs.add("a")
+    shutil.copytree(REPOSITORY / "src", root / "other")
+    with (root / "other/edgekiln/errors.py").open("a") as file:
+        file.write("# another version\n")
+    said = finish(jobs.start_on(cluster, *SPECIAL, PYTHONPATH=str(root / "other")), 1)
+    found = re.search(r"the worker special has (edgekiln .*), and the driver has (edgekiln .*?\))", said)
+    assert found[1] != found[2]
+
+
+def test_a_wrong_token_gets_one_message(cluster, root):
+    jobs = Jobs(root)
+    jobs.add("a")
+    jobs.write("token", "0" * 64)
+    said = finish(jobs.start_on(cluster, RAY_AUTH_TOKEN_PATH=str(root / "token")), 1)
+    assert re.fullmatch(r"error: the Ray cluster at \S+ needs its token.*\n", said)
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [("127.0.0.1:1", "no Ray cluster answers at 127.0.0.1:1"), ("ray://127.0.0.1:1", "--ray takes the head's")],
+)
+def test_an_unreachable_cluster_gets_one_message(isolated, root, address, message):
+    jobs = Jobs(root)
+    jobs.add("a")
+    said = finish(jobs.start_on(isolated, address=address), 1)
+    assert said.startswith(f"error: {message}") and said.count("\n") == 1
+    assert not (root / "dvc.lock").exists()
+
+
+@pytest.mark.slow
+def test_a_job_can_wait_for_a_node_and_fails_once_its_last_one_has_gone(cluster, root):
+    jobs = Jobs(root)
+    jobs.add("a", needs={"quiet": True})
+    build = jobs.start_on(cluster, "--ray-label", "role=late", "--ray-wait")
+    next(line for line in build.stdout if "Waiting for a node. No node has the label role=late." in line)
+    cluster.start_worker("late", "--labels=role=late", cpus=2)
+    finish(build)
+
+    jobs.add("b", HOLD)
+    build = jobs.start_on(cluster, "--ray-label", "role=late")
+    holding(cluster, build, ["late"])
+    cluster.kill("late")
+    assert "No node has the label role=late." in finish(build, 1)
+
+
+def test_a_killed_workers_job_runs_again_on_the_other(cluster, root):
+    jobs = Jobs(root, "docker")
+    jobs.add("a", HOLD)
+    build = jobs.start_on(cluster)
+    first, lost = holding(cluster, build)
+    cluster.kill(first)
+    _, folder = holding(cluster, build, WORKERS.keys() - {first})
+    (folder / "build/release").touch()
+    assert "make@a | Its worker was lost, so it is running again." in finish(build)
+    assert jobs.output() == "whole"
+    assert not containers_of(lost)
