@@ -7,6 +7,8 @@ import signal
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from edgekiln.errors import UserError
@@ -20,7 +22,6 @@ FIXED_VARIABLES = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 DEFAULT_VARIABLES = {
-    "RAY_BACKEND_LOG_LEVEL": "error",
     # Ray's own defaults keep trying for minutes.
     "RAY_NUM_REDIS_GET_RETRIES": "1",
     "RAY_gcs_server_request_timeout_seconds": str(ANSWER_SECONDS),
@@ -32,14 +33,16 @@ DEFAULT_VARIABLES = {
 def connected(address: str) -> Iterator[None]:
     if importlib.util.find_spec("ray") is None:
         raise UserError("--ray needs Ray. Install edgekiln with its `ray` extra, as in: pip install '.[ray]'")
-    if address != "auto":
-        _check_answers(address)
+    if address != "auto" and _answering_host(address).is_loopback:
+        # Ray would swap loopback for another address of this machine, and find that from the route to a public one.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     os.environ.update({**DEFAULT_VARIABLES, **os.environ, **FIXED_VARIABLES})
     import ray
 
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL)
+        with _native_log_hidden():
+            ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL)
     except (ray.exceptions.RayError, ConnectionError, RuntimeError, ValueError) as error:
         raise UserError(_explain(address, error)) from None
     signal.signal(signal.SIGTERM, on_terminate)
@@ -49,7 +52,20 @@ def connected(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def _check_answers(address: str) -> None:
+@contextmanager
+def _native_log_hidden() -> Iterator[None]:
+    """Until it has connected, Ray's C++ part logs to standard error what its exception then repeats."""
+    original = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
+
+
+def _answering_host(address: str) -> IPv4Address | IPv6Address:
     wanted = "the head's HOST:PORT, as `ray start --head` printed it, or `auto`"
     if "://" in address:
         raise UserError(f"--ray takes {wanted}. It cannot use Ray Client or the dashboard, so {address} will not do.")
@@ -57,7 +73,8 @@ def _check_answers(address: str) -> None:
         parts = urlsplit(f"//{address}")
         if not (parts.hostname and parts.port):
             raise ValueError
-        socket.create_connection((parts.hostname, parts.port), ANSWER_SECONDS).close()
+        with socket.create_connection((parts.hostname, parts.port), ANSWER_SECONDS) as connection:
+            return ip_address(connection.getpeername()[0])
     except ValueError:
         raise UserError(f"--ray takes {wanted}, and {address!r} is neither.") from None
     except OSError as error:

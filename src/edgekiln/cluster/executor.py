@@ -59,8 +59,10 @@ class ClusterExecutor:
         self._warn_of_missing_nodes()
         ray.cloudpickle.register_pickle_by_value(relay)
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        self._relay = ray.remote(num_cpus=0, max_concurrency=100_000, label_selector=here)(relay.Relay).remote()
-        self._function = ray.remote(max_retries=RETRIES, retry_exceptions=[InterruptedError])(relay.run_task)
+        # Ray's annotations lack options that it documents.
+        remote: Any = ray.remote
+        self._relay = remote(num_cpus=0, max_concurrency=100_000, label_selector=here)(relay.Relay).remote()
+        self._function = remote(max_retries=RETRIES, retry_exceptions=[InterruptedError])(relay.run_task)
         self._tasks: dict[int, _Task] = {}
         self._tickets = itertools.count()
         self._lock = threading.RLock()

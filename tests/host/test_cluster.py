@@ -1,6 +1,5 @@
 """`edgekiln build --ray` on a real head and two workers, which all the tests here share."""
 
-import hashlib
 import importlib.util
 import json
 import os
@@ -12,14 +11,13 @@ import psutil
 import pytest
 
 from edgekiln.cluster.protocol import PARCEL_BYTES
-from tests.cluster.jobs import Jobs, start_build
-from tests.cluster.loopback import ADDRESS, Cluster, can_isolate
+from tests.host.cluster import ADDRESS, Cluster, can_isolate
+from tests.host.cluster_jobs import Jobs, start_build
 from tests.host.standin import containers_of, finish, wait_for
-from tests.host.team import LOCAL, PARAMS, promised, unbuilt_copy_of
+from tests.host.team import LOCAL, PARAMS, hashes, promised, unbuilt_copy_of
 from tests.host.test_build import ran, untimed_lock
-from tests.support.models import classifier
 from tests.support.needs import need
-from tests.support.project import REPOSITORY, Project
+from tests.support.project import REPOSITORY
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.docker]
 
@@ -61,47 +59,40 @@ def root(isolated, tmp_path):
     return isolated.projects / tmp_path.name
 
 
-def holding(cluster, build, names=WORKERS):
-    """The worker on which a job is held, and that job's folder."""
+def holding(cluster, build, job, names=WORKERS):
+    """The worker on which the job is held, and the job's folder there."""
 
     def found():
         assert build.poll() is None, build.stdout.read()
-        marks = ((name, cluster.cache(name).glob("jobs/*/build/.scratch/*/*/work/held")) for name in names)
+        marks = ((name, cluster.cache(name).glob(f"jobs/*/build/.scratch/make@{job}/*/work/held")) for name in names)
         return next(((name, mark.parents[5]) for name, each in marks for mark in each), None)
 
     return wait_for(found)
 
 
-def test_a_build_gives_what_a_local_one_does_and_the_next_sends_no_image_again(cluster, root, tmp_path):
-    local = Project(tmp_path / "local")
-    local.add_model("data/net.onnx", classifier())
-    local.add_images("data/images", 20)
-    params = PARAMS | {"models": {"net": PARAMS["models"]["net"] | {"samples": 8}}}
-    local.write_params(params)
-    local.init_dvc()
-    local.edgekiln("build", env=LOCAL)
-    local.commit()
-    project = unbuilt_copy_of(local, root)
+def cached(cluster, *names):
+    return {path.name for name in names for path in cluster.cache(name).glob("files/*")}
 
+
+def test_a_build_gives_what_a_local_one_does_and_the_next_sends_no_image_again(cluster, root, example):
+    project = unbuilt_copy_of(example, root)
     said = finish(start_build(cluster, root, "--ray", ADDRESS, env={"EDGEKILN_RUNTIME": "docker"}))
-    assert promised(root) == promised(local.root)
-    assert untimed_lock(root) == untimed_lock(local.root)
+    assert promised(root) == promised(example.root)
+    assert untimed_lock(root) == untimed_lock(example.root)
     assert project.repro() == []
     assert re.search(r"evaluate@int8 \| int8: size_bytes", said) and said.count("onnx toolchain, in docker") == 1
 
-    held = {path.name for name in WORKERS for path in cluster.cache(name).glob("files/*")}
-    images = {hashlib.sha256(path.read_bytes()).hexdigest() for path in root.glob("data/images/*")}
-    assert len(images & held) == 8 + 4
-
-    def build_on_one_worker(method):
-        project.write_params(params | {"quantize": {"int8": {"model": "net", "method": method}}})
-        said = finish(start_build(cluster, root, "evaluate@int8", "--ray", ADDRESS, *SPECIAL, env=LOCAL))
-        assert {"quantize@int8", "evaluate@int8"} <= ran(said)
+    def files_sent_to_one_worker(method):
+        models = {"net": PARAMS["models"]["net"] | {"samples": 8}}
+        project.write_params(PARAMS | {"models": models, "quantize": {"int8": {"model": "net", "method": method}}})
+        said = finish(start_build(cluster, root, "quantize@int8", "--ray", ADDRESS, *SPECIAL, env=LOCAL))
+        assert "quantize@int8" in ran(said)
         return int(re.search(r"Sent to workers: (\d+) files of data/", said)[1])
 
-    lacking = images & held - {path.name for path in cluster.cache("special").glob("files/*")}
-    assert build_on_one_worker("minmax") == len(lacking)
-    assert build_on_one_worker("entropy") == 0
+    project.add_images("data/images", 20, seed=1)
+    assert files_sent_to_one_worker("minmax") == 8
+    assert len(cached(cluster, *WORKERS) & set(hashes(root, "data/images").values())) == 8
+    assert files_sent_to_one_worker("entropy") == 0
 
 
 def test_a_job_sees_only_its_inputs_and_large_files_pass_both_ways(cluster, root):
@@ -148,9 +139,9 @@ def test_needs_choose_the_node_and_what_is_missing_is_named(cluster, root):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_stopping_the_driver_stops_the_remote_container(cluster, root, number):
     jobs = Jobs(root, "docker")
-    jobs.add("a", HOLD)
+    jobs.add(name := number.name.lower(), HOLD)
     build = jobs.start_on(cluster)
-    _, folder = holding(cluster, build)
+    _, folder = holding(cluster, build, name)
     assert containers_of(folder)
     psutil.Process(build.pid).children()[0].send_signal(number)
     said, _ = build.communicate(timeout=120)
@@ -158,7 +149,7 @@ def test_stopping_the_driver_stops_the_remote_container(cluster, root, number):
         assert build.returncode == 130 and "Interrupted." in said and "Traceback" not in said
         assert not containers_of(folder) and not folder.exists()
     wait_for(lambda: not containers_of(folder), 60)
-    assert not (root / "artifacts/a").exists()
+    assert not (root / "artifacts" / name).exists()
 
 
 def test_another_edgekiln_on_the_driver_is_named(cluster, root):
@@ -203,7 +194,7 @@ def test_a_job_can_wait_for_a_node_and_fails_once_its_last_one_has_gone(cluster,
 
     jobs.add("b", HOLD)
     build = jobs.start_on(cluster, "--ray-label", "role=late")
-    holding(cluster, build, ["late"])
+    holding(cluster, build, "b", ["late"])
     cluster.kill("late")
     assert "No node has the label role=late." in finish(build, 1)
 
@@ -212,9 +203,9 @@ def test_a_killed_workers_job_runs_again_on_the_other(cluster, root):
     jobs = Jobs(root, "docker")
     jobs.add("a", HOLD)
     build = jobs.start_on(cluster)
-    first, lost = holding(cluster, build)
+    first, lost = holding(cluster, build, "a")
     cluster.kill(first)
-    _, folder = holding(cluster, build, WORKERS.keys() - {first})
+    _, folder = holding(cluster, build, "a", WORKERS.keys() - {first})
     (folder / "build/release").touch()
     assert "make@a | Its worker was lost, so it is running again." in finish(build)
     assert jobs.output() == "whole"

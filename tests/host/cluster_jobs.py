@@ -6,7 +6,7 @@ import textwrap
 
 from edgekiln.dvc_adapter import make_throwaway_repository
 from edgekiln.toolchain.spec import folder_hash
-from tests.cluster.loopback import ADDRESS
+from tests.host.cluster import ADDRESS
 from tests.host.standin import PRELUDE, StandIn
 
 CONFIGURE = """\
