@@ -9,13 +9,17 @@ import signal
 
 import psutil
 import pytest
+from ruamel.yaml import YAML
 
 from edgekiln.cluster.protocol import PARCEL_BYTES
+from stages.lib.core.plugins import target_names
+from tests.hailo.harness import add_wheel
 from tests.host.cluster import ADDRESS, Cluster, can_isolate
 from tests.host.cluster_jobs import Jobs, start_build
 from tests.host.standin import containers_of, finish, wait_for
-from tests.host.team import LOCAL, PARAMS, hashes, promised, unbuilt_copy_of
+from tests.host.team import LOCAL, PARAMS, at, hashes, promised, unbuilt_copy_of
 from tests.host.test_build import ran, untimed_lock
+from tests.support.models import classifier
 from tests.support.needs import need
 from tests.support.project import REPOSITORY
 
@@ -210,3 +214,34 @@ def test_a_killed_workers_job_runs_again_on_the_other(cluster, root):
     assert "make@a | Its worker was lost, so it is running again." in finish(build)
     assert jobs.output() == "whole"
     assert not containers_of(lost)
+
+
+@pytest.mark.slow
+def test_every_target_declares_all_that_it_reads(cluster, root, tmp_path):
+    """In a packed project, with a function of the user's own, and an SDK that only one worker has."""
+    home = at(tmp_path)
+    home.add_model("net.onnx", classifier())
+    home.add_images("photos", 20)
+    home.edgekiln("init", root, "--model", "net.onnx", "--images", "photos")
+    project = at(root)
+    sdk = add_wheel(root)
+    project.edgekiln("toolchain", "lock", sdk["wheel"])
+    params = YAML(typ="safe").load(root / "params.yaml")
+    [(name, model)] = params["models"].items()
+    (root / "data/helper.py").write_text("SIGN = 1\n")
+    (root / "data/own.py").write_text("from helper import SIGN\ndef scores(o): return SIGN * o['logits']\n")
+    model["task"] = {"type": "classification", "function": "data/own.py:scores"}
+    targets = {section: {section: {"model": name}} for section in target_names()}
+    targets["hailo"]["hailo"] |= {"arch": "hailo8", "sdk": sdk, "optimization_level": 0}
+    project.write_params({"models": params["models"], **targets})
+    project.edgekiln("toolchain", "build")
+    shutil.move(root / "vendor", tmp_path / "vendor")
+    label = f"--labels=sdk-{sdk['sha256'][:12]}=true"
+    cluster.start_worker("licensed", label, env={"EDGEKILN_VENDOR": str(tmp_path / "vendor")})
+    try:
+        said = finish(start_build(cluster, root, "--ray", ADDRESS, env={"EDGEKILN_RUNTIME": "docker"}))
+    finally:
+        cluster.kill("licensed")
+    assert {"hailo-compile@hailo", "report"} <= ran(said)
+    assert sdk["sha256"] not in cached(cluster, "licensed", *WORKERS)
+    project.dvc("status", "--quiet")
