@@ -1,97 +1,86 @@
 """What the default INT8 recipe must reach on real models, and how that is measured."""
 
+import os
 import statistics
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-import onnx_ir as ir
-
 from stages.lib.core.job import Job
+from stages.lib.core.notices import SMALL_LOSS, SMALL_SHARE
 from stages.lib.core.parallel import ordered_map
 from stages.lib.graph import io
-from stages.lib.graph.editing import Editor
-from stages.lib.graph.layers import layers
-from stages.lib.graph.nodes import attributes, constant, source
-from stages.lib.graph.runtime import Session
-from stages.lib.graph.saturation import can_saturate
+from stages.lib.graph.runtime import Arrays, Session
 from stages.lib.samples.samples import Samples
-from stages.lib.scoring.comparison import Comparison, Measurement
-from stages.lib.timing.cpu import int8_kernels_saturate
-from stages.lib.timing.timing import interleaved_medians
-from tests.quantize.building import ExactSession
+from stages.lib.scoring.comparison import Comparison
+from stages.targets.quantize.optimizer_check import exact_session
 
-REPEATS = 3
-
-
-@dataclass(frozen=True)
-class Goal:
-    metric: str
-    score: float
-    speed: float
-    """As a multiple of the speed of ONNX Runtime's advice."""
-    below_float: bool = False
-    """Whether `score` is a drop from the float model's."""
-
-    def least(self, float_score: float) -> float:
-        return float_score - self.score if self.below_float else self.score
-
-
-GOALS = {
-    "yolov5n_raw_416": Goal("map", 27.1, 1.1),
-    "yolov5n_320": Goal("map", 24.0, 1.0),
-    "deimv2_atto_opset18_raw": Goal("map", 25.3, 1.25),
-    "efficientnet_lite0_224": Goal("top1", 85.3, 1.0),
-    "realesr_animevideov3_x4_128": Goal("psnr_db", 43.0, 2.2),
-    "resnet18": Goal("top1", 0.7, 1.0, below_float=True),
+METRICS = {
+    "yolov5n_raw_416": "map",
+    "yolov5n_320": "map",
+    "deimv2_atto_opset18_raw": "map",
+    "yolox_nano": "map",
+    "nanodet_m_320": "map",
+    "yolov5n_seg_640": "mask_map",
+    "yolo11n_pose_640": "keypoint_map",
+    "simplepose_nano_256x192": "keypoint_map",
+    "deeplab_v3_257": "miou",
+    "selfie_seg_144x256": "miou",
+    "efficientnet_lite0_224": "top1",
+    "mobilenetv1_025_128": "top1",
+    "reid_retail_0288": "cosine",
+    "realesr_animevideov3_x4_128": "psnr_db",
 }
+LEAST_PSNR = 43.0
+TIMED_SECONDS, FEWEST_ROUNDS = 2.0, 7
+
+Run = Callable[[Arrays], Arrays]
 
 
-def score(job: Job, artifacts: Mapping[str, Path], metric: str) -> dict[str, dict[str, float]]:
-    """On the holdout, with default session options. A file that saturates here is also scored with exact sums."""
-    if not artifacts:
-        return {}
-    sessions: dict[tuple[str, str], Session | ExactSession] = {}
-    for name, path in artifacts.items():
-        sessions[name, "score"] = Session(path)
-        if int8_kernels_saturate() and can_saturate(model := io.load(path)):
-            sessions[name, "exact_score"] = ExactSession(_unshared(model))
-    samples, exact = Samples.of(job, "holdout"), Session(job.graph_folder / "model.onnx")
-    comparisons = {key: Comparison(job.task, samples, labelled=True) for key in sessions}
-
-    def measure(index: int) -> list[Measurement]:
-        sample = samples.load(index)
-        reference = exact.run(sample.feeds)
-        return [comparisons[key].measure(sample, reference, each.run(sample.feeds)) for key, each in sessions.items()]
-
-    for measurements in ordered_map(measure, range(len(samples))):
-        for comparison, measured in zip(comparisons.values(), measurements, strict=True):
-            comparison.record(measured)
-    found: dict[str, dict[str, float]] = {}
-    for (name, column), comparison in comparisons.items():
-        metrics = comparison.metrics()
-        found.setdefault(name, {"exact_score": metrics[metric]})[column] = metrics[metric]
-        if f"float_{metric}" in metrics:
-            found[name]["float"] = metrics[f"float_{metric}"]
-    return found
+def least_score(metric: str, float_score: float) -> float:
+    return LEAST_PSNR if metric == "psnr_db" else float_score - max(SMALL_LOSS, SMALL_SHARE * float_score)
 
 
-def _unshared(model: ir.Model) -> ir.Model:
-    """The runtime cannot make weights unsigned if two layers share them, or their zero point."""
-    editor = Editor(model)
-    for node in layers(model.graph):
-        stored = source(node, 1).producer()
-        if stored is not None and stored.op_type == "DequantizeLinear" and constant(stored.inputs[0]) is not None:
-            copies = [constant(value) for value in stored.inputs]
-            node.replace_input_with(1, editor.add(node, stored.op_type, copies, **attributes(stored)))
-    editor.tidy()
-    return model
+def runner(path: Path, outputs: Sequence[str], exact_sums: bool = False) -> Run:
+    """On one thread of the file's own runtime. With `exact_sums`, no INT8 kernel of ONNX Runtime saturates."""
+    if path.suffix == ".onnx":
+        return (exact_session(io.load(path)) if exact_sums else Session(path)).run
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    import openvino
+
+    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1, "NUM_STREAMS": 1}
+    compiled = openvino.Core().compile_model(path, "CPU", options | {"ENABLE_CPU_PINNING": False})
+    request = compiled.create_infer_request()
+    return lambda feeds: dict(zip(outputs, request.infer(feeds).to_tuple(), strict=True))
 
 
-def median_seconds(job: Job, models: Sequence[Path]) -> list[float]:
-    """On one thread, taking turns."""
+def score(job: Job, run: Run, metric: str) -> float:
+    """On the holdout. A cosine is given times 100."""
+    samples = Samples.of(job, "holdout")
+    comparison = Comparison(job.task, samples, labelled=True)
+    labelled = any(each.name == metric and each.needs_labels for each in job.task.metrics)
+    exact = None if labelled else Session(job.graph_folder / "model.onnx")
+    for sample in ordered_map(samples.load, range(len(samples))):
+        outputs = run(sample.feeds)
+        comparison.add(sample, exact.run(sample.feeds) if exact else outputs, outputs)
+    return comparison.metrics()[metric] * (100 if metric == "cosine" else 1)
+
+
+def speeds(job: Job, exact: Run, others: Mapping[str, Run]) -> dict[str, float]:
+    """As multiples of float's: the median over rounds in which they take turns, by the process's CPU time."""
     feeds = Samples.of(job, "holdout").load(0).feeds
-    calls = [partial(Session(path).run, feeds) for path in models]
-    repeats = [interleaved_medians(*calls) for _ in range(REPEATS)]
-    return [statistics.median(times) for times in zip(*repeats, strict=True)]
+
+    def seconds(run: Run) -> float:
+        started = time.process_time()
+        run(feeds)
+        return time.process_time() - started
+
+    rounds: list[list[float]] = []
+    while len(rounds) <= FEWEST_ROUNDS or sum(map(sum, rounds[1:])) < TIMED_SECONDS:
+        rounds.append([seconds(run) for run in (exact, *others.values())])
+    return {
+        name: statistics.median(times[0] / times[column] for times in rounds[1:])
+        for column, name in enumerate(others, 1)
+    }

@@ -88,6 +88,19 @@ CASES: dict[str, tuple[Callable[[Path, int], Iterator[Step]], int]] = {
 }
 
 
+def _large_images(root: Path) -> Iterator[Step]:
+    """Six Convs, whose weights take 41 kB and whose tensors take 133 MB each."""
+    lines = [f"c{i} = Conv<pads=[1, 1, 1, 1]>(x{i}, w{i})  x{i + 1} = Relu(c{i})" for i in range(6)]
+    weights = {f"w{i}": (16 if i < 5 else 3, 16 if i else 3, 3, 3) for i in range(6)}
+    signature = "wide (float[1, 3, 1080, 1920] x0) => (float[1, 3, 1080, 1920] x6)"
+    model = parse(f"{signature} {{ {' '.join(lines)} }}", **weights)
+    stages = ["plan@net", "prepare@net", "calibrate@net", "quantize@auto"]
+    return (step for step in _run(root, model, 10, 8, stages) if step[0] != "plan@net")
+
+
+LARGE_IMAGES = "1920x1080"
+
+
 def _rows(names: list[str]) -> Iterator[list[str]]:
     for name in names:
         case, large = CASES[name]
@@ -106,9 +119,15 @@ def _rows(names: list[str]) -> Iterator[list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=CASES, action="append")
-    rows = list(_rows(parser.parse_args().only or list(CASES)))
-    print_table(["Ten times the work", "Stage", "CPU seconds", "Ratio", "Peak MB"], rows)
+    parser.add_argument("--only", choices=[*CASES, LARGE_IMAGES], action="append")
+    names = parser.parse_args().only or [*CASES, LARGE_IMAGES]
+    if rows := list(_rows([name for name in names if name in CASES])):
+        print_table(["Ten times the work", "Stage", "CPU seconds", "Ratio", "Peak MB"], rows)
+    if LARGE_IMAGES in names:
+        with tempfile.TemporaryDirectory() as folder:
+            steps = list(_large_images(Path(folder, "large")))
+        rows = [[f"`{address}`", f"{usage.cpu_seconds:.0f}", f"{usage.peak_mb:.0f}"] for address, usage in steps]
+        print_table([f"Six Convs at {LARGE_IMAGES}, 8 samples", "CPU seconds", "Peak MB"], rows)
 
 
 if __name__ == "__main__":

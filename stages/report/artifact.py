@@ -23,10 +23,42 @@ def artifact(target: Target, opened: bool) -> Html:
         tag("span.note", target.kind),
         status(target),
     )
-    panels = [gallery.worst(target), *(each(target) for each in (_layers, _classes, _outputs, _kept_float, _cut))]
+    panels = [
+        gallery.worst(target),
+        *(each(target) for each in (_tensors, _repairs, _classes, _outputs, _kept_float, _cut)),
+    ]
     panels += [panel(each["title"], each["note"], bars(each["rows"], target.color)) for each in target.panels]
     content = tag("div.panels", panels), _provenance(target.provenance)
     return tag("details.artifact", summary, content, id=f"target-{target.name}", open="" if opened else None)
+
+
+def _cause(row: dict[str, Any]) -> str:
+    return f"weights of {row['node']}" if row["kind"] == "weights" else row["tensor"]
+
+
+def _tensors(target: Target) -> Content:
+    """Only edgekiln's own recipe ranks tensors. Other files have each layer's own error."""
+    if not target.layers.get("tensors"):
+        return _layers(target)
+    rows = [(_cause(row), row["share"], f"{row['share']:.1%}") for row in target.layers["tensors"][:MOST_ROWS]]
+    check = target.layers["check"]
+    note = (
+        f"Each rounding's share of the noise at the last layers, where the SQNR was {check['sqnr_db']} dB "
+        f"on {counted(check['samples'], 'calibration sample')}."
+    )
+    return panel("The tensors that lose most", note, bars(rows, target.color))
+
+
+def _repairs(target: Target) -> Content:
+    if not (repairs := target.layers.get("repairs")):
+        return None
+    rows = [
+        ((_cause(row), tag("small.names", listing(row["nodes"], 3))), f"{row['share']:.1%}", row["action"])
+        for row in repairs[:MOST_ROWS]
+    ]
+    note = f"Without its {counted(len(repairs), 'repair')}, the SQNR would be about "
+    note += f"{round(target.layers['check']['unrepaired_sqnr_db'])} dB."
+    return panel("What the recipe repaired", note, table(("Tensor", "Noise", "Repair"), rows, "numbers"))
 
 
 def _layers(target: Target) -> Content:

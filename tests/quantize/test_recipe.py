@@ -89,13 +89,13 @@ def test_a_decoder_stays_float_so_that_scores_survive_beside_boxes():
     assert worst_score_error() < 0.02 < 0.3 < worst_score_error(**ADVICE)
 
 
-def test_a_tensor_with_one_huge_channel_stays_float_with_the_reason():
+def test_a_tensor_with_one_huge_channel_is_repaired():
     net = Net([1, 8, 8, 8])
     gains = np.array([200.0, *[1] * 7])
     x = net.silu(net.Conv(net.silu(net.conv("x", 8, 8, 3)), net.normal(8, 8, 1, 1) * gains.reshape(8, 1, 1, 1)))
     x = net.silu(net.Conv(x, net.normal(8, 8, 1, 1) / gains.reshape(8, 1, 1)))
     result = quantized(net.model(net.conv(x, 8, 8, 3)))
-    assert [reason.split(" spans")[0] for reason in reasons(result).values()] == ["its result", "its input"]
+    assert result.explanation["repairs"][0]["nodes"] == ["Conv_3", "Conv_6"]
     assert sqnr_db(result.source, result.model, result.samples) > 28
 
 

@@ -9,8 +9,8 @@ from stages.lib.graph.nodes import source
 from stages.lib.graph.runtime import Session
 from stages.lib.int8.auto.channels import measure_channels
 from stages.lib.int8.calibration import Calibration
-from stages.lib.int8.rewrites import activations, equalize, fold, layout, operators
-from tests.quantize.building import Noise
+from stages.lib.int8.rewrites import activations, equalize, fold, layout, operators, padding, rows
+from tests.quantize.building import Noise, quantized, sqnr_db
 from tests.quantize.networks import Net
 from tests.support.models import prepared
 
@@ -218,3 +218,56 @@ def test_a_gemms_input_is_smoothed():
     gains = np.array([50.0, *[1] * 7])
     share = spread_after(equalize.smooth, lambda n: n.Gemm(n.Mul("x", gains), n.normal(8, 3) / gains[:, None]), [60, 8])
     assert share < 0.7
+
+
+@pytest.mark.parametrize(
+    ("between", "channels"),
+    [
+        (lambda n, x: n.silu(x), 56),
+        (lambda n, x: n.conv(n.Relu(x), 51, 51, 3, group=51), 64),
+        (lambda n, x: n.Mul(x, n.normal(51, 1, 1)), 51),
+        (lambda n, x: n.Softmax(x, axis=1), 51),
+    ],
+)
+def test_channels_are_padded_for_the_quick_kernel_where_only_convs_would_notice(between, channels):
+    net = Net([1, 16, 24, 24])
+    before = prepared(net.model(net.conv(between(net, net.conv("x", 16, 51, 3)), 51, 16, 3))).model
+    editor = Editor(before.clone())
+    padding.pad_channels(editor)
+    assert len(layers.weights(editor.nodes("Conv")[0])) == channels
+    assert sqnr_db(before, editor.model, Noise(before, 1)) > 100
+
+
+@pytest.mark.parametrize(("axis", "expected"), [(1, "ReduceMax Sub Exp ReduceSum Div"), (-1, "Softmax")])
+def test_a_softmax_across_planes_is_spelt_out(axis, expected):
+    assert ops(rewritten(rows.spell_out_softmaxes, lambda n: n.Softmax("x", axis=axis), [1, 16, 4, 50])) == expected
+
+
+def test_a_constant_for_each_last_channel_is_repeated_along_a_row():
+    (node,) = rewritten(rows.lengthen_constants, lambda n: n.Sub(n.normal(1, 1, 1, 3), "x"), [1, 32, 20, 3])
+    assert node.inputs[0].shape == (20, 3)
+
+
+def test_a_repeated_gate_changes_no_result(monkeypatch):
+    net = Net([1, 32, 32, 32])
+    x = net.Relu(net.conv("x", 32, 32, 3))
+    model = net.model(net.conv(net.Mul(net.Sigmoid(net.conv(net.GlobalAveragePool(x), 32, 32)), x), 32, 32, 3))
+    repeated = quantized(model)
+    monkeypatch.setattr(rows, "lengthen_gates", lambda *_: None)
+    assert "Tile" in ops(repeated.model.graph)
+    assert sqnr_db(quantized(model).model, repeated.model, repeated.samples) > 100
+
+
+def test_a_stem_that_stays_float_is_unfolded():
+    def fold_and_unfold(editor):
+        layout.fold_stems(editor)
+        assert "Transpose" in ops(editor.graph)
+        layout.unfold_stems(editor, list(editor.graph))
+
+    assert ops(rewritten(fold_and_unfold, lambda n: n.conv("x", 3, 16, 3, 2), [1, 3, 8, 8])) == "Conv"
+
+
+def test_subnormal_weights_become_zeros():
+    sizes = np.array([1, 1e-10, 1e-30, 1e-40]).reshape(4, 1, 1, 1)
+    (node,) = rewritten(fold.flush_tiny_weights, lambda n: n.Conv("x", n.normal(4, 4, 1, 1) * sizes))
+    assert layers.weights(node).any(axis=(1, 2, 3)).tolist() == [True, True, False, False]

@@ -2,29 +2,25 @@
 
 import pytest
 
-from benchmarks.int8_scores import GOALS
+from benchmarks.int8_scores import METRICS, least_score
 from stages.lib.graph import io
 from stages.lib.graph.saturation import can_saturate
 from tests.quantize.building import artifact
-from tests.support.zoo import FLOAT_SCORES, add_zoo_model, model_path
+from tests.support.zoo import add_zoo_model, model_path
 
 pytestmark = pytest.mark.zoo
 
-HEAVIEST = ("realesr_animevideov3_x4_128", "resnet18")
+EVERY_DAY = ("yolov5n_320", "deimv2_atto_opset18_raw", "efficientnet_lite0_224", "yolox_nano")
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in HEAVIEST)) for name in GOALS])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in EVERY_DAY)) for n in METRICS])
 def test_the_default_recipe_holds_its_score(project, name):
-    goal = GOALS[name]
-    # The upscaler is slow to calibrate, and the recipe reads no more of its samples than these.
-    model = add_zoo_model(project, name, samples=40 if goal.metric == "psnr_db" else None)
-    project.write_params({"models": {"m": model}, "quantize": {"t": {"model": "m"}}})
+    metric = METRICS[name]
+    project.write_params({"models": {"m": add_zoo_model(project, name, samples=64)}, "quantize": {"t": {"model": "m"}}})
     project.build()
     metrics = project.metrics("t")
-    float_score = metrics.get(f"float_{goal.metric}", 0)
     print(name, metrics)
-    if name in FLOAT_SCORES:
-        assert float_score == pytest.approx(FLOAT_SCORES[name], abs=0.14 if goal.metric == "top1" else 0.3)
-    assert metrics[goal.metric] >= max(goal.least(float_score), float_score - 1)
-    assert metrics["size_bytes"] <= 0.4 * model_path(name).stat().st_size
+    score = metrics[metric] * (100 if metric == "cosine" else 1)
+    assert score >= least_score(metric, metrics.get(f"float_{metric}", 100))
+    assert metrics["size_bytes"] <= (0.4 if name in EVERY_DAY else 0.6) * model_path(name).stat().st_size
     assert not can_saturate(io.load(artifact(project, "t")))

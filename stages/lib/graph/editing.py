@@ -69,7 +69,9 @@ class Editor:
         if index >= len(node.inputs):
             node.resize_inputs(index + 1)
         stem = name_of(old) if old is not None else f"{node.name}.{index}"
-        node.replace_input_with(index, self.store(array.astype(np.float32), stem))
+        new = self.store(array.astype(np.float32), stem)
+        new.meta["original"] = stem if old is None else old.meta.get("original", stem)
+        node.replace_input_with(index, new)
         if old is not None and old.is_initializer() and not old.uses() and not old.is_graph_output():
             self.graph.initializers.pop(name_of(old), None)
 
@@ -136,6 +138,7 @@ class Editor:
 
     def renew(self, value: ir.Value) -> None:
         """Renames a tensor whose values have changed, so that its statistics are measured again."""
+        value.meta.setdefault("original", value.name)
         value.name = self.fresh(f"{value.name}'")
 
     def tidy(self) -> None:

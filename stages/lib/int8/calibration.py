@@ -27,6 +27,7 @@ T = TypeVar("T")
 # A pass over the samples is sized by its multiplications, never by the clock, which would change the artifact.
 PASS_MULTIPLICATIONS = 4 * 10**11
 FEWEST_SAMPLES = 32
+CHECK_SAMPLES = 16
 
 
 @dataclass
@@ -58,6 +59,11 @@ class Calibration:
         """How many samples one pass over this model takes."""
         work = layers.work(layers.layers(model.graph))
         return min(len(self.samples), most, max(FEWEST_SAMPLES, PASS_MULTIPLICATIONS // max(work, 1)))
+
+    def held_back(self, model: ir.Model) -> range:
+        """The last samples, on which no weights are rounded, so that they can check the result. One must do both."""
+        count = max(1, self.affordable(model, 4 * CHECK_SAMPLES) // 4)
+        return range(len(self.samples) - 1, len(self.samples) - 1 - count, -1)
 
     def inputs(self, index: int) -> Arrays:
         """The body's inputs for one sample."""

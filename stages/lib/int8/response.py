@@ -98,15 +98,6 @@ def response_to(value: ir.Value) -> Response:
     return respond
 
 
-def activated(value: ir.Value) -> ir.Value:
-    """The tensor after its activation function, or itself where there is no single one."""
-    results = _results(value, function_after(value))
-    reader = sole_reader(value)
-    if reader is not None and kind(reader) == "PRelu":
-        return reader.outputs[0]
-    return results[0] if len(results) == 1 else value
-
-
 def _results(value: ir.Value, nodes: list[ir.Node]) -> list[ir.Value]:
     tensors = (value, *(node.outputs[0] for node in nodes))
     return [item for item in tensors if escapes(item) or any(reader not in nodes for reader in item.consumers())]

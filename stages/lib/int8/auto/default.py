@@ -5,7 +5,9 @@ from typing import Any
 
 import onnx_ir as ir
 
+from stages.lib.core.console import say
 from stages.lib.graph.editing import Editor
+from stages.lib.graph.walk import name_of
 from stages.lib.int8.auto.draft import Draft, Plan
 from stages.lib.int8.auto.runtimes import ONNX_RUNTIME, Runtime
 from stages.lib.int8.calibration import Calibration
@@ -13,6 +15,8 @@ from stages.lib.int8.explain import explain, integer_nodes
 from stages.lib.int8.layer_errors import layer_errors
 from stages.lib.int8.reach import describe, reach
 from stages.lib.int8.recipe import Recipe
+from stages.lib.int8.repair.review import Review
+from stages.lib.int8.repair.summary import summary
 from stages.lib.int8.rewrites.fold import fold, lower_opset
 
 
@@ -33,13 +37,20 @@ def quantize(model: ir.Model, recipe: Recipe, calibration: Calibration, runtime:
     lower_opset(model)
     fold(Editor(model, recipe.kept))
     draft = Draft(model, recipe, calibration, runtime)
-    kept, tuning = [], {}
+    review = Review(draft, calibration)
     if recipe.reach:
-        reached = reach(draft, recipe.reach, calibration)
-        kept, tuning = reached.kept, {"reach": {"metrics": reached.metrics, "samples": reached.samples}}
-    reasons = draft.reasons | dict.fromkeys(kept, f"needed to reach {describe(recipe.reach or {})}")
-    quantized = draft.write(kept)
+        reached = reach(draft, review.tradeoff, recipe.reach, calibration)
+        choice, outcome = reached.choice, review.run(reached.choice)
+        needed = (name_of(node) for node in choice.kept if node in review.tradeoff.quickest.integer)
+        reasons = review.reasons(choice) | dict.fromkeys(needed, f"needed to reach {describe(recipe.reach)}")
+        tuning = {"reach": {"metrics": reached.metrics, "samples": reached.samples}}
+    else:
+        choice, outcome = review.settle()
+        reasons, tuning = review.reasons(choice), {}
+    findings, kept = review.findings(choice, outcome), choice.names
+    for line in summary(findings):
+        say(line)
+    quantized, reasons = draft.write(kept), draft.reasons | reasons
     errors = layer_errors(model, draft.write(kept, simulation=True), calibration)
-    return Quantized(
-        quantized, explain(model, integer_nodes(quantized), reasons, errors) | tuning, model, draft.plan(kept), reasons
-    )
+    explanation = explain(model, integer_nodes(quantized), reasons, errors) | findings | tuning
+    return Quantized(quantized, explanation, model, draft.plan(kept), reasons)

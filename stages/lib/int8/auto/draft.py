@@ -2,14 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cache
 
 import onnx_ir as ir
 
 from stages.lib.core.parallel import ordered_map
 from stages.lib.graph import layers
 from stages.lib.graph.editing import Editor
-from stages.lib.graph.nodes import source
+from stages.lib.graph.nodes import operands, source
 from stages.lib.graph.statistics import Statistics
 from stages.lib.graph.walk import name_of
 from stages.lib.int8.auto import floats
@@ -23,10 +22,12 @@ from stages.lib.int8.auto.runtimes import Runtime
 from stages.lib.int8.auto.writer import write_qdq
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.finish import pin_layouts, shield_float_nodes, store_in_half, strip
-from stages.lib.int8.ranges import Range
+from stages.lib.int8.ranges import Range, choose_range
 from stages.lib.int8.recipe import Recipe
-from stages.lib.int8.response import activated, range_of
-from stages.lib.int8.rewrites import activations, equalize, layout, operators
+from stages.lib.int8.response import range_of
+from stages.lib.int8.rewrites import activations, equalize, fold, layout, operators, padding, rows
+
+RANGE_SAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -45,41 +46,59 @@ class Draft:
     def __init__(self, model: ir.Model, recipe: Recipe, calibration: Calibration, runtime: Runtime) -> None:
         self.model, self.recipe, self.runtime = model, recipe, runtime
         self.reasons = _rewrite(model, recipe, calibration, runtime)
-        self._chosen = set(self.reasons) - set(recipe.exclusions(model))
-        graph = model.graph
-        integer = place(graph, self.reasons)
-        compact = [node for node in graph if self.reasons.get(name_of(node)) == floats.SMALL]
-        tensors = rounded_tensors(graph, integer | set(compact))
-        self._statistics: Statistics = calibration.measure(model, map(name_of, tensors))
-        self._range_of = cache(self._find_range)
+        self._calibration, self._listed = calibration, set(recipe.exclusions(model))
+        self._statistics = Statistics()
+        self._ranges: dict[tuple[str, bool], Range] = {}
+        self._weights: dict[ir.Node, Rounded] = {}
+        self._rounded_for: dict[ir.Node, list[str]] = {}
+        self.unclipped: set[ir.Value] = set()
+        """Tensors whose range must hold every value seen."""
+        self.floors: dict[ir.Value, float] = {}
+        """For some tensors, a value below which all are alike to their readers."""
+        self.refresh()
 
-        grids = choose_grids(graph, integer | set(compact), self._range_of, self.recipe.symmetric)
-        weighted = [node for node in layers.layers(graph) if node in integer or node in compact]
-        patches = sample_patches(model, weighted, grids, calibration)
+    def refresh(self) -> None:
+        """Measures the tensors, and rounds the weights, that are new or were rescaled."""
+        model, recipe, graph = self.model, self.recipe, self.model.graph
+        integer = self.integer_nodes()
+        rounding = integer | {node for node in graph if self.reasons.get(name_of(node)) == floats.SMALL}
+        new = [name for name in map(name_of, rounded_tensors(graph, rounding)) if name not in self._statistics]
+        self._statistics.update(self._calibration.measure(model, new, RANGE_SAMPLES))
+
+        grids = choose_grids(graph, rounding, self._range_of, recipe.symmetric)
+        inputs = {node: [*map(name_of, operands(node))] for node in layers.layers(graph) if node in rounding}
+        stale = [node for node in inputs if self._rounded_for.get(node) != inputs[node]]
+        patches = sample_patches(model, stale, grids, self._calibration)
         rounded = ordered_map(
             lambda node: round_weights(
                 node,
                 patches.pop(node),
                 grids[source(node)],
-                replace(recipe, reduce_range=True) if _has_other_pairs(node, runtime) else recipe,
-                runtime.can_saturate and node in integer,
+                replace(recipe, reduce_range=True) if _has_other_pairs(node, self.runtime) else recipe,
+                self.runtime.can_saturate and node in integer,
             ),
-            weighted,
+            stale,
         )
-        self._weights = dict(zip(weighted, rounded, strict=True))
+        self._weights.update(zip(stale, rounded, strict=True))
+        self._rounded_for = inputs
 
-    def _find_range(self, value: ir.Value) -> Range:
-        return range_of(value, self._statistics[name_of(value)], self.recipe.method)
+    def _range_of(self, value: ir.Value) -> Range:
+        key = name_of(value), value in self.unclipped
+        if key not in self._ranges:
+            low, high = (
+                self.whole_range(value) if key[1] else range_of(value, self._statistics[key[0]], self.recipe.method)
+            )
+            self._ranges[key] = max(low, self.floors.get(value, low)), high
+        return self._ranges[key]
 
-    @property
-    def rounded_layers(self) -> list[ir.Node]:
-        return list(self._weights)
+    def whole_range(self, value: ir.Value) -> Range:
+        return choose_range("minmax", self._statistics[name_of(value)])
 
     def integer_nodes(self, kept: Collection[str] = ()) -> set[ir.Node]:
         return place(self.model.graph, {*self.reasons, *kept})
 
     def plan(self, kept: Collection[str] = ()) -> Plan:
-        integer = self.integer_nodes(kept)
+        integer, kept = self.integer_nodes(kept), set(kept)
         grids = choose_grids(self.model.graph, integer, self._range_of, self.recipe.symmetric)
         return Plan(integer, grids, {node: rounded for node, rounded in self._weights.items() if node.name not in kept})
 
@@ -88,11 +107,19 @@ class Draft:
         plan = self.plan(kept)
         editor = write_qdq(self.model, plan.integer, plan.grids, plan.weights, self.recipe)
         if self.runtime.is_onnx_runtime and not simulation:
-            store_in_half(editor, self._chosen)
+            layout.unfold_stems(editor, (node for node in self.model.graph if node not in plan.integer))
+            store_in_half(editor, {*self.reasons, *kept} - self._listed)
             pin_layouts(editor)
             names = {name_of(node) for node in self.model.graph if node not in plan.integer}
             shield_float_nodes(editor, lambda node: node.name in names)
-            lower(editor, {name_of(node) for node in plan.integer}, self.recipe)
+            integer = {name_of(node) for node in plan.integer}
+            editor.frozen = self._listed | integer
+            rows.lengthen_constants(editor)
+            rows.spell_out_softmaxes(editor)
+            editor.frozen = set()
+            if self.recipe.activation_type == "uint8":
+                rows.lengthen_gates(editor, integer)
+            lower(editor, integer, self.recipe)
         strip(editor)
         return editor.model
 
@@ -108,6 +135,7 @@ def _has_other_pairs(node: ir.Node, runtime: Runtime) -> bool:
 def _rewrite(model: ir.Model, recipe: Recipe, calibration: Calibration, runtime: Runtime) -> dict[str, str]:
     reasons = recipe.exclusions(model)
     editor, graph = Editor(model, reasons), model.graph
+    fold.flush_tiny_weights(editor)
     activations.fold_affine_after_relu(editor)
     activations.expose_hard_sigmoids(editor)
     activations.flip_steep_prelus(editor)
@@ -122,15 +150,15 @@ def _rewrite(model: ir.Model, recipe: Recipe, calibration: Calibration, runtime:
     editor.tidy()
 
     weighted = [node for node in graph if layers.has_weights(node) and node.name not in editor.frozen]
-    watched = [value for node in weighted for value in (source(node), activated(node.outputs[0]))]
+    watched = [source(node) for node in weighted]
     watched += [source(node) for node in editor.nodes("PRelu")]
     channels = measure_channels(model, watched, calibration)
     equalize.equalize(editor, channels)
     if not runtime.integer_only:
         equalize.smooth(editor, channels)
-    if not (recipe.reach or runtime.integer_only):
-        reasons = floats.uneven_layers(graph, channels) | reasons
     editor.frozen.update(reasons)
+    if runtime.is_onnx_runtime:
+        padding.pad_channels(editor)
     if runtime.has_float_gemm_results and not runtime.integer_only:
         layout.pointwise_convs_to_gemms(editor, floats.last_convs(graph))
     if not (recipe.reach or runtime.integer_only or runtime.has_float_conv_results):

@@ -28,7 +28,7 @@ def sample_patches(
     """For each layer, rows of inputs in the order of one output channel's weights, group after group."""
     if not nodes:
         return {}
-    count = calibration.affordable(model, SAMPLES)
+    count = max(1, min(calibration.affordable(model, SAMPLES), min(calibration.held_back(model))))
     sizes = [layers.weights(node)[0].size for node in nodes]
     most = min(MOST_ROWS, TOTAL_BYTES // sum(size * layers.groups(n) for size, n in zip(sizes, nodes, strict=True)))
     rows = [math.ceil(min(most, max(2048, ROWS_PER_WEIGHT * size)) / count) or 1 for size in sizes]

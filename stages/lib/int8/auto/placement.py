@@ -26,12 +26,12 @@ def place(graph: ir.Graph, excluded: Collection[str]) -> set[ir.Node]:
             integer.add(node)
     # What no integer layer reads is left exact, and so decoders and other tails stay float.
     for node in reversed(graph):
-        if kind(node) not in layers.LAYER_KINDS and integer.isdisjoint(node.successors()) and not _ends_a_conv(node):
+        if kind(node) not in layers.LAYER_KINDS and integer.isdisjoint(node.successors()) and not ends_a_conv(node):
             integer.discard(node)
     return integer
 
 
-def _ends_a_conv(node: ir.Node) -> bool:
+def ends_a_conv(node: ir.Node) -> bool:
     """The Conv rounds its result in any case, and does so more finely over the clipped range."""
     return kind(node) in CLIPPING and kind(source(node).producer()) == "Conv" and sole_reader(source(node)) is node
 

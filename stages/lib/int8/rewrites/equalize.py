@@ -1,6 +1,7 @@
 """One grid serves all the channels of a tensor, so narrow channels are widened, and the weights after them shrunk."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,12 +9,15 @@ import onnx_ir as ir
 
 from stages.lib.graph import layers
 from stages.lib.graph.editing import Editor
-from stages.lib.graph.nodes import escapes, float_inputs, is_activation, kind, producer, source
+from stages.lib.graph.nodes import attribute, escapes, float_inputs, is_activation, kind, producer, sole_reader, source
+from stages.lib.graph.statistics import round_outward
 from stages.lib.int8.auto.channels import Channels
 from stages.lib.int8.rewrites.fold import scale_inputs, scale_outputs
 
 # f(s * x) = s * f(x) for each channel, when s > 0.
 _HOMOGENEOUS = ("Relu", "LeakyRelu", "PRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Resize")
+_GATES = ("Sigmoid", "HardSigmoid")
+_SIGMOID_SHUT = -7.0
 # How much of the gap to the widest channel is closed. More spares the activations and costs the weights.
 # Each needs ranges from this many values a channel, or a channel that only seemed narrow would be clipped.
 POWERS = {0.0: 0, 0.25: 100, 0.5: 500, 0.75: 5_000, 1.0: 200_000}
@@ -25,37 +29,88 @@ SMOOTHING_GAIN = 2.0
 
 
 @dataclass
-class _Span:
+class Span:
     """Tensors that must be scaled alike, between the Convs that write them and those that read them."""
 
     tensors: list[ir.Value]
     writers: list[ir.Node] = field(default_factory=list)
     readers: list[ir.Node] = field(default_factory=list)
+    gates: list[ir.Node] = field(default_factory=list)
+    """The Sigmoids of SiLU or hard-swish, which must go on reading unscaled values."""
 
 
 def equalize(editor: Editor, channels: dict[ir.Value, Channels]) -> None:
     """Keeps `channels` up to date."""
+    for span in _spans(editor):
+        if span.gates or not all(source(reader) in channels for reader in span.readers):
+            continue
+        factors = _best_factors({reader: _on_one_grid(source(reader), channels) for reader in span.readers})
+        if (factors != 1).any():
+            _scale(editor, span, factors, channels)
+
+
+def _spans(editor: Editor) -> Iterator[Span]:
     seen: set[ir.Value] = set()
     for conv in editor.nodes("Conv"):
-        if source(conv) in seen:
-            continue
-        span = _Span([source(conv)])
-        closed = _grow(editor, span)
-        seen.update(span.tensors)
-        if not closed or not all(source(reader) in channels for reader in span.readers):
-            continue
-        inputs = [_on_one_grid(source(reader), channels) for reader in span.readers]
-        factors = _best_factors(dict(zip(span.readers, inputs, strict=True)))
-        if (factors == 1).all():
-            continue
-        for node in span.writers:
-            scale_outputs(editor, node, factors)
-        for node in span.readers:
-            scale_inputs(editor, node, 1 / factors)
-        for value in span.tensors:
-            editor.renew(value)
-            if value in channels:
-                channels[value] = channels[value].scaled(factors)
+        if source(conv) not in seen:
+            span = Span([source(conv)])
+            if _grow(editor, span):
+                yield span
+            seen.update(span.tensors)
+
+
+def _scale(editor: Editor, span: Span, factors: np.ndarray, channels: dict[ir.Value, Channels]) -> None:
+    for node in span.writers:
+        scale_outputs(editor, node, factors)
+    for node in span.readers:
+        scale_inputs(editor, node, 1 / factors)
+    for value in span.tensors:
+        editor.renew(value)
+        if value in channels:
+            channels[value] = channels[value].scaled(factors)
+
+
+def gated_spans(editor: Editor) -> list[Span]:
+    """Scaling these costs time, so it is done only where it is measured to help."""
+    return [span for span in _spans(editor) if span.gates]
+
+
+def gated_factors(span: Span, channels: dict[ir.Value, Channels]) -> tuple[np.ndarray, float] | None:
+    """The factors, and how many times as coarse the grids become."""
+    if not all(source(node) in channels for node in (*span.readers, *span.gates)):
+        return None
+    gated = [_while_open(gate, channels) for gate in span.gates]
+    low, high = np.min([each.low for each in gated], axis=0), np.max([each.high for each in gated], axis=0)
+    inputs = {reader: channels[source(reader)] for reader in span.readers}
+    inputs = {
+        reader: replace(own, low=np.minimum(own.low, low), high=np.maximum(own.high, high))
+        for reader, own in inputs.items()
+    }
+    factors = _best_factors(inputs)
+    return factors, max(each.scaled(factors).width / (each.width or 1) for each in inputs.values())
+
+
+def _while_open(gate: ir.Node, channels: dict[ir.Value, Channels]) -> Channels:
+    """A gate's input, less the values so far below zero that the gate is shut."""
+    shut = _SIGMOID_SHUT if kind(gate) == "Sigmoid" else -attribute(gate, "beta", 0.5) / attribute(gate, "alpha", 0.2)
+    return replace(channels[source(gate)], low=np.maximum(channels[source(gate)].low, min(shut, 0)))
+
+
+def scale_across_gates(
+    editor: Editor, span: Span, factors: np.ndarray, channels: dict[ir.Value, Channels]
+) -> dict[ir.Value, float]:
+    """f * x * gate(x) is x' * gate(x' / f), and the division is a depthwise Conv. Gives the least x' that matters."""
+    floors = {}
+    for gate in span.gates:
+        x = source(gate)
+        if len(x.uses()) == 2:
+            floors[x] = round_outward(float(_while_open(gate, channels).scaled(factors).low.min()), 0)[0]
+        weights = (1 / factors).astype(np.float32).reshape(-1, *[1] * (len(x.shape or ()) - 1))
+        unscaled = editor.add(gate, "Conv", [x, weights], name=f"{gate.name}/unscale", group=len(factors))
+        unscaled.shape = x.shape
+        gate.replace_input_with(0, unscaled)
+    _scale(editor, span, factors, channels)
+    return floors
 
 
 def _on_one_grid(value: ir.Value, channels: dict[ir.Value, Channels]) -> Channels:
@@ -87,14 +142,17 @@ def _layer_noise(reader: ir.Node, tensor: Channels, factors: np.ndarray) -> floa
     return float(gain * (scaled.width / 255) ** 2 + WEIGHT_NOISE * (steps**2 * variances).sum())
 
 
-def _grow(editor: Editor, span: _Span) -> bool:
-    """Whether the span is closed: nothing but Convs would notice the scaling."""
+def _grow(editor: Editor, span: Span) -> bool:
+    """Whether the span is closed: nothing but Convs and gates would notice the scaling."""
     for value in span.tensors:
         if escapes(value) or value.producer() is None:
             return False
         for node in (producer(value), *value.consumers()):
             if editor.is_free(node, "Conv") and layers.has_weights(node):
                 (span.writers if node.outputs[0] is value else span.readers).append(node)
+                continue
+            if editor.is_free(node, *_GATES) and _gates_its_input(node, value):
+                span.gates.append(node)
                 continue
             tied = _tied(node) if editor.is_free(node, *_HOMOGENEOUS, "Add", "Mul") else []
             if (
@@ -106,13 +164,21 @@ def _grow(editor: Editor, span: _Span) -> bool:
     return len({len(value.shape or ()) for value in span.tensors}) == 1
 
 
+def _gates_its_input(gate: ir.Node, value: ir.Value) -> bool:
+    product = sole_reader(gate.outputs[0])
+    rises = attribute(gate, "alpha", 1.0) > 0
+    return (
+        source(gate) is value and rises and product is not None and kind(product) == "Mul" and value in product.inputs
+    )
+
+
 def _tied(node: ir.Node) -> list[ir.Value]:
     """The tensors around a node that scale together."""
     inputs = float_inputs(node)
     if kind(node) == "Add":
         return [*inputs, node.outputs[0]] if len(inputs) == 2 else []
     if kind(node) == "Mul":
-        ungated = [value for value in inputs if kind(value.producer()) not in ("Sigmoid", "HardSigmoid")]
+        ungated = [value for value in inputs if kind(value.producer()) not in _GATES]
         return [*ungated, node.outputs[0]] if len(ungated) == 1 else []
     return [*inputs, node.outputs[0]] if inputs == [node.inputs[0]] else []
 

@@ -21,6 +21,7 @@ from stages.lib.graph.nodes import (
 )
 
 NEWEST_QUANTIZED_OPSET = 27
+_TINY = 1e-25
 
 
 def fold(editor: Editor) -> None:
@@ -30,6 +31,16 @@ def fold(editor: Editor) -> None:
     plain_gemms(editor)
     fold_into_layers(editor)
     editor.tidy()
+
+
+def flush_tiny_weights(editor: Editor) -> None:
+    """Weight decay leaves dead channels with subnormal weights, which make a float kernel several times slower."""
+    for node in filter(layers.has_weights, editor.nodes(*layers.LAYER_KINDS)):
+        weights = constant(node.inputs[1])
+        assert weights is not None
+        sizes = np.abs(weights)
+        if ((sizes > 0) & (tiny := sizes < min(_TINY, sizes.max() * 2.0**-40))).any():
+            editor.set_input(node, 1, np.where(tiny, 0, weights))
 
 
 def lower_opset(model: ir.Model) -> None:

@@ -4,19 +4,30 @@ The runtime puts a Transpose on each side of an integer Conv, and drops any two 
 channels-last between two such Convs costs nothing.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph import layers
 from stages.lib.graph.editing import Editor, set_attributes
-from stages.lib.graph.nodes import attribute, constant, dims, operand, producer, source
+from stages.lib.graph.nodes import attribute, attributes, constant, dims, operand, producer, source
+from stages.lib.graph.walk import name_of
+from stages.lib.int8.auto.costs import FEWEST_OUTPUTS, INPUT_STEP, OUTPUT_STEP
 from stages.lib.int8.rewrites.operators import image_dims
 
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
-# The quick Conv kernel takes input channels by fours, and 16 or more output channels by eights.
-INPUT_STEP, OUTPUT_STEP, FEWEST_OUTPUTS = 4, 8, 16
+
+
+@dataclass(frozen=True)
+class Unfolded:
+    """A first Conv as it was."""
+
+    image: ir.Value
+    weights: np.ndarray
+    attributes: dict[str, Any]
 
 
 def _reshaped(editor: Editor, before: ir.Node, x: ir.Value, *shape: int) -> ir.Value:
@@ -50,6 +61,7 @@ def fold_stems(editor: Editor) -> None:
         weights = np.pad(weights, [(0, 0), (0, 0), *zip(lead, 2 * window - lead - weights.shape[2:], strict=True)])
         weights = weights.reshape(-1, channels, window[0], 2, window[1], 2).transpose(0, 1, 3, 5, 2, 4)
 
+        node.meta["unfolded"] = Unfolded(source(node), layers.weights(node), attributes(node))
         # Each Transpose moves one axis, which the runtime does several times quicker than SpaceToDepth.
         x = _reshaped(editor, node, source(node), batch * channels, height // 2, 2, width)
         x = _transposed(editor, node, x, (0, 2, 1, 3))
@@ -60,6 +72,20 @@ def fold_stems(editor: Editor) -> None:
         editor.set_input(node, 1, weights.reshape(-1, 4 * channels, *window))
         node.attributes.clear()
         set_attributes(node, pads=[*before.tolist(), *after.tolist()])
+
+
+def unfold_stems(editor: Editor, originals: Iterable[ir.Node]) -> None:
+    """In a copy of their graph, restores those of these nodes that were folded. That is quicker in float."""
+    stems: dict[str | None, Unfolded] = {
+        node.name: node.meta["unfolded"] for node in originals if "unfolded" in node.meta
+    }
+    values = ir.convenience.create_value_mapping(editor.graph, include_subgraphs=False) if stems else {}
+    for node in editor.nodes("Conv"):
+        if stem := stems.get(node.name):
+            node.replace_input_with(0, values[name_of(stem.image)])
+            editor.set_input(node, 1, stem.weights)
+            node.attributes.clear()
+            node.attributes.update(stem.attributes)
 
 
 def resizes_to_gathers(editor: Editor, among: Collection[ir.Node]) -> None:

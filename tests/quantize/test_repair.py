@@ -1,0 +1,178 @@
+"""The default recipe finds and mends faults that were planted in generated networks."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from stages.lib.graph.gatherer import Gatherer
+from stages.lib.graph.runtime import Session
+from stages.lib.int8.auto import default
+from stages.lib.int8.auto.runtimes import Runtime
+from stages.lib.int8.calibration import Calibration
+from stages.lib.int8.harm.check import Check, Outcome
+from stages.lib.int8.recipe import Recipe
+from stages.lib.int8.repair import review
+from stages.lib.int8.repair.min_cut import SINK, SOURCE, Network
+from tests.quantize.building import Noise, build_targets, quantized, sqnr_db
+from tests.quantize.networks import FAMILIES, Net
+from tests.support.models import prepared
+
+WIDTH = 16
+ADVICE = {"keep_float": [], "method": "minmax", "weights": "uint8"}
+INTEGER_ONLY = Runtime(is_onnx_runtime=False, integer_only=True)
+
+
+def planted(fault, last=False):
+    """Healthy layers before the fault and, unless it comes last, after it."""
+    net = Net([1, WIDTH, 12, 12])
+    x = fault(net, net.Relu(net.conv(net.Relu(net.conv("x", WIDTH, WIDTH, 3)), WIDTH, WIDTH, 3)))
+    return net.model(x if last else net.conv(net.Relu(net.conv(x, WIDTH, WIDTH, 3)), WIDTH, WIDTH))
+
+
+def narrow_channels(activation, gain=0.02):
+    """Half of the channels are narrow, and a depthwise Conv amplifies them."""
+
+    def fault(net, x):
+        gains = np.where(np.arange(WIDTH) % 2, 1, gain).reshape(-1, 1, 1, 1) * 12
+        x = activation(net, net.Conv(x, net.normal(WIDTH, WIDTH, 1, 1, scale=0.3) * gains))
+        return net.Conv(x, net.normal(WIDTH, 1, 3, 3, scale=0.4) / gains, group=WIDTH, pads=[1] * 4)
+
+    return fault
+
+
+def outliers(net, x):
+    """A few places hold huge values, which the layer after them takes away again."""
+    spikes = np.zeros((1, 1, 12, 12))
+    spikes[..., ::4, ::4] = 400
+    weights = net.normal(WIDTH, WIDTH, 1, 1, scale=0.3)
+    return net.Conv(net.Add(x, spikes), weights - weights.mean(axis=1, keepdims=True))
+
+
+def sensitive_last_layer(net, x):
+    """Each output lies far from zero, and varies little."""
+    return net.Conv(x, net.normal(WIDTH, WIDTH, 3, 3, scale=0.1), np.linspace(-150, 150, WIDTH))
+
+
+def floats(result):
+    return [row["node"] for row in result.explanation["layers"] if row["precision"] == "float"]
+
+
+def centred_sqnr_db(source, model):
+    """On unseen samples, against each channel's own variation."""
+    sessions = Session(source), Session(model)
+    exact, rounded = (np.concatenate([*(s.run(f).popitem()[1] for f in Noise(source, 4, 1))]) for s in sessions)
+    return 10 * np.log10(exact.var(axis=(0, 2, 3)).mean() / np.square(exact - rounded).mean())
+
+
+def for_runtime(proto, runtime, count=8):
+    source = prepared(proto).model
+    samples = Noise(source, count)
+    calibration = Calibration(samples, lambda: Gatherer(source).gather(samples))
+    return source, default.quantize(source.clone(), Recipe(), calibration, runtime)
+
+
+@pytest.mark.parametrize(
+    ("model", "culprits"),
+    [
+        (planted(narrow_channels(Net.silu)), {"Conv_4", "Conv_7"}),
+        (planted(narrow_channels(lambda net, x: net.Softplus(x), 0.01)), {"Conv_4", "Conv_6"}),
+        (planted(outliers), {"Conv_5"}),
+        (planted(sensitive_last_layer, last=True), {"Conv_4"}),
+    ],
+    ids=["narrow after SiLU", "narrow after Softplus", "outliers", "last layer"],
+)
+def test_a_planted_fault_is_found_and_mended_where_it_is(model, culprits, capsys):
+    ours, advice = quantized(model), quantized(model, **ADVICE)
+    assert centred_sqnr_db(advice.source, advice.model) < 14 < 22 < centred_sqnr_db(ours.source, ours.model)
+    worst = max(ours.explanation["repairs"], key=lambda row: row["share"])
+    assert worst["share"] > 0.8 and set(worst["nodes"]) == culprits >= set(floats(ours))
+    assert f"repair: rounding at and around {worst['tensor']!r} caused" in capsys.readouterr().err
+    assert ours.explanation["check"]["unrepaired_sqnr_db"] < ours.explanation["check"]["sqnr_db"] - 8
+
+
+@pytest.mark.parametrize("activation", [Net.silu, lambda net, x: net.HardSwish(x)])
+def test_where_no_layer_may_stay_float_channels_are_rescaled_across_the_gate(activation, monkeypatch):
+    model = planted(narrow_channels(activation))
+    source, result = for_runtime(model, INTEGER_ONLY, 48)
+    assert not floats(result) and {row["action"] for row in result.explanation["repairs"]} == {"rescaled"}
+    assert sqnr_db(source, result.float_model, Noise(source, 2)) > 90
+    monkeypatch.setattr(review, "rescale", lambda *_: [])
+    unrepaired = for_runtime(model, INTEGER_ONLY, 48)[1]
+    assert centred_sqnr_db(source, result.model) > centred_sqnr_db(source, unrepaired.model) + 8
+
+
+def test_a_range_that_clips_what_matters_is_widened():
+    """Only the largest values of the first layer's result get past the second."""
+    net = Net([1, WIDTH, 32, 32])
+    x = net.Mul(*[net.Relu(net.conv("x", WIDTH, WIDTH, 3))] * 2)
+    model = net.model(net.conv(net.MaxPool(x, kernel_shape=[32, 32]), WIDTH, WIDTH))
+    source, result = for_runtime(model, INTEGER_ONLY)
+    assert sqnr_db(source, result.model, Noise(source)) > 30
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_tensors_add_up_to_the_noise_that_a_quantized_run_shows(family):
+    explanation = quantized(FAMILIES[family](32)).explanation
+    assert explanation["check"]["expected_sqnr_db"] == pytest.approx(explanation["check"]["sqnr_db"], abs=3)
+    shares = [row["share"] for row in explanation["tensors"]]
+    assert shares == sorted(shares, reverse=True) and sum(shares) == pytest.approx(1, abs=0.02)
+
+
+def test_a_healthy_network_is_left_alone(capsys):
+    result = quantized(planted(lambda net, x: x))
+    assert not result.explanation["repairs"] and not floats(result)
+    assert "nothing to repair" in capsys.readouterr().err
+
+
+def test_no_weight_is_rounded_on_a_sample_that_checks(monkeypatch):
+    used, each = {}, Calibration.each
+
+    def noting(self, function, count, label, workers):
+        used[label] = set(range(count))
+        used["check"] = set(self.held_back(prepared(model).model))
+        return each(self, function, count, label, workers)
+
+    monkeypatch.setattr(Calibration, "each", noting)
+    model = planted(lambda net, x: x)
+    assert quantized(model).explanation["check"]["samples"] == 2
+    assert (used["weights"], used["check"]) == ({0, 1, 2, 3, 4, 5}, {6, 7})
+
+
+@pytest.mark.parametrize("agreement", [40, 95])
+def test_a_poor_agreement_buys_more_float_layers(project, monkeypatch, agreement):
+    run = Check.run
+    monkeypatch.setattr(Check, "run", lambda *args: Outcome(run(*args).noise, {"agreement": agreement}))
+    net, x = Net([1, 3, 16, 16]), "x"
+    for inputs in (3, *[WIDTH] * 5):
+        x = net.Relu(net.conv(x, inputs, WIDTH, 3))
+    build_targets(project, net.model(net.classify(x, WIDTH)), settings={"task": {"type": "classification"}}, t={})
+    explanation = project.read_json("artifacts/t/layers.json")
+    assert explanation["check"]["metrics"] == {"agreement": agreement}
+    assert any(row["action"] == "kept float" for row in explanation["repairs"]) == (agreement < 70)
+
+
+def test_a_region_that_is_slower_in_integers_stays_float():
+    """A lone depthwise Conv between two float nodes gains less than its conversions cost."""
+    net = Net([1, 64, 32, 32])
+    x = net.Tanh(net.conv(net.Tanh(net.conv("x", 64, 64, 3)), 64, 64, 3, group=64))
+    result = quantized(net.model(net.conv(x, 64, 64, 3)))
+    reasons = {row["node"]: row["reason"] for row in result.explanation["layers"] if row["reason"]}
+    assert reasons == {"Conv_2": "it and its neighbours run quicker in float"}
+    assert not result.explanation["repairs"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_cut_is_the_cheapest_of_all(seed):
+    random, inner = np.random.default_rng(seed), range(7)
+    edges = {pair: int(random.integers(-6, 9)) for pair in itertools.permutations([SOURCE, SINK, *inner], 2)}
+    network = Network()
+    for pair, capacity in edges.items():
+        network.connect(*pair, capacity)
+
+    def cost(side):
+        return sum(max(capacity, 0) for (tail, head), capacity in edges.items() if tail not in side and head in side)
+
+    sides = ({SINK, *some} for count in range(8) for some in itertools.combinations(inner, count))
+    assert cost(found := network.sink_side()) == min(map(cost, sides))
+    assert SINK in found and SOURCE not in found
