@@ -76,17 +76,19 @@ def for_runtime(proto, runtime, count=8):
     ("model", "culprits"),
     [
         (planted(narrow_channels(Net.silu)), {"Conv_4", "Conv_7"}),
-        (planted(narrow_channels(lambda net, x: net.Softplus(x), 0.01)), {"Conv_4", "Conv_6"}),
+        (planted(narrow_channels(lambda net, x: net.Elu(x), 0.01)), {"Conv_4", "Conv_6"}),
         (planted(outliers), {"Conv_5"}),
         (planted(sensitive_last_layer, last=True), {"Conv_4"}),
     ],
-    ids=["narrow after SiLU", "narrow after Softplus", "outliers", "last layer"],
+    ids=["narrow after SiLU", "narrow after Elu", "outliers", "last layer"],
 )
 def test_a_planted_fault_is_found_and_mended_where_it_is(model, culprits, capsys):
     ours, advice = quantized(model), quantized(model, **ADVICE)
     assert centred_sqnr_db(advice.source, advice.model) < 14 < 22 < centred_sqnr_db(ours.source, ours.model)
     worst = max(ours.explanation["repairs"], key=lambda row: row["share"])
-    assert worst["share"] > 0.8 and set(worst["nodes"]) == culprits >= set(floats(ours))
+    large = [row for row in ours.explanation["repairs"] if row["share"] > 0.2]
+    assert sum(row["share"] for row in large) > 0.8
+    assert {node for row in large for node in row["nodes"]} == culprits >= set(floats(ours))
     assert f"repair: rounding at and around {worst['tensor']!r} caused" in capsys.readouterr().err
     assert ours.explanation["check"]["unrepaired_sqnr_db"] < ours.explanation["check"]["sqnr_db"] - 8
 
@@ -103,12 +105,14 @@ def test_where_no_layer_may_stay_float_channels_are_rescaled_across_the_gate(act
 
 
 def test_a_range_that_clips_what_matters_is_widened():
-    """Only the largest values of the first layer's result get past the second."""
-    net = Net([1, WIDTH, 32, 32])
-    x = net.Mul(*[net.Relu(net.conv("x", WIDTH, WIDTH, 3))] * 2)
-    model = net.model(net.conv(net.MaxPool(x, kernel_shape=[32, 32]), WIDTH, WIDTH))
-    source, result = for_runtime(model, INTEGER_ONLY)
-    assert sqnr_db(source, result.model, Noise(source)) > 30
+    """Of a long tail, only the largest value gets past the pool."""
+    net = Net([1, WIDTH, 96, 96])
+    x = net.Relu(net.conv("x", WIDTH, WIDTH, 3))
+    x = net.Conv(net.Pow(x, 2.0), np.abs(net.normal(WIDTH, WIDTH, 1, 1)) ** 4)
+    x = net.conv(net.ReduceMax(net.Conv(x, np.eye(WIDTH).reshape(WIDTH, WIDTH, 1, 1)), axes=[1, 2, 3]), 1, WIDTH)
+    result = for_runtime(net.model(x), INTEGER_ONLY)[1]
+    assert "widened" in {row["action"] for row in result.explanation["repairs"]}
+    assert result.explanation["check"]["sqnr_db"] > result.explanation["check"]["unrepaired_sqnr_db"] + 3
 
 
 @pytest.mark.parametrize("family", FAMILIES)

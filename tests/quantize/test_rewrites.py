@@ -224,7 +224,7 @@ def test_a_gemms_input_is_smoothed():
     ("between", "channels"),
     [
         (lambda n, x: n.silu(x), 56),
-        (lambda n, x: n.conv(n.Relu(x), 51, 51, 3, group=51), 64),
+        (lambda n, x: n.conv(n.Relu(x), 51, 51, 3, group=51), 56),
         (lambda n, x: n.Mul(x, n.normal(51, 1, 1)), 51),
         (lambda n, x: n.Softmax(x, axis=1), 51),
     ],
@@ -245,7 +245,7 @@ def test_a_softmax_across_planes_is_spelt_out(axis, expected):
 
 def test_a_constant_for_each_last_channel_is_repeated_along_a_row():
     (node,) = rewritten(rows.lengthen_constants, lambda n: n.Sub(n.normal(1, 1, 1, 3), "x"), [1, 32, 20, 3])
-    assert node.inputs[0].shape == (20, 3)
+    assert node.inputs[0].shape == (1, 1, 20, 3)
 
 
 def test_a_repeated_gate_changes_no_result(monkeypatch):

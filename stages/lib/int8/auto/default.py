@@ -50,7 +50,7 @@ def quantize(model: ir.Model, recipe: Recipe, calibration: Calibration, runtime:
     findings, kept = review.findings(choice, outcome), choice.names
     for line in summary(findings):
         say(line)
-    quantized, reasons = draft.write(kept), draft.reasons | reasons
+    quantized, reasons = draft.write(kept, exact=review.too_fine_for_half(choice)), draft.reasons | reasons
     errors = layer_errors(model, draft.write(kept, simulation=True), calibration)
     explanation = explain(model, integer_nodes(quantized), reasons, errors) | findings | tuning
     return Quantized(quantized, explanation, model, draft.plan(kept), reasons)

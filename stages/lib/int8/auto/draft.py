@@ -102,13 +102,16 @@ class Draft:
         grids = choose_grids(self.model.graph, integer, self._range_of, self.recipe.symmetric)
         return Plan(integer, grids, {node: rounded for node, rounded in self._weights.items() if node.name not in kept})
 
-    def write(self, kept: Collection[str] = (), simulation: bool = False) -> ir.Model:
-        """A simulation is all QDQ, so that with no optimization it runs on float kernels alone."""
+    def write(self, kept: Collection[str] = (), simulation: bool = False, exact: Collection[str] = ()) -> ir.Model:
+        """A simulation is all QDQ, so that with no optimization it runs on float kernels alone.
+
+        Float layers have their weights stored in fp16, but for those in `exact` and those that the user lists.
+        """
         plan = self.plan(kept)
         editor = write_qdq(self.model, plan.integer, plan.grids, plan.weights, self.recipe)
         if self.runtime.is_onnx_runtime and not simulation:
             layout.unfold_stems(editor, (node for node in self.model.graph if node not in plan.integer))
-            store_in_half(editor, {*self.reasons, *kept} - self._listed)
+            store_in_half(editor, {*self.reasons, *kept} - self._listed - set(exact))
             pin_layouts(editor)
             names = {name_of(node) for node in self.model.graph if node not in plan.integer}
             shield_float_nodes(editor, lambda node: node.name in names)

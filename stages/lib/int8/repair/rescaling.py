@@ -97,7 +97,7 @@ def _even_out(draft: Draft, tradeoff: Tradeoff, rival: Choice, price: float, cal
             continue
         own = _among(span.tensors, everything)
         left = coarse(sum(own[v] * _share_left(tradeoff.ledger, v, *found) for v in span.tensors if v in own))
-        if left < sum(own.values()) / 2 and left * price < budget:
+        if left < min(sum(own.values()) / 2, rival.noise) and left * price < budget:
             repairs.append(Repair("rescaled", own, [*map(name_of, (*span.writers, *span.readers))]))
             draft.floors |= equalize.scale_across_gates(editor, span, found[0], channels)
     return repairs

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from stages.lib.core.metrics import Metric, headline
 from stages.lib.graph import layers
-from stages.lib.graph.nodes import kind
+from stages.lib.graph.nodes import kind, source
 from stages.lib.graph.walk import name_of
 from stages.lib.int8.auto.draft import Draft
 from stages.lib.int8.auto.floats import SLOWER
@@ -32,6 +32,10 @@ RUINOUS_NOISE = 0.5
 # A check that finds this many times the noise that the tensors add up to shows that the sum cannot be trusted.
 SURPRISE = 4
 MOST_CHECKS = 3
+# Layers stand out if there are few, each does this many times the others' harm, and the noise is above 30 dB.
+FEW_LAYERS, STANDOUT, FAINT_NOISE = 3, 6, 0.001
+# Weights in fp16 do at most about this share of the harm that rounding the layer's input does.
+HALF_NOISE = 0.01
 HIGHEST_PRICE = 2.0**24
 
 
@@ -102,6 +106,21 @@ class Review:
             if not other.has_integer_layer or (too_slow and not (worth_it and other.noise < choice.noise / 2)):
                 break
             choice = other
+        return self._without_standouts(choice, price)
+
+    def _without_standouts(self, choice: Choice, price: float) -> Choice:
+        """A few layers that cause most of the noise are a fault, even where they are a large share of the time."""
+        for step in range(1, 7):
+            if coarse(choice.noise) <= FAINT_NOISE:
+                break
+            other = self.tradeoff.at(price * 2**step)
+            before, after = (sum(map(layers.has_weights, each.integer)) for each in (choice, other))
+            slow = self.tradeoff.costs.knows_kernels and other.time > max(SLOWEST, choice.time)
+            if not after or before - after > FEW_LAYERS or slow:
+                break
+            spared = choice.noise - other.noise
+            if spared > 2 * other.noise and spared * after > STANDOUT * other.noise * (before - after):
+                return other
         return choice
 
     def _judged_by(self, outcome: Outcome) -> Metric | None:
@@ -111,6 +130,15 @@ class Review:
     def _is_poor(self, outcome: Outcome) -> bool:
         metric = self._judged_by(outcome)
         return bool(metric and metric.poor_below is not None and outcome.metrics[metric.name] < metric.poor_below)
+
+    def too_fine_for_half(self, choice: Choice) -> list[str]:
+        """The float layers in which fp16 weights would add a tenth or more to the noise."""
+        ledger = self.tradeoff.ledger
+        return [
+            name_of(node)
+            for node in filter(layers.has_weights, choice.kept)
+            if ledger.of_tensor(source(node)) * HALF_NOISE > choice.noise / 10
+        ]
 
     def reasons(self, choice: Choice) -> dict[str, str]:
         """Why each node that could run in integers does not."""
