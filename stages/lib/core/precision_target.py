@@ -18,7 +18,7 @@ class PrecisionSettings(TargetSettings):
     def advice(self) -> str:
         """What to try if the artifact has lost accuracy."""
         return {
-            "int8": "List the layers that lose most in `keep_float`, or use `precision: fp16`.",
+            "int8": "List the nodes at the top of `tensors` in layers.json in `keep_float`, or use `precision: fp16`.",
             "fp16": "Use `precision: fp32`.",
             "fp32": "Run `edgekiln verify` on it.",
         }[self.precision]

@@ -108,7 +108,9 @@ class Draft:
         Float layers have their weights stored in fp16, but for those in `exact` and those that the user lists.
         """
         plan = self.plan(kept)
-        editor = write_qdq(self.model, plan.integer, plan.grids, plan.weights, self.recipe)
+        rounds_results = not self.runtime.has_float_conv_results
+        rounding = plan.integer if rounds_results else plan.integer & set(plan.weights)
+        editor = write_qdq(self.model, rounding, plan.grids, plan.weights, self.recipe, rounds_results)
         if self.runtime.is_onnx_runtime and not simulation:
             layout.unfold_stems(editor, (node for node in self.model.graph if node not in plan.integer))
             store_in_half(editor, {*self.reasons, *kept} - self._listed - set(exact))

@@ -21,6 +21,7 @@ def write_qdq(
     grids: Mapping[ir.Value, Grid],
     weights: Mapping[ir.Node, Rounded],
     recipe: Recipe,
+    rounds_results: bool = True,
 ) -> Editor:
     """A float node that has an entry in `weights` is only stored in 8 bits."""
     writer = _Writer(model.clone(), {name_of(value): grid for value, grid in grids.items()}, recipe)
@@ -30,7 +31,7 @@ def write_qdq(
             writer.round_inputs(node)
             if original in weights:
                 writer.round_weights(node, weights[original])
-            if gives_integers(original, integer):
+            if rounds_results and gives_integers(original, integer):
                 writer.round_results(node, following)
         elif original in weights:
             writer.store_compactly(node, weights[original])

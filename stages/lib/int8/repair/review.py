@@ -14,6 +14,7 @@ from stages.lib.graph.nodes import kind, source
 from stages.lib.graph.walk import name_of
 from stages.lib.int8.auto.draft import Draft
 from stages.lib.int8.auto.floats import SLOWER
+from stages.lib.int8.auto.placement import MOVING
 from stages.lib.int8.auto.rounding import Rounded
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.harm.check import Check, Outcome
@@ -64,6 +65,9 @@ class Review:
         model, plan = self._draft.model, self._draft.plan()
         errors = {node: partial(_weight_errors, node, plan.weights[node]) for node in plan.weights}
         grids = worth_measuring(plan.grids)
+        if self._draft.runtime.has_float_conv_results:
+            rounding = {*layers.LAYER_KINDS, *MOVING, "Concat"}
+            grids = {value: grid for value, grid in grids.items() if rounding & set(map(kind, value.consumers()))}
         harm = measure_harm(model, self.check.spreads, grids, errors, self._calibration, self._ranked_on)
         return Tradeoff(self._draft, Ledger(model.graph, harm, plan.grids))
 
