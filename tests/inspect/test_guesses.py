@@ -11,7 +11,7 @@ from stages.lib.core.job import Job
 from stages.tools.inspect.__main__ import main
 from stages.tools.inspect.trials import FIRST_ROUND
 from tests.support.models import classifier, parse
-from tests.support.zoo import MODELS, model_path
+from tests.support.zoo import MODELS, ZOO, model_path
 
 
 @pytest.fixture
@@ -45,14 +45,6 @@ def test_every_guess_is_marked_and_what_the_graph_settles_is_not(inspect):
     assert "preprocess.size" not in inspect(parse(text, w=(1, 1, 1, 1)), size=[8, 8])["guess"]["notes"]
 
 
-@pytest.mark.parametrize(("rows", "format"), [(300, "boxes"), (1200, "yolov5")])
-def test_six_columns_are_final_boxes_only_if_the_rows_are_few(inspect, rows, format):
-    text = f"""g (float[1, 3, {rows // 10}, 10] x) => (float[1, {rows}, 6] y) {{
-        a = Conv(x, w)  b = Reshape(a, shape)  y = Transpose <perm = [0, 2, 1]> (b) }}"""
-    model = parse(text, w=(6, 3, 1, 1), shape=np.array([1, 6, rows]))
-    assert inspect(model)["guess"]["task"] == {"type": "detection", "format": format}
-
-
 def test_a_graph_that_normalises_is_given_raw_pixels(inspect):
     text = "g (float[1, 3, 8, 8] x) => (float[1, 3, 8, 8] y) { a = Div(x, k) y = Conv(a, w) }"
     found = inspect(parse(text, k=(1,), w=(3, 3, 1, 1)))
@@ -72,10 +64,14 @@ def test_a_size_that_was_guessed_and_does_not_run_is_blamed(inspect):
 
 
 @pytest.mark.zoo
-@pytest.mark.parametrize("name", sorted(set(list(MODELS)[:8]) - {"resnet18"}))
+@pytest.mark.parametrize("name", sorted(set(MODELS) - {"resnet18"}))
 def test_the_task_of_a_real_model_is_guessed(project, inspect, name):
-    guess = inspect(project.link("data/anonymous.onnx", model_path(name)))["guess"]
-    assert (guess["task"], guess["inputs"]) == (MODELS[name]["task"], MODELS[name].get("inputs", {}))
+    photos = sorted((ZOO / "data/coco_people/images").iterdir())
+    for photo in photos[:6]:
+        project.link(f"data/photos/{photo.name}", photo)
+    guess = inspect(project.link("data/anonymous.onnx", model_path(name)), images="data/photos")["guess"]
+    expected = {key: value for key, value in MODELS[name]["task"].items() if key != "category_ids"}
+    assert (guess["task"], guess["inputs"], guess["warnings"]) == (expected, MODELS[name].get("inputs", {}), [])
 
 
 def test_labels_find_the_preprocessing_that_a_model_was_trained_with(project, inspect, monkeypatch):
@@ -95,6 +91,6 @@ def test_labels_find_the_preprocessing_that_a_model_was_trained_with(project, in
     assert (trials[-1]["score"], trials[-1]["samples"]) == (0, FIRST_ROUND)
     assert all(trial["score"] < 50 for trial in trials if trial["name"].startswith("RGB"))
 
-    monkeypatch.setattr("stages.tools.inspect.trials.LIGHT_MODEL", weights.size / 2)
+    monkeypatch.setattr("stages.tools.inspect.meaning.LIGHT_MODEL", weights.size / 2)
     heavy = inspect(model, images="data/images", labels="folders")["trials"]
-    assert (heavy[0]["preprocess"], heavy[-1]["samples"]) == (trials[0]["preprocess"], FIRST_ROUND / 2)
+    assert (heavy[0]["preprocess"], heavy[-1]["samples"]) == (trials[0]["preprocess"], 8)

@@ -18,8 +18,8 @@ from edgekiln.project.sources import Sources
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL.onnx", type=Path)
     add_size(parser)
-    parser.add_argument("--images", metavar="DIR", type=Path, help="images to count, and to score with --labels")
-    parser.add_argument("--labels", metavar="PATH", help="score the common preprocessing choices on these labels")
+    parser.add_argument("--images", metavar="DIR", type=Path, help="images to try the model on")
+    parser.add_argument("--labels", metavar="PATH", help="score formats and preprocessing choices on these labels")
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
 
 

@@ -18,7 +18,9 @@ def add_model_options(parser: argparse.ArgumentParser, *, required: bool) -> Non
     parser.add_argument("--images", metavar="DIR", type=Path, help="calibration images, like those it will see in use")
     parser.add_argument("--holdout", metavar="DIR", type=Path, help="images to score on (default: a fifth of --images)")
     parser.add_argument(
-        "--labels", metavar="PATH", help="a labels file or folder, or the word `folders`; also finds the preprocessing"
+        "--labels",
+        metavar="PATH",
+        help="a labels file or folder, a YOLO data.yaml, or the word `folders`; also finds the preprocessing",
     )
     parser.add_argument("--name", help="the model's name in params.yaml (default: from the file's name)")
     parser.add_argument(

@@ -8,7 +8,7 @@ from edgekiln.run.tool import run_tool
 
 
 def inspect_model(pipeline: Path, sources: Sources, size: list[int] | None, *, count: bool = False) -> dict[str, Any]:
-    """With labels, the result also holds `trials`: the common preprocessing choices, best first.
+    """With labels, the result also holds `trials`: the formats and preprocessing choices that were scored, best first.
 
     With `count`, the targets' findings also say whether the images are too few.
     """
@@ -16,6 +16,5 @@ def inspect_model(pipeline: Path, sources: Sources, size: list[int] | None, *, c
     settings = {"onnx": given["onnx"], "size": size}
     if count:
         settings["calibration"] = given.get("images")
-    if "labels" in given:
-        settings |= {"images": given.get("holdout") or given["images"], "labels": given["labels"]}
+    settings |= {"images": given.get("holdout") or given.get("images"), "labels": given.get("labels")}
     return dict(run_tool(pipeline, "inspect", settings, sources.files))

@@ -5,10 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from edgekiln.console import print_table
+from edgekiln.console import print_table, say
 
 # Words that YAML 1.1, which some editors and tools still read, takes for something other than text.
 RESERVED = ("true", "false", "null", "yes", "no", "on", "off", "y", "n")
+TRIALS_SHOWN = 12
 
 
 def model_lines(name: str, settings: Mapping[str, str], facts: dict[str, Any]) -> list[str]:
@@ -22,21 +23,19 @@ def guessed_lines(facts: dict[str, Any], indent: str) -> list[str]:
     guess, lines = facts["guess"], []
     notes = {key: f"GUESS: {' '.join(text.split())}" for key, text in guess.get("notes", {}).items()}
     values = {section: guess.get(section) or {} for section in ("preprocess", "inputs", "task")}
-    if trials := facts.get("trials"):
-        best = trials[0]
-        shape = {key: value for key, value in values["preprocess"].items() if key in ("size", "layout")}
-        values["preprocess"] = shape | best["preprocess"]
-        notes = {
-            key: text
-            for key, text in notes.items()
-            if key.partition(".")[0] != "preprocess" or key.partition(".")[2] in shape
-        }
-        notes["preprocess"] = f"The best of {len(trials)} choices on your labels: {best['metric']} {best['score']:.1f}."
+    findings = guess.get("findings", {})
+    # The pipeline of version 0.1 leaves its best trial for the host to apply.
+    if "findings" not in guess and (trials := facts.get("trials")) and (best := trials[0])["score"]:
+        values["preprocess"] = best["preprocess"]
+        findings["preprocess"] = (
+            f"The best of {len(trials)} choices on your labels: {best['metric']} {best['score']:.1f}."
+        )
     for section, keys in values.items():
         own = [
             section,
             *(key for key in notes if key.startswith(f"{section}.") and key[len(section) + 1 :] not in keys),
         ]
+        lines += [f"{indent}# {' '.join(findings[section].split())}"] if section in findings else []
         lines += [f"{indent}# {notes[key]}" for key in own if key in notes]
         if keys:
             lines.append(f"{indent}{section}:")
@@ -48,8 +47,13 @@ def guessed_lines(facts: dict[str, Any], indent: str) -> list[str]:
 
 def print_trials(facts: dict[str, Any]) -> None:
     if trials := facts.get("trials"):
-        print("\nPreprocessing, tried on your labels")
-        print_table(((trial["metric"], f"{trial['score']:5.1f}", trial["name"]) for trial in trials), "  ")
+        print("\nChoices tried on your labels. Only the better ones went on to more images")
+        rows = [(each["metric"], f"{each['score']:5.1f}", f"on {each['samples']}", each["name"]) for each in trials]
+        print_table(rows[:TRIALS_SHOWN], "  ")
+        if len(rows) > TRIALS_SHOWN:
+            print(f"  and {len(rows) - TRIALS_SHOWN} more")
+    for warning in facts["guess"].get("warnings", ()):
+        say(f"warning: {warning}")
 
 
 def flow(value: Any) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from edgekiln.errors import UserError
 from edgekiln.files import overlap
+from edgekiln.project.data_set import SUFFIXES, DataSet, labels_beside
 from edgekiln.project.sidecars import sidecars
 
 
@@ -31,6 +32,11 @@ class Sources:
         """A file that already lies under the project's data/ keeps its place."""
         if not model.is_file():
             raise UserError(f"{model} is {'a folder, not an ONNX file' if model.is_dir() else 'not there'}.")
+        is_data_set = labels is not None and Path(labels).suffix.lower() in SUFFIXES and Path(labels).is_file()
+        if labels and is_data_set:
+            data_set = DataSet.read(Path(labels))
+            images = images or data_set.split("train", "--images")
+            holdout = holdout or data_set.split("val", "--holdout")
         if labels and not (images or holdout):
             raise UserError("--labels needs the images that they describe: add --images.")
         sources = cls()
@@ -48,6 +54,10 @@ class Sources:
             if not Path(labels).exists():
                 raise UserError(f"{labels} is not there. --labels takes a file, a folder, or the word `folders`.")
             sources._add("labels", Path(labels), f"data/labels{Path(labels).suffix * Path(labels).is_file()}", project)
+        if is_data_set and (scored := holdout or images) and (folder := labels_beside(scored)) != scored:
+            # Where the images keep their place in the project, so do the label files beside them.
+            sources._add("label files", folder, str(Path(sources.settings["labels"]).with_name("labels")), project)
+            del sources.settings["label files"]
         return sources
 
     def to_copy(self, project: Path) -> dict[str, Path]:

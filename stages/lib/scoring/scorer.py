@@ -68,6 +68,14 @@ class Scorer(ABC, Generic[M]):
     @abstractmethod
     def metrics(self) -> dict[str, float]: ...
 
+    def float_score(self) -> float | None:
+        """The float model's score against the labels, in the task's first metric."""
+        return self.metrics().get(f"float_{self.setup.task.metrics[0].name}")
+
+    def blind_score(self) -> float:
+        """What a model that gives every image the same answer could score in that metric."""
+        return 0.0
+
     def margin(self) -> float | None:
         """The half-width of a 95% interval on the drop from float, in the first of the task's metrics that it gave."""
         return None

@@ -28,6 +28,7 @@ class ClassificationScorer(Scorer[Answers]):
         self._right: Counter[str] = Counter()
         self._float_answers: Counter[int] = Counter()
         self._answers: Counter[int] = Counter()
+        self._labels: Counter[int] = Counter()
         self._offsets: Counter[int] = Counter()
 
     def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> Answers:
@@ -46,6 +47,7 @@ class ClassificationScorer(Scorer[Answers]):
         self._answers[given[0]] += 1
         if measured.label is not None:
             self._labelled += 1
+            self._labels[measured.label] += 1
             self._lost += expected[0] == measured.label != given[0]
             self._offsets[expected[0] - measured.label] += 1
             for prefix, best in (("", given), ("float_", expected)):
@@ -56,6 +58,9 @@ class ClassificationScorer(Scorer[Answers]):
         keys = ("top1", "float_top1", "top5", "float_top5") if self._labelled else ()
         shares = {key: self._right[key] / self._labelled for key in keys} | {"agreement": self._equal / self._count}
         return {key: round(100 * share, 2) for key, share in shares.items()}
+
+    def blind_score(self) -> float:
+        return round(100 * max(self._labels.values()) / self._labelled, 2) if len(self._labels) > 1 else 0.0
 
     def margin(self) -> float | None:
         if not self._labelled:

@@ -19,12 +19,12 @@ MAX_ROW_LENGTH = 1300
 def yolov5(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: int) -> Detections:
     # Older exports also give the raw maps that the rows were decoded from.
     outputs = {name: value for name, value in outputs.items() if value.ndim != 5} or outputs
-    rows = rows_of(outputs, "yolov5", 5, extra)
+    rows = rows_of(outputs, task, 5, extra)
     return with_objectness(rows[rows[:, 4] >= task.score_threshold], extra)
 
 
 def yolox(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: int) -> Detections:
-    rows = rows_of(outputs, "yolox", 5, extra)
+    rows = rows_of(outputs, task, 5, extra)
     kept = rows[:, 4] >= task.score_threshold
     rows, cells = rows[kept], cells_for(len(rows), size, task.strides)[kept]
     rows[:, :2] = (rows[:, :2] + cells[:, :2]) * cells[:, 2:]
@@ -33,21 +33,26 @@ def yolox(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: in
 
 
 def yolov8(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: int) -> Detections:
-    rows = rows_of(outputs, "yolov8", 4, extra)
+    rows = rows_of(outputs, task, 4, extra)
     end = rows.shape[1] - extra
     rows = rows[rows[:, 4:end].max(axis=1) >= task.score_threshold]
     return best_class(corners(rows), rows[:, 4:end], rows[:, end:])
 
 
-def rows_of(outputs: Arrays, format: str, leading: int, extra: int) -> np.ndarray:
+def rows_of(outputs: Arrays, task: DetectionTask, leading: int, extra: int) -> np.ndarray:
+    format = task.format
     value = only_output(outputs, f"Format {format}")
     rows = value[0] if value.ndim == 3 else value
-    rows = rows.T if format == "yolov8" else rows
+    rows = rows.T if (format == "yolov8") != task.transposed else rows
     turned = rows.ndim == 2 and rows.shape[1] > max(MAX_ROW_LENGTH, len(rows))
     if rows.ndim != 2 or rows.shape[1] <= leading + extra or turned:
         columns = f"{leading} + classes" + (f" + {extra}" if extra else "")
         expected, other = (f"{columns}, boxes", "yolov5") if format == "yolov8" else (f"boxes, {columns}", "yolov8")
-        hint = f"That looks like `task.format: {other}`." if turned else "Check `task.format`."
+        hint = (
+            f"That looks like `task.format: {other}`, or else set `task.transposed`."
+            if turned
+            else "Check `task.format`."
+        )
         raise UserError(f"Format {format} expects [1, {expected}], and the output is {shapes(outputs)}. {hint}")
     return rows.astype(np.float32, copy=False)
 

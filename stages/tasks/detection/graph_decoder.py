@@ -94,7 +94,7 @@ class GraphDecoder:
 
     def _yolov5(self) -> Candidates:
         build, tables = self._build, {name: each for name, each in self._outputs.items() if each.ndim != 5}
-        rows = self._tensor(formats.rows_of(tables, str(self._task.format), 5, 0))
+        rows = self._tensor(formats.rows_of(tables, self._task, 5, 0))
         boxes = self._columns(rows, 0, 4)
         if self._task.format == "yolox":
             cells = cells_for(shape(rows)[0], self._decoder.size, self._task.strides)
@@ -104,7 +104,7 @@ class GraphDecoder:
         return replace(found, scores=build("Mul", found.scores, self._columns(rows, 4, 5)))
 
     def _yolov8(self) -> Candidates:
-        rows = self._tensor(formats.rows_of(self._outputs, "yolov8", 4, 0))
+        rows = self._tensor(formats.rows_of(self._outputs, self._task, 4, 0))
         return self._best_class(self._columns(rows, 0, 4), self._columns(rows, 4))
 
     def _heads(self) -> Candidates:

@@ -100,6 +100,9 @@ class DetectionScorer(Scorer[ImageDetections]):
         agreement = None if self.unscored() else self.tally.mean("agreement")
         return found if agreement is None else found | {"agreement": agreement}
 
+    def float_score(self) -> float | None:
+        return self.tally.mean("float")
+
     def margin(self) -> float | None:
         return self.tally.margin() if self.tally.truth.counts or not self.unscored() else None
 

@@ -13,6 +13,7 @@ FORMATS_OF_KEY = {
     **dict.fromkeys(("anchors", "style", "scale_xy"), ("heads",)),
     **dict.fromkeys(("bins", "scores_first", "cell_offset"), ("gfl",)),
     "activation": ("detr",),
+    "transposed": ("yolov5", "yolov8", "yolox"),
     "strides": ("yolox", "gfl"),
     "columns": ("boxes", "detr"),
 }
@@ -56,6 +57,8 @@ class DetectionTask(Task):
     """For `detr`: from logits to scores. With `softmax`, the last class means no object."""
     columns: list[Column] | None = None
     """For `boxes` and `detr`: what each column of the boxes' output holds, such as [y0, x0, y1, x1, score, class]."""
+    transposed: bool = False
+    """For `yolov5`, `yolov8` and `yolox`: the output's last two axes are the other way round than usual."""
     strides: Annotated[list[Count], Limits(min_length=1)] | None = None
     """For `yolox` and `gfl`: the size of each grid's cells, in pixels. Absent: worked out from the number of rows."""
     bins: Count | None = None

@@ -83,7 +83,9 @@ class SegmentationScorer(Scorer[Maps]):
             if expected.classes:
                 self.setup.check_class(sample, int(truth.max()) - 1, expected.classes)
             counts["float"] = pixel_counts(truth, expected.on_source(sample.geometry))
-            counts["artifact"] = pixel_counts(truth, given.on_source(sample.geometry))
+            counts["artifact"] = (
+                counts["float"] if given is expected else pixel_counts(truth, given.on_source(sample.geometry))
+            )
         return Maps(expected, given, counts)
 
     def record(self, measured: Maps) -> None:

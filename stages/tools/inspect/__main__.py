@@ -20,14 +20,14 @@ from stages.lib.samples.listing import find_samples
 from stages.prepare.canonical import prepare
 from stages.prepare.settings import PrepareSettings
 from stages.tools.inspect.guessing import Guess
-from stages.tools.inspect.trials import try_preprocessing
+from stages.tools.inspect.meaning import Given, find_meaning
 
 
 def main(job: Job) -> None:
     """A model that cannot be built from still gets its facts, with the reason as `problem`."""
     path = Path(job.settings["onnx"])
     model, guess = io.load(path), Guess()
-    found = _facts(model, path)
+    found, metadata = _facts(model, path), dict(model.metadata_props)
     try:
         guess.feed(model.graph, job.settings.get("size"))
         prepared = prepare(model, PrepareSettings.for_model(Preprocess(**guess.preprocess), guess.inputs), path.name)
@@ -41,12 +41,9 @@ def main(job: Job) -> None:
     else:
         folder = job.settings.get("calibration")
         found |= _preflights(parts.body, guess, len(find_samples(Path(folder), "--images")) if folder else None)
-        if job.settings.get("labels"):
-            images, labels = Path(job.settings["images"]), job.settings["labels"]
-            try:
-                found["trials"] = try_preprocessing(prepared, guess, images, labels)
-            except UserError as error:
-                found["labels_problem"] = str(error)
+        images = Path(job.settings["images"]) if job.settings.get("images") else None
+        scales = any(node.op_type in ("Mul", "Div", "Sub") for node in parts.head.graph) if parts.head else False
+        found |= find_meaning(guess, prepared, metadata, scales, Given(images, job.settings.get("labels"), job.work))
     write_json(job.out_file("inspect.json"), found | {"guess": vars(guess)})
 
 
@@ -72,8 +69,7 @@ def _declared(value: ir.Value) -> dict[str, Any]:
 def _proposal(prepared: Prepared, parts: Parts, guess: Guess) -> dict[str, Any]:
     cut = parts.describe()
     cut["output_shapes"] = [shape_of(value) for value in parts.body.graph.outputs]
-    scales = any(node.op_type in ("Mul", "Div", "Sub") for node in parts.head.graph) if parts.head else False
-    guess.meaning(prepared.interface, normalises_itself=scales, decodes=cut["tail_nodes"] > 0)
+    guess.cut = {"outputs": "auto"} if cut["tail_nodes"] else None
     return {
         "image": prepared.interface["image"],
         "cut": cut if cut["head_nodes"] or cut["tail_nodes"] else None,

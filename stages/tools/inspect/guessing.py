@@ -1,18 +1,16 @@
 """A first params.yaml entry for a model, from its graph. Whatever the graph does not settle gets a note."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
 
+from stages.lib.scoring.evidence import Reading
 from stages.prepare.interface import describe, image_layouts
 
-IMAGENET = {"mean": [123.675, 116.28, 103.53], "std": [58.395, 57.12, 57.375]}
 # Divisible by every usual stride.
 ASSUMED_SIDE = 256
-MOST_FINAL_BOXES = 300
-_YOLOV5_ANCHORS = [[10, 13, 16, 30, 33, 23], [30, 61, 62, 45, 59, 119], [116, 90, 156, 198, 373, 326]]
 
 
 @dataclass
@@ -22,6 +20,10 @@ class Guess:
     task: dict[str, Any] = field(default_factory=lambda: {"type": "tensors"})
     cut: dict[str, Any] | None = None
     notes: dict[str, str] = field(default_factory=dict)
+    """Why a section or a key, such as `preprocess.std`, is only a guess."""
+    findings: dict[str, str] = field(default_factory=dict)
+    """What settled a section."""
+    warnings: list[str] = field(default_factory=list)
 
     def feed(self, graph: ir.Graph, size: Sequence[int] | None) -> None:
         """What `prepare` needs: the image's layout and size, and a value for each other input."""
@@ -48,68 +50,20 @@ class Guess:
             else:
                 self._assume("inputs", spec["name"], 1, "give the value that your application passes")
 
-    def meaning(self, interface: Mapping[str, Any], normalises_itself: bool, decodes: bool) -> None:
-        self.task = _task([output["shape"] or [] for output in interface["outputs"]], interface["batch"], decodes)
-        self.notes["task"] = "from the outputs' shapes"
-        if "anchors" in self.task:
-            self.notes["task.anchors"] = "YOLOv5's defaults; the graph does not hold them"
-        self.cut = {"outputs": "auto"} if decodes else None
-        if image := interface["image"]:
-            self._preprocessing(image, normalises_itself)
+    def adopt(self, reading: Reading, preprocess: Mapping[str, Any], why: str) -> None:
+        """Writes down a reading and its preprocessing, all marked as guesses."""
+        self.task = dict(reading.task)
+        self.notes |= {"task": reading.why} | {f"task.{key}": note for key, note in reading.notes.items()}
+        for key, value in preprocess.items():
+            if key not in self.preprocess:
+                self._assume("preprocess", key, value, why)
 
-    def _preprocessing(self, image: Mapping[str, Any], normalises_itself: bool) -> None:
-        classifies = self.task["type"] == "classification"
-        usual = "the usual choice"
-        if classifies:
-            self._assume("preprocess", "resize", "crop", usual)
-            self._assume("preprocess", "short_side", round(max(image["size"]) / 0.875), usual)
-            self._assume("preprocess", "interpolation", "pil-bilinear", usual)
-        else:
-            letterboxed = self.task.get("format") in ("yolov5", "yolov8", "heads")
-            self._assume("preprocess", "resize", "letterbox" if letterboxed else "stretch", usual)
-        if not image["dtype"].startswith("float"):
-            return
-        scaling: dict[str, Any]
-        if normalises_itself:
-            scaling, usual = {"mean": 0, "std": 1}, "the graph seems to normalise the pixels itself"
-        else:
-            scaling = dict(IMAGENET) if classifies and image["channels"] == 3 else {"mean": 0, "std": 255}
-        for key, value in scaling.items():
-            self._assume("preprocess", key, value, usual)
+    def settle(self, section: str, finding: str, kept: Collection[str] = ()) -> None:
+        """Replaces a section's marks, but for the keys in `kept`, with what a trial found."""
+        settled = [section, *(f"{section}.{key}" for key in getattr(self, section) if key not in kept)]
+        self.notes = {key: note for key, note in self.notes.items() if key not in settled}
+        self.findings[section] = finding
 
     def _assume(self, section: str, key: str, value: Any, why: str) -> None:
         getattr(self, section)[key] = value
         self.notes[f"{section}.{key}"] = why
-
-
-def _task(shapes: list[list[int | None]], batch: int, decodes: bool) -> dict[str, Any]:
-    if detection := _detection(shapes, decodes):
-        return {"type": "detection", **detection}
-    shape = shapes[0]
-    if len(shapes) == 1 and len(shape) > 1 and None not in shape and shape[0] == batch:
-        if sum(side != 1 for side in shape[1:]) == 1:
-            return {"type": "classification"}
-        if len(shape) == 4 and image_layouts(shape):
-            return {"type": "image"}
-    return {"type": "tensors"}
-
-
-def _detection(shapes: list[list[int | None]], decodes: bool) -> dict[str, Any] | None:
-    ranks = sorted(len(shape) for shape in shapes)
-    has_boxes = any(shape[-1:] == [4] for shape in shapes)
-    if has_boxes and ranks in ([2, 2, 3], [1, 1, 2]):
-        return {"format": "boxes"}
-    if has_boxes and ranks == [3, 3] and shapes[0][1] == shapes[1][1]:
-        # The original DETR scores COCO's 91 ids, and a class for no object.
-        original = any(shape[-1] == 92 for shape in shapes)
-        return {"format": "detr"} | ({"activation": "softmax", "category_ids": "direct"} if original else {})
-    # A YOLOv5 of one class has six columns too, but thousands of rows.
-    if ranks == [3] and decodes and shapes[0][2] == 6 and (shapes[0][1] or 0) <= MOST_FINAL_BOXES:
-        return {"format": "boxes"}
-    if ranks == [3] and decodes and shapes[0][1] and shapes[0][2]:
-        return {"format": "yolov5" if shapes[0][1] > shapes[0][2] else "yolov8"}
-    channels = {shape[1] for shape in shapes} if ranks == [4, 4, 4] else set()
-    if len(channels) == 1 and (count := channels.pop() or 0) >= 18 and count % 3 == 0:
-        finest_first = sorted(range(3), key=lambda index: -(shapes[index][2] or 0))
-        return {"format": "heads", "anchors": [_YOLOV5_ANCHORS[finest_first.index(index)] for index in range(3)]}
-    return None

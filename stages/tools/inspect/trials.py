@@ -1,105 +1,181 @@
-"""Scores the float model under the common preprocessing choices, since a wrong one raises no error."""
+"""Scores readings and preprocessing choices on the user's labels, since a wrong one raises no error.
 
-from collections.abc import Iterable, Iterator, Mapping
+The choices race: all see a few images, and only those that are still close to the best see more.
+"""
+
+import contextlib
+import copy
+import io
+import json
+import sys
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from stages.lib.core.console import progress
+from stages.lib.core.errors import UserError
 from stages.lib.core.parallel import ordered_map
-from stages.lib.core.preprocess import Preprocess
-from stages.lib.core.task import make_task
-from stages.lib.graph import layers
-from stages.lib.graph.prepared import Prepared
-from stages.lib.graph.runtime import Session
-from stages.lib.samples.listing import find_samples
-from stages.lib.samples.picking import pick, ranked
-from stages.lib.samples.samples import Samples
-from stages.lib.scoring.comparison import Comparison
+from stages.lib.core.plugins import task_module
+from stages.lib.core.task import Task, make_task
+from stages.lib.samples.samples import Sample
+from stages.lib.scoring.comparison import make_scorer
+from stages.lib.scoring.evidence import Reading
 from stages.lib.scoring.labels import attach_labels
-from stages.tools.inspect.guessing import IMAGENET, Guess
+from stages.lib.scoring.mask_file import MaskFile
+from stages.lib.scoring.outputs import Arrays, first_row
+from stages.lib.scoring.scorer import Scorer
+from stages.tools.inspect.choices import Keys, resize_name
+from stages.tools.inspect.readings import Subject
 
-Choice = tuple[str, dict[str, Any]]
-Trial = dict[str, Any]
-
-# A few images rule out the absurd choices. Those that remain may lie a few points apart, which takes hundreds to tell.
-FIRST_ROUND, SAMPLES = 40, 300
-CONTENDER_SHARE, MOST_CONTENDERS = 0.7, 4
-# A model of more multiplications than this gets fewer images, down to a third, or it would be tried for many minutes.
-LIGHT_MODEL = 2 * 10**9
-METRICS = {"classification": "top1", "detection": "map"}
-
-_SCALINGS: dict[str, dict[str, Any]] = {
-    "0 to 1": {"mean": 0, "std": 255},
-    "ImageNet mean and std": IMAGENET,
-    "-1 to 1": {"mean": 127.5, "std": 127.5},
-    "0 to 255": {"mean": 0, "std": 1},
-    "Caffe mean": {"mean": [103.939, 116.779, 123.68], "std": 1},
-}
-_GEOMETRY_KEYS = ("resize", "short_side", "align", "interpolation")
+# For each round: the images seen by its end, the share of the best score that stays in, and the most choices that do.
+ROUNDS = ((12, 0.6, 9), (40, 0.85, 4), (120, 0.96, 3), (300, 1.0, 1))
+FIRST_ROUND, SAMPLES = ROUNDS[0][0], ROUNDS[-1][0]
+# Scores this close differ by chance, so the usual choice is given that much of a start.
+CHANCE = 0.015
 
 
-def try_preprocessing(prepared: Prepared, guess: Guess, images: Path, labels: str) -> list[Trial]:
-    """Best first. Pixel values are tried first, as they matter most, and then the geometry with the best of them."""
-    image, metric = prepared.interface["image"], METRICS.get(guess.task["type"])
-    if image is None or metric is None:
-        return []
-    task = make_task(guess.task)
-    work = layers.work(layers.layers(prepared.model.graph))
-    few, most = (round(count / min(max(work / LIGHT_MODEL, 1), 3)) for count in (FIRST_ROUND, SAMPLES))
-    picked = pick(ranked(find_samples(images, "images"), "holdout"), most, "trial", skip_bad=True, exif=True)
-    plan = vars(picked) | {"functions": {}, "labels": attach_labels(labels, task, images, picked.samples)}
-    session = Session(prepared.model)
+@dataclass(eq=False)
+class Trial:
+    reading: Reading
+    pixels: str
+    resize: Keys
+    preprocess: Keys
+    scorer: Scorer[Any]
+    is_usual: bool
+    seen: int = 0
+    score: float = 0.0
 
-    def trial(name: str, preprocess: dict[str, Any], limit: int) -> Trial:
-        samples = Samples(plan, prepared.interface, Preprocess(**preprocess), limit)
-        comparison = Comparison(task, samples, labelled=True)
-        for sample, outputs in ordered_map(lambda sample: (sample, session.run(sample.feeds)), samples):
-            comparison.add(sample, outputs, outputs)
-        score = comparison.metrics()[metric]
-        return {"name": name, "preprocess": preprocess, "metric": metric, "score": score, "samples": len(samples)}
+    @property
+    def standing(self) -> float:
+        return self.score * (1 + CHANCE * self.is_usual)
 
-    def trials(choices: Iterable[Choice], limit: int, label: str) -> list[Trial]:
-        # The guess comes first, and so wins a tie.
-        ordered = sorted(choices, key=lambda choice: choice[1] != guess.preprocess)
-        return [trial(*choice, limit) for choice in progress(ordered, len(ordered), label)]
+    @property
+    def metric(self) -> str:
+        return self.scorer.setup.task.metrics[0].name
 
-    found, dropped = trials(_pixel_choices(guess.preprocess, image), few, "trying pixel values"), []
-    if len(picked.samples) > few:
-        found = _best_first(found)
-        kept = min(sum(each["score"] >= found[0]["score"] * CONTENDER_SHARE for each in found), MOST_CONTENDERS)
-        dropped = [each | {"name": f"{each['name']} (on {few} images)"} for each in found[kept:]]
-        contenders = ((each["name"], each["preprocess"]) for each in found[:kept])
-        found = trials(contenders, most, "trying the better ones on more images")
-    best = _best_first(found)[0]
-    found += trials(_geometry_choices(best["name"], best["preprocess"], image, metric), most, "trying resizes")
-    return _best_first(found) + _best_first(dropped)
+    def name(self, beside: "Trial") -> str:
+        """With the keys of its task that differ from the other's."""
+        keys = [key for key in beside.reading.task | self.reading.task if key != "anchors"]
+        own, other = (vars(trial.scorer.setup.task) for trial in (self, beside))
+        differing = [f"{key} {str(own.get(key))[:48]}" for key in keys if own.get(key) != other.get(key)]
+        differing += ["other anchors"] if own.get("anchors") != other.get("anchors") else []
+        return ", ".join([self.pixels, resize_name(self.resize), *differing])
 
 
-def _best_first(trials: Iterable[Trial]) -> list[Trial]:
-    return sorted(trials, key=lambda trial: -trial["score"])
+@dataclass
+class Race:
+    subject: Subject
+    images: Path
+    labels: str
+    work: Path
+    thinning: float
+    """How many times fewer images than in `ROUNDS` to use, for a heavy model."""
+    trials: list[Trial] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    """Why a reading could not be tried."""
+    _plans: dict[str, dict[str, Any] | None] = field(default_factory=dict)
+
+    def run(self, readings: list[Reading]) -> list[Trial]:
+        """Of readings that share a metric. Gives the trials of the last round, best first."""
+        usual, pixels = self.subject.choices.usual, self.subject.choices.pixels()
+        readings = [variant for reading in readings for variant in self._with_label_settings(reading)]
+        running = [
+            trial
+            for name in pixels
+            for reading in readings
+            if (trial := self._trial(reading, name, usual(reading)[1], reading is readings[0]))
+        ]
+        for number, (count, share, most) in enumerate(ROUNDS):
+            limit = max(round(count / self.thinning), min(count, 8))
+            running = self._advance(running, limit)
+            if number == 1 and running:
+                running = self._advance([*running, *self._other_resizes(running[0], readings[0])], limit)
+            if not running or number == len(ROUNDS) - 1 or (number > 0 and not running[0].score):
+                break
+            kept = [each for each in running if each.standing >= share * running[0].standing][:most]
+            # A few images can be unkind to the right choice, which is most often the usual one.
+            kept += [
+                each for each in running if each.is_usual and each not in kept and each.score > share**3 * kept[0].score
+            ]
+            if number > 0 and len(kept) == 1:
+                break
+            running = kept
+        return running
+
+    def _with_label_settings(self, reading: Reading) -> list[Reading]:
+        """Adds the numbering of the classes that the label file itself suggests."""
+        plan = self._plan(make_task(reading.task))
+        if plan and (ids := plan["labels"]["likely_ids"]):
+            return [reading, Reading(**vars(reading) | {"task": reading.task | {"category_ids": ids}})]
+        return [reading] if plan else []
+
+    def _plan(self, task: Task) -> dict[str, Any] | None:
+        """The labelled samples, as this task reads the labels."""
+        key = json.dumps(task.for_labels())
+        if key not in self._plans:
+            samples, file = copy.deepcopy(self.subject.plan["samples"]), self.work / f"masks-{len(self._plans)}"
+            self._plans[key] = None
+            try:
+                # Only the first reading of the labels prints its warnings, which the others would repeat.
+                with contextlib.redirect_stderr(io.StringIO() if len(self._plans) > 1 else sys.stderr):
+                    labels = attach_labels(self.labels, task, self.images, samples, mask_file=MaskFile(file, file))
+            except UserError as error:
+                self.problems.append(str(error))
+            else:
+                labelled = [sample for sample in samples if task_module(task.type, "labels").KEY in sample]
+                self._plans[key] = self.subject.plan | {"samples": labelled, "labels": labels}
+        return self._plans[key]
+
+    def _trial(self, reading: Reading, pixels: str, resize: Keys, is_first: bool) -> Trial | None:
+        task, preprocess = make_task(reading.task), resize | self.subject.choices.pixels()[pixels]
+        if (plan := self._plan(task)) is None:
+            return None
+        scorer = make_scorer(task, self.subject.samples(preprocess, plan), labelled=True)
+        is_usual = is_first and (pixels, resize) == self.subject.choices.usual(reading)
+        self.trials.append(Trial(reading, pixels, resize, preprocess, scorer, is_usual))
+        return self.trials[-1]
+
+    def _other_resizes(self, best: Trial, first: Reading) -> list[Trial]:
+        others = (resize for resize in best.reading.resizes if resize != best.resize)
+        return list(
+            filter(None, (self._trial(best.reading, best.pixels, each, best.reading is first) for each in others))
+        )
+
+    def _advance(self, running: list[Trial], limit: int) -> list[Trial]:
+        """Trials that feed the model alike share its runs. Gives those that could be scored, best first."""
+        groups: dict[str, list[Trial]] = {}
+        for trial in running:
+            entries = trial.scorer.setup.samples.entries[trial.seen : limit]
+            if fed := [(entry["path"], entry.get("region")) for entry in entries]:
+                groups.setdefault(json.dumps([trial.preprocess, fed]), []).append(trial)
+        for group in progress(groups.values(), len(groups), f"trying choices on {limit} images"):
+            self._score(group, limit)
+        scored = [trial for trial in running if trial in self.trials]
+        return sorted(scored, key=lambda trial: (-trial.standing, not trial.is_usual))
+
+    def _score(self, group: list[Trial], limit: int) -> None:
+        samples, start = group[0].scorer.setup.samples, group[0].seen
+        stop = min(limit, len(samples))
+
+        def measure(index: int) -> list[Any]:
+            sample = samples.load(index)
+            outputs = first_row(self.subject.session.run(sample.feeds), self.subject.interface["batch"])
+            return [_measured(trial.scorer, sample, outputs) for trial in group]
+
+        for results in ordered_map(measure, range(start, stop)):
+            for trial, result in zip(group, results, strict=True):
+                if trial in self.trials and isinstance(result, UserError):
+                    self.problems.append(str(result))
+                    self.trials.remove(trial)
+                elif trial in self.trials:
+                    trial.scorer.record(result)
+        for trial in group:
+            trial.seen, trial.score = stop, (trial.scorer.float_score() or 0.0) if trial in self.trials else 0.0
 
 
-def _pixel_choices(start: Mapping[str, Any], image: Mapping[str, Any]) -> Iterator[Choice]:
-    scalings = _SCALINGS if image["dtype"].startswith("float") else {"0 to 255": {}}
-    for name, scaling in scalings.items():
-        if image["channels"] == 1:
-            if not isinstance(scaling.get("mean"), list):
-                yield name, {**start, **scaling}
-            continue
-        if name != "Caffe mean":
-            yield f"RGB, {name}", {**start, **scaling}
-        yield f"BGR, {name}", {**start, **scaling, "color": "bgr"}
-
-
-def _geometry_choices(name: str, best: Mapping[str, Any], image: Mapping[str, Any], metric: str) -> Iterator[Choice]:
-    choices: dict[str, dict[str, Any]] = {"stretch": {"resize": "stretch"}}
-    if metric == "map":
-        choices["letterbox"] = {"resize": "letterbox"}
-        choices["top-left letterbox"] = {"resize": "letterbox", "align": "top-left"}
-    else:
-        choices["bicubic crop"] = {"resize": "crop", "short_side": best["short_side"], "interpolation": "pil-bicubic"}
-        choices["full crop"] = {"resize": "crop", "short_side": max(image["size"]), "interpolation": "pil-bilinear"}
-    rest = {key: value for key, value in best.items() if key not in _GEOMETRY_KEYS}
-    for label, geometry in choices.items():
-        if geometry | rest != best:
-            yield f"{name}, {label}", geometry | rest
+def _measured(scorer: Scorer[Any], sample: Sample, outputs: Arrays) -> Any:
+    own = Sample(**vars(sample) | {"entry": scorer.setup.samples.entries[sample.index]})
+    try:
+        return scorer.measure(own, outputs, outputs)
+    except UserError as error:
+        return error

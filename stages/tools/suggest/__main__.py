@@ -36,6 +36,8 @@ def _gate(facts: ModelFacts) -> dict[str, Any]:
         return {labelled[0].name: {"max_drop": MAX_DROP}}
     if any(metric.name == AGREEMENT.name for metric in metrics):
         return {AGREEMENT.name: {"min": MIN_AGREEMENT}}
+    if limited := [metric for metric in metrics if metric.poor_below is not None]:
+        return {limited[0].name: {"min": limited[0].poor_below}}
     return {SQNR.name: {"min": MIN_SQNR_DB}}
 
 
