@@ -42,6 +42,18 @@ stages:
       outs:
         - build/models/${key}/graph
 
+  check-float:
+    foreach: ${models}
+    do:
+      cmd: edgekiln run check-float
+      deps:
+        - build/config/check-float/${key}.json
+        - build/models/${key}/graph
+        - build/models/${key}/plan/holdout.json
+        - build/models/${key}/plan/masks.bin
+      outs:
+        - build/models/${key}/checked
+
   calibrate:
     foreach: ${models}
     do:
@@ -50,6 +62,7 @@ stages:
         - build/config/calibrate/${key}.json
         - build/models/${key}/graph
         - build/models/${key}/plan/calibration.json
+        - build/models/${key}/checked
       outs:
         - build/models/${key}/statistics
 
@@ -62,6 +75,7 @@ stages:
         - build/models/${item.model}/graph
         - build/models/${item.model}/plan/calibration.json
         - build/models/${item.model}/plan/files/${key}.json
+        - build/models/${item.model}/checked
       outs:
         - artifacts/${key}
         - build/coreml/${key}
@@ -117,6 +131,7 @@ stages:
         - build/models/${item.model}/graph
         - build/models/${item.model}/plan/calibration.json
         - build/models/${item.model}/plan/files/${key}.json
+        - build/models/${item.model}/checked
       outs:
         - build/hailo/${key}/optimize
 

@@ -4,7 +4,18 @@ from typing import Any
 
 from stages.config.gates import measured
 from stages.config.params import Params
-from stages.lib.core.stage import CALIBRATION, GRAPH, SOURCE, STATISTICS, Stage, Step, Work
+from stages.lib.core.stage import (
+    CALIBRATION,
+    FLOAT_CHECKED,
+    GRAPH,
+    HOLDOUT,
+    MASKS,
+    SOURCE,
+    STATISTICS,
+    Stage,
+    Step,
+    Work,
+)
 from stages.lib.core.target import Target
 from stages.plan.settings import PlanSettings
 from stages.prepare.settings import PrepareSettings
@@ -13,8 +24,10 @@ from stages.report.settings import ModelEntry, ReportSettings, TargetEntry
 DATA = "data"
 PLAN = Stage("plan", [DATA], ["build/models/{model}/plan"])
 PREPARE = Stage("prepare", [SOURCE], [GRAPH])
-CALIBRATE = Stage("calibrate", [GRAPH, CALIBRATION], [STATISTICS])
-MODEL_STAGES = (PLAN, PREPARE, CALIBRATE)
+# Its output never changes. Stages depend on it only so that they wait for it, and none is rerun because of it.
+CHECK_FLOAT = Stage("check-float", [GRAPH, HOLDOUT, MASKS], [FLOAT_CHECKED])
+CALIBRATE = Stage("calibrate", [GRAPH, CALIBRATION, FLOAT_CHECKED], [STATISTICS])
+MODEL_STAGES = (PLAN, PREPARE, CHECK_FLOAT, CALIBRATE)
 REPORT = Stage("report", ["build/results", "metrics"], ["report"])
 
 
@@ -33,10 +46,12 @@ def model_work(params: Params, name: str) -> list[Work]:
         sample_minimums={key: least for key, target in targets.items() if (least := target.sample_minimum())},
     )
     prepare = PrepareSettings.for_model(preprocess, model.inputs, model.image_inputs, sorted(set(model.open_axes)))
+    check = Work(CHECK_FLOAT, [Step("stages.lib.scoring.check_float")], preprocess=True, task=model.task.to_json())
     calibrated = any(target.needs_statistics() for target in targets.values())
     return [
         Work(PLAN, [Step("stages.plan")], plan.to_json(), task=model.task.for_labels() if model.labels else None),
         Work(PREPARE, [Step("stages.prepare")], prepare.to_json()),
+        check if model.labels and targets else Work(CHECK_FLOAT, []),
         Work(CALIBRATE, [Step("stages.calibrate")] if calibrated else [], preprocess=calibrated),
     ]
 
@@ -44,16 +59,18 @@ def model_work(params: Params, name: str) -> list[Work]:
 def report_work(params: Params) -> Work:
     models = {name: ModelEntry(task={"type": model.task.type}, metrics={}) for name, model in params.models.items()}
     for target in params.targets.values():
-        models[target.settings.model].metrics.update({metric.name: metric for metric in measured(target)})
+        models[target.settings.model].metrics.update(
+            {metric.name: metric for metric in measured(target, params.gates.get(target.name, {}))}
+        )
     settings = ReportSettings(
         models=models,
-        targets={name: _target_entry(target) for name, target in params.targets.items()},
+        targets={name: _target_entry(target, params) for name, target in params.targets.items()},
         gates=params.gates,
     )
     return Work(REPORT, [Step("stages.report")], settings.to_json())
 
 
-def _target_entry(target: Target[Any]) -> TargetEntry:
+def _target_entry(target: Target[Any], params: Params) -> TargetEntry:
     return TargetEntry(
         section=target.section,
         model=target.settings.model,
@@ -63,6 +80,6 @@ def _target_entry(target: Target[Any]) -> TargetEntry:
         reproducible=target.reproducible,
         caveat=target.caveat,
         caveat_when=dict(target.caveat_when),
-        metrics=[metric.name for metric in measured(target)],
+        metrics=[metric.name for metric in measured(target, params.gates.get(target.name, {}))],
         metric_files=[path.format(name=target.name) for stage in target.stages for path in stage.metrics],
     )

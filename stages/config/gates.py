@@ -1,6 +1,7 @@
 """Checks that each gate is on a metric that its target has."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from stages.lib.core.errors import suggest
@@ -10,9 +11,13 @@ from stages.lib.core.target import Target
 from stages.report.settings import Gate, on_devices
 
 
-def measured(target: Target[Any]) -> list[Metric]:
-    """The metrics that this target gets under metrics/."""
-    return [metric for metric in target.metrics() if target.model.labels or not metric.needs_labels]
+def measured(target: Target[Any], gated: Iterable[str] = ()) -> list[Metric]:
+    """The metrics that this target gets under metrics/. Those of a `task.metric` are known only by their gates."""
+    task, declared = target.model.task, target.metrics()
+    taken = {name for metric in declared for name in metric.names}
+    names = (name.removeprefix("float_") for name in gated if task.metric and name.isidentifier() and name not in taken)
+    own = [task.own_metric(name) for name in dict.fromkeys(names)]
+    return [metric for metric in declared if target.model.labels or not metric.needs_labels] + own
 
 
 def check_gates(gates: dict[str, Gate], target: Target[Any]) -> None:
@@ -21,7 +26,7 @@ def check_gates(gates: dict[str, Gate], target: Target[Any]) -> None:
         device, dot, name = key.rpartition(".")
         if dot and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", device):
             raise KeyProblem(key, "a gate on a device is LABEL.METRIC, such as pi5.latency_ms. A label has no '.'.")
-        declared = on_devices(measured(target)) if dot else measured(target)
+        declared = on_devices(measured(target)) if dot else measured(target, gates)
         known = {each: metric for metric in declared for each in metric.names}
         if name not in known:
             needs_labels = any(name in metric.names for metric in target.metrics())

@@ -25,7 +25,7 @@ def artifact(target: Target, opened: bool) -> Html:
     )
     panels = [
         gallery.worst(target),
-        *(each(target) for each in (_tensors, _repairs, _classes, _outputs, _kept_float, _cut)),
+        *(each(target) for each in (_own, _tensors, _repairs, _classes, _outputs, _kept_float, _cut)),
     ]
     panels += [panel(each["title"], each["note"], bars(each["rows"], target.color)) for each in target.panels]
     content = tag("div.panels", panels), _provenance(target.provenance)
@@ -61,6 +61,17 @@ def _repairs(target: Target) -> Content:
     return panel("What the recipe repaired", note, table(("Tensor", "Noise", "Repair"), rows, "numbers"))
 
 
+def _own(target: Target) -> Content:
+    figures = target.details.get("own", {})
+    rows = [
+        (name, f"{value:g}", f"{figures[twin]:g}" if (twin := f"float_{name}") in figures else "")
+        for name, value in figures.items()
+        if not name.startswith("float_")
+    ]
+    note = "From `task.metric`, averaged over the holdout."
+    return panel("Your own figures", note, table(("Figure", "Artifact", "Float"), rows)) if rows else None
+
+
 def _layers(target: Target) -> Content:
     measured = [layer for layer in target.layers.get("layers", []) if layer.get("sqnr_db") is not None]
     lowest = sorted(measured, key=lambda layer: layer["sqnr_db"])[:MOST_ROWS]
@@ -88,7 +99,7 @@ def _classes(target: Target) -> Content:
     ]
     labelled = "The change in AP. A class with few labelled boxes (n) is noisy."
     note = labelled if classes[0]["boxes"] else "The change in AP50, with the float model's detections as the truth."
-    return panel("The classes that lose most", note, bars(rows, target.color))
+    return panel("The classes that lose most", target.details.get("classes_note") or note, bars(rows, target.color))
 
 
 def _outputs(target: Target) -> Content:

@@ -1,20 +1,22 @@
 """The pictures: what the model is given, and the images that got worst."""
 
+from difflib import SequenceMatcher
 from pathlib import PurePosixPath
-from typing import Any
 
-from stages.report.charts import Box, is_free
+from stages.lib.page.colors import class_color
 from stages.report.markup import Content, Html, join, panel, tag
+from stages.report.overlays import Shown, overlaid
 from stages.report.results import Model, Target
 
-BOX_COLORS = ("#ffd23f", "#4cc9f0", "#ff8fa3", "#80ed99", "#c8a2ff", "#ffa552", "#f1f5f9", "#5eead4")
-# Fonts differ, so a label is fitted to the room that it was given.
-SQUEEZED = "spacingAndGlyphs"
+SIDES = ("float", "artifact")
 NOTES = {
     "boxes": "Confident detections. A bold box is one that the other side lacks.",
+    "masks": "Each pixel in the colour of its class. Class 0 is left clear.",
+    "keypoints": "The keypoints that the float model is confident of.",
     "answers": "The three likeliest classes on each side.",
+    "neighbours": "The nearest images in the holdout on each side, with their cosines.",
+    "strings": "What each side read. The characters that differ are marked.",
 }
-Shown = dict[str, Any]
 
 
 def inputs(model: Model) -> Content:
@@ -44,10 +46,13 @@ def _case(shown: Shown) -> Html:
     parts: Content = picture
     if "pictures" in shown:
         parts = [_figure(_image(uri, name), name) for name, uri in shown["pictures"].items()]
-    elif "boxes" in shown and picture:
-        parts = [
-            _figure(_with_boxes(shown, boxes), f"{name}, {len(boxes)} found") for name, boxes in shown["boxes"].items()
-        ]
+    elif picture and shown.keys() & {"boxes", "masks", "keypoints"}:
+        counts = {side: f", {len(boxes)} found" for side, boxes in shown.get("boxes", {}).items()}
+        parts = [_figure(overlaid(shown, side), side + counts.get(side, "")) for side in SIDES]
+    elif "neighbours" in shown:
+        parts = [picture, tag("div.answers", (_neighbours(side, shown["neighbours"][side]) for side in SIDES))]
+    elif "strings" in shown:
+        parts = [picture, tag("div.answers", (_string(side, shown["strings"]) for side in SIDES))]
     elif "answers" in shown:
         parts = [picture, tag("div.answers", (_answers(name, top) for name, top in shown["answers"].items()))]
     facts = [
@@ -55,10 +60,28 @@ def _case(shown: Shown) -> Html:
         for key, name in (("psnr_db", "PSNR"), ("sqnr_db", "SQNR"))
         if shown.get(key) is not None
     ]
-    facts = [f"labelled {shown['label']}"] if shown.get("label") else facts[:1]
-    return tag(
-        "div.case", tag("div.pair", parts), tag("p.note", tag("b", _file(shown)), (f" · {fact}" for fact in facts))
+    facts = [f"labelled {shown['label']}"] if shown.get("label") else shown.get("facts") or facts[:1]
+    legend = (
+        [" ", tag("span.swatch", each["class"], style=f"--color:{class_color(each['index'])}")]
+        for each in shown.get("legend", ())
     )
+    caption = tag("p.note", tag("b", _file(shown)), (f" · {fact}" for fact in facts), legend)
+    return tag("div.case", tag("div.pair", parts), caption)
+
+
+def _neighbours(side: str, nearest: list[Shown]) -> Html:
+    figures = (
+        _figure(_image(each["picture"], each["name"]) if "picture" in each else join(_file(each)), f"{each['cosine']}")
+        for each in nearest
+    )
+    return join(tag("small", side), tag("div.neighbours", figures))
+
+
+def _string(side: str, strings: dict[str, str]) -> Html:
+    own, other = strings[side], next(text for name, text in strings.items() if name != side)
+    runs = SequenceMatcher(None, own, other, autojunk=False).get_opcodes()
+    parts = (own[a:b] if kind == "equal" else tag("mark", own[a:b]) for kind, a, b, _, _ in runs if a < b)
+    return join(tag("small", side), tag("p.string", parts if own else "\N{EM DASH}"))
 
 
 def _answers(name: str, answers: list[Shown]) -> Html:
@@ -72,28 +95,6 @@ def _answers(name: str, answers: list[Shown]) -> Html:
         for answer in answers
     )
     return join(tag("small", name), tag("ol", rows))
-
-
-def _with_boxes(shown: Shown, boxes: list[Shown]) -> Html:
-    """What the other side lacks is drawn bold, and has the first pick of room for its label."""
-    height, width = shown["size"]
-    letter = width / 22
-    outlines, labels = [], []
-    taken: list[Box] = []
-    for found in sorted(boxes, key=lambda found: found["shared"]):
-        left, top, right, bottom = map(float, found["box"])
-        color, text = BOX_COLORS[found["index"] % len(BOX_COLORS)], f"{found['class']} {found['score']:.2f}"
-        kind, size = "rect" if found["shared"] else "rect.alone", {"width": right - left, "height": bottom - top}
-        outlines.append(tag(kind, tag("title", text), x=left, y=top, **size, stroke=color))
-        length = min(width, 0.58 * letter * len(text))
-        x = float(max(0, min(left, width - length)))
-        for y in (top - letter / 4, top + letter, bottom + letter):
-            if letter <= y < height and is_free(place := (x, y - letter, x + length, y), taken):
-                taken.append(place)
-                labels.append(tag("text", text, x=x, y=y, fill=color, textLength=length, lengthAdjust=SQUEEZED))
-                break
-    drawing = tag("svg", outlines, labels, viewBox=f"0 0 {width} {height}", font_size=letter, stroke_width=letter / 4)
-    return tag("div.boxes", _image(shown["picture"], shown["name"]), drawing)
 
 
 def _image(uri: str, description: str) -> Html:

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from stages.lib.core.errors import UserError
 from stages.lib.core.task import make_task
 from stages.lib.samples.ignored import Ignored
+from stages.lib.scoring import table
 from stages.lib.scoring.labels import attach_labels
-from stages.tasks.classification import table
 from stages.tasks.detection.labels import coco, yolo
 from tests.support.project import REPOSITORY
 
@@ -92,6 +92,30 @@ def test_csv_as_people_save_it(text):
     assert from_csv(text) == [3, 12]
 
 
+@pytest.mark.parametrize(
+    ("text", "task", "said"),
+    [
+        ("image,fold,category_id\na.jpg,4,1\ncafé b.PNG,3,0", {}, "column 3 ('category_id')"),
+        ("image,fold,kind\na.jpg,4,1\ncafé b.PNG,3,0", {"label_column": "Kind"}, "column 3 ('kind')"),
+        ("a.jpg,4,1\ncafé b.PNG,3,0", {"label_column": 3}, "column 3"),
+        ("image,digit,split\na.jpg,1,val\ncafé b.PNG,0,val", {}, "column 2 ('digit')"),
+        ("filename, cat, dog, owl\na.jpg, 0, 1, 0\ncafé b.PNG, 1, 0, 0", {}, "3 one-hot columns"),
+        ("name,dog,cat\na.jpg,1.0,0.0\ncafé b.PNG,0.0,1.0", {"classes": ["cat", "dog"]}, "2 one-hot columns"),
+        ("file,label\nother.jpg,ant\na.jpg,Bee\ncafé b.PNG,ant", {"classes": ["ant", "bee"]}, "column 2"),
+        ("x.jpg,owl\na.jpg,dog\ncafé b.PNG,cat", {}, "column 2"),
+    ],
+)
+def test_the_class_column_is_found_and_named(capsys, text, task, said):
+    assert from_csv(text, **task) == [1, 0]
+    assert f"the labels are in {said}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("row", ["{0}.png,{1}", "{0},{1}", "{1},{0}", "{1},{0}.png"])
+def test_classes_are_not_taken_for_the_names_of_numbered_images(row):
+    text = "\n".join(row.format(number, (number + 1) % 3) for number in range(30))
+    assert from_csv(text, names=("0.png", "1.png", "2.png")) == [1, 2, 0]
+
+
 def test_csv_names_its_classes():
     _, summary = attach("data/l.csv", {"data/l.csv": "file,label,name\na.jpg,3,cat\nother.jpg,4,dog\n"})
     assert (summary["names"], summary["labelled"]) == ({"3": "cat", "4": "dog"}, 1)
@@ -108,7 +132,12 @@ def test_a_label_is_not_borrowed_from_another_folder():
     [
         ("x.jpg,1\n", r"No image of the holdout matches a name in data/l.csv. It names 'x.jpg'; .* data/val/a.jpg"),
         ("", "No image of the holdout matches"),
-        ("file,class\n\na.jpg,cat\n", r"l.csv:3: expected a class index in column 2, not 'cat'"),
+        ("file,class\n\na.jpg,3x\ncafé b.PNG,1", r"l.csv:3: expected a class index in column 2 .'class'., not '3x'"),
+        ("image,fold,species_id\na.jpg,0,3", r"column 2 .'fold'., column 3 .* Set `task.label_column`"),
+        ("a.jpg,0,3\ncafé b.PNG,1,4", "could be in column 2, column 3"),
+        ("image,label,target\na.jpg,0,3", "could be in column 2"),
+        ("image,fold,species\na.jpg,0,cat\ncafé b.PNG,0,dog", "could be in column 2"),
+        ("image,cat,dog\na.jpg,1,1\ncafé b.PNG,0,1", "could be in column 2"),
         ("a.jpg,1.5\n", "expected a class index"),
         ("a.jpg;1.000\n", "expected a class index"),
         ("a.jpg\n", "expected a class index"),
@@ -349,7 +378,7 @@ STEMS = st.text("ab9é猫 ,;'-_(", min_size=1, max_size=6).map(str.strip).filter
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC]),
     ending=st.sampled_from(["\n", "\r\n", "\r"]),
     opening=st.sampled_from([[], [["File", "Label", "width"]], [["Labels of 2024"], [], ["path", "class id", "n"]]]),
-    extra=st.sampled_from([[], [640], ["a, b; 1"]]),
+    extra=st.sampled_from([[], ["train"], ["a, b; 1"]]),
     folder=st.sampled_from(["", "val/", "D:\\val\\"]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )

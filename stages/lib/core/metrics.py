@@ -23,6 +23,8 @@ class Metric(Section):
     """A sentence for the report."""
     is_cost: bool = False
     """Whether it measures size or time, as opposed to accuracy."""
+    is_own: bool = False
+    """Whether it comes from the user's `task.metric`."""
     in_report: bool = True
     in_summary: bool = False
     """Whether it is in the short tables that `edgekiln check` and the build print."""
@@ -76,7 +78,8 @@ TIMINGS = (LATENCY, SPEEDUP)
 
 def headline(declared: Iterable[Metric], measured: Container[str]) -> Metric | None:
     """The most telling measure of accuracy that there is a figure for. `margin` belongs to this one."""
-    return next((metric for metric in in_order(declared) if not metric.is_cost and metric.name in measured), None)
+    accuracies = (metric for metric in in_order(declared) if not (metric.is_cost or metric.is_own))
+    return next((metric for metric in accuracies if metric.name in measured), None)
 
 
 def in_order(metrics: Iterable[Metric]) -> list[Metric]:

@@ -47,7 +47,7 @@ class Model(Section):
     holdout_samples: HowMany = 1000
     """How many to evaluate on."""
     labels: Annotated[str, After(lambda text: text if text == "folders" else data_path(text))] | None = None
-    """The holdout's labels: COCO JSON, CSV (file, class index), a folder of YOLO .txt files, or `folders`."""
+    """The holdout's labels: COCO JSON, CSV, a data.yaml, a folder of YOLO, VOC or mask files, or `folders`."""
     preprocess: Preprocess = field(default_factory=Preprocess)
     """From an image to the input. Layout, type and batch size are read off the graph."""
     inputs: dict[str, Annotated[Any, After(_numbers)]] = field(default_factory=dict)
@@ -76,8 +76,12 @@ class Model(Section):
 
     def functions(self) -> dict[Key, str]:
         """The user's Python files, by the key that names each."""
-        named = {"preprocess": self.preprocess.function, "task": self.task.function}
-        return {(key, "function"): spec.rpartition(":")[0] for key, spec in named.items() if spec}
+        named: dict[Key, str | None] = {
+            ("preprocess", "function"): self.preprocess.function,
+            ("task", "function"): self.task.function,
+            ("task", "metric"): self.task.metric,
+        }
+        return {key: spec.rpartition(":")[0] for key, spec in named.items() if spec}
 
     def files(self) -> dict[Key, str]:
         labels = None if self.labels == "folders" else self.labels

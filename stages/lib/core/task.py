@@ -5,8 +5,10 @@ from typing import Annotated, Any, ClassVar
 
 from stages.lib.core.metrics import Metric
 from stages.lib.core.plugins import task_module
-from stages.lib.core.settings import KeyProblem, Limits, Section, default_of, fields_of
-from stages.lib.core.values import Function
+from stages.lib.core.settings import Expecting, KeyProblem, Limits, Section, default_of, fields_of
+from stages.lib.core.values import Count, Function
+
+LabelColumn = Annotated[Count | str | None, Expecting("a column's name, or its number from 1")]
 
 
 class Task(Section):
@@ -25,6 +27,10 @@ class Task(Section):
     """The outputs to decode, where the graph leaves a doubt."""
     function: Function | None = None
     """`FILE.py:NAME`: your own decoder."""
+    metric: Function | None = None
+    """`FILE.py:NAME`: your own figures for one image, which are averaged over the holdout."""
+    lower_is_better: list[str] | None = None
+    """Those of your own figures that are errors, for `max_drop` and `max_regression`."""
     label_offset: int = 0
     """Added to each class of CSV, folder and YOLO labels: -1 if they count from 1, 1 for a background class."""
     classes: Annotated[list[str], Limits(min_length=1)] | None = None
@@ -37,6 +43,19 @@ class Task(Section):
     def takes_labels(self) -> bool:
         return any(metric.needs_labels for metric in self.metrics)
 
+    def own_metric(self, name: str) -> Metric:
+        """The declaration of a figure that the user's `metric` function gives."""
+        is_error = name in (self.lower_is_better or ())
+        return Metric(
+            name=name,
+            title=name,
+            digits=4,
+            lower_is_better=is_error,
+            measured_on_float=True,
+            in_summary=True,
+            is_own=True,
+        )
+
     def for_labels(self) -> dict[str, Any]:
         return self.to_json("type", *self.label_keys)
 
@@ -45,7 +64,8 @@ class Task(Section):
         if self.function:
             return None
         fields = fields_of(type(self))
-        return self.to_json() | {name: default_of(fields[name]) for name in (*self.label_keys, *self.scoring_keys)}
+        unused = (*self.label_keys, *self.scoring_keys, "metric", "lower_is_better")
+        return self.to_json() | {name: default_of(fields[name]) for name in unused}
 
 
 def task_class(task_type: str) -> type[Task]:

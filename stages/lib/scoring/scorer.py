@@ -46,7 +46,7 @@ class Setup(Decoding):
         if self.labels["format"] == "coco":
             return "Set `task.category_ids`."
         if self.labels["ranked"]:
-            return "List the model's class names in `task.classes`."
+            return "List the model's class names in `task.classes`, or set `task.label_offset`."
         return "Set `task.label_offset: -1` if they count from 1."
 
 
@@ -101,8 +101,12 @@ class Scorer(ABC, Generic[M]):
         return {}
 
     def classes(self) -> list[dict[str, Any]]:
-        """Average precision by class."""
+        """Each class's score as `ap`, beside `float_ap`."""
         return []
+
+    def classes_note(self) -> str | None:
+        """What those scores are, if not average precisions."""
+        return None
 
     def collapse(self) -> str | None:
         """How the artifact has stopped doing its job, if it has."""
@@ -115,3 +119,10 @@ class Scorer(ABC, Generic[M]):
     def float_failure(self) -> str | None:
         """The float model's score, if it is too low to be anything but a mistake."""
         return None
+
+
+def refuse_misfit(scorer: Scorer[Any], doubts: list[str]) -> None:
+    """Raises UserError where scores against the labels would mean nothing."""
+    if scorer.setup.labels and (failure := scorer.float_failure()):
+        causes = " ".join(doubts) or "Check `preprocess`, `task`, and that the labels number the classes as it does."
+        raise UserError(f"{scorer.setup.labels['path']} does not fit the float model, which scores {failure}. {causes}")

@@ -7,7 +7,6 @@ from typing import Any
 import onnx_ir as ir
 
 from stages.lib.core.console import progress, say, warn
-from stages.lib.core.errors import UserError
 from stages.lib.core.files import write_json
 from stages.lib.core.job import Job
 from stages.lib.core.metrics import DIFFERENCES
@@ -19,7 +18,10 @@ from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.baseline import Baseline
 from stages.lib.scoring.comparison import Comparison, Measurement
 from stages.lib.scoring.identity import identity
+from stages.lib.scoring.outputs import Arrays
+from stages.lib.scoring.own_metrics import Figures, OwnMetrics
 from stages.lib.scoring.pictures import input_picture
+from stages.lib.scoring.scorer import refuse_misfit
 
 WORST_SHOWN = 4
 INPUTS_SHOWN = 6
@@ -29,7 +31,7 @@ ROW_PICKERS = {"TopK", "NonMaxSuppression"}
 def score(
     job: Job,
     samples: Samples,
-    run_artifact: Callable[[Sample], object],
+    run_artifact: Callable[[Sample], Arrays],
     *,
     size_bytes: int,
     extra: dict[str, Any] | None = None,
@@ -38,25 +40,29 @@ def score(
     source = job.graph_folder / "model.onnx"
     picks_rows = has_row_picker(load(source))
     comparison = Comparison(job.task, samples, labelled=True, picks_rows=picks_rows)
-    baseline = Baseline(job, samples)
+    baseline, own = Baseline(job, samples), OwnMetrics(comparison.scorer.setup)
 
-    def measure(index: int) -> Measurement:
+    def measure(index: int) -> tuple[Measurement, Figures]:
         sample, reference = baseline.load(index)
-        return comparison.measure(sample, reference, run_artifact(sample))
+        outputs = run_artifact(sample)
+        return comparison.measure(sample, reference, outputs), own.measure(sample, reference, outputs)
 
     def harm(measured: Measurement) -> tuple[float, float]:
         return round(comparison.scorer.loss(measured.by_task), 3), -round(measured.sqnr_db or 0, 1)
 
     worst: list[tuple[tuple[float, float], Measurement]] = []
     inputs = []
-    for measured in progress(ordered_map(measure, range(len(samples))), len(samples), f"scoring {job.name}"):
+    for measured, figures in progress(ordered_map(measure, range(len(samples))), len(samples), f"scoring {job.name}"):
         comparison.record(measured)
+        own.record(figures)
         worst = sorted([*worst, (harm(measured), measured)], key=lambda pair: pair[0], reverse=True)[:WORST_SHOWN]
         if comparison.count <= INPUTS_SHOWN and (shown := _shown(measured.sample, samples)):
             inputs.append(shown)
 
     doubts = _doubts(job, samples, comparison)
     metrics = {"size_bytes": size_bytes, **comparison.metrics(), **(extra or {})}
+    own_figures = own.metrics([*metrics, *(metric.name for metric in job.task.metrics)])
+    metrics |= own_figures
     say(f"{job.name}: " + ", ".join(f"{key} {value}" for key, value in metrics.items()))
     metrics |= identity(job, samples)
     if samples.plan.get("labels"):
@@ -85,6 +91,8 @@ def score(
         "warnings": doubts,
         "outputs": comparison.outputs(),
         "classes": comparison.scorer.classes(),
+        "classes_note": comparison.scorer.classes_note(),
+        "own": own_figures,
         "inputs": inputs,
         "worst": examples,
     }
@@ -107,11 +115,7 @@ def _doubts(job: Job, samples: Samples, comparison: Comparison) -> list[str]:
         doubts = [f"Scored on synthetic inputs. Set `models.{job.model}.holdout` to learn how it does on real ones."]
     elif comparison.watch.float_is_constant:
         doubts.append("The float model's output is the same for every image. Check `preprocess.mean` and `std`.")
-    if failure := comparison.scorer.float_failure():
-        causes = " ".join(doubts) or "Check `preprocess`, `task`, and that the labels number the classes as it does."
-        raise UserError(
-            f"{samples.plan['labels']['path']} does not fit the float model, which scores {failure}. {causes}"
-        )
+    refuse_misfit(comparison.scorer, doubts)
     doubts = [doubt for doubt in doubts if doubt != comparison.unscored()]
     for doubt in doubts:
         warn(f"{job.name}: {doubt}")

@@ -9,6 +9,7 @@ from stages.lib.core.settings import Key, KeyProblem
 from stages.lib.core.stage import (
     ARTIFACT,
     CALIBRATION,
+    FLOAT_CHECKED,
     GRAPH,
     NAMED_FILES,
     Stage,
@@ -19,7 +20,7 @@ from stages.lib.core.stage import (
 from stages.lib.core.target import Target
 from stages.targets.coreml.settings import CoremlSettings
 
-CONVERT = Stage("coreml", [GRAPH, CALIBRATION, NAMED_FILES], [ARTIFACT, "build/coreml/{name}"])
+CONVERT = Stage("coreml", [GRAPH, CALIBRATION, NAMED_FILES, FLOAT_CHECKED], [ARTIFACT, "build/coreml/{name}"])
 EVALUATE = scoring_stage("evaluate-coreml")
 
 

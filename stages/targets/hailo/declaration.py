@@ -10,6 +10,7 @@ from stages.lib.core.settings import Key, KeyProblem
 from stages.lib.core.stage import (
     ARTIFACT,
     CALIBRATION,
+    FLOAT_CHECKED,
     GRAPH,
     NAMED_FILES,
     Stage,
@@ -23,7 +24,7 @@ from stages.targets.hailo.settings import KNOWN_CHIPS, HailoSettings
 
 PARSED, OPTIMIZED = "build/hailo/{name}/parse", "build/hailo/{name}/optimize"
 PARSE = Stage("hailo-parse", [GRAPH], [PARSED])
-OPTIMIZE = Stage("hailo-optimize", [PARSED, GRAPH, CALIBRATION, NAMED_FILES], [OPTIMIZED])
+OPTIMIZE = Stage("hailo-optimize", [PARSED, GRAPH, CALIBRATION, NAMED_FILES, FLOAT_CHECKED], [OPTIMIZED])
 COMPILE = Stage("hailo-compile", [PARSED, OPTIMIZED, GRAPH, CALIBRATION], [ARTIFACT])
 EVALUATE = scoring_stage("evaluate-hailo", OPTIMIZED)
 

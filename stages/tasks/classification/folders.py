@@ -7,11 +7,12 @@ from stages.lib.core.console import warn
 from stages.lib.core.errors import UserError, listing
 from stages.lib.core.task import Task
 from stages.lib.samples.ignored import Ignored, is_litter
+from stages.lib.scoring.class_names import ClassNumbers, folded
 from stages.lib.scoring.label_files import Labels, Sample, class_index
 
 
 def read_folders(path: Path, task: Task, root: Path, samples: list[Sample], ignored: Ignored) -> Labels:
-    """Folders named by numbers are those classes. Others count from 0 in sorted order, as in torchvision."""
+    """Folders named by numbers are those classes. Others count as in `task.classes`, or else in sorted order."""
     files = [Path(sample["path"]) for sample in samples]
     if not root.is_dir():
         root = Path(os.path.commonpath([file.parent.parent for file in files]))
@@ -20,12 +21,15 @@ def read_folders(path: Path, task: Task, root: Path, samples: list[Sample], igno
     homes = {number: file.relative_to(root).parts[0] for number, file in enumerate(files)}
     homes = {number: home for number, home in homes.items() if home in folders}
     if not homes:
-        raise UserError(f"`labels: folders` needs one subfolder a class, and the images lie directly in {root}.")
+        raise UserError(f"`labels: folders` needs one subfolder for each class, and the images lie directly in {root}.")
     if all(name.isascii() and name.isdigit() for name in folders):
         return Labels({number: class_index(int(home), task, str(root / home)) for number, home in homes.items()})
+    if task.classes and {folded(home) for home in homes.values()} <= set(map(folded, task.classes)):
+        numbers = ClassNumbers(task, [], ())
+        return Labels({number: numbers.index(home, str(root / home)) for number, home in homes.items()})
     if len(folders) == 1:
         raise UserError(
-            f"`labels: folders` needs one subfolder a class, and {root} has only {folders[0]!r}. "
+            f"`labels: folders` needs one subfolder for each class, and {root} has only {folders[0]!r}. "
             "If the classes lie inside it, name that as the holdout."
         )
     if empty := [name for name in folders if not any((root / name).iterdir())]:

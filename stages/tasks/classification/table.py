@@ -1,134 +1,122 @@
-"""Class labels in a CSV file: a file name and a class index, under a header or not. Other columns are ignored."""
+"""Class labels in a CSV file: a column of class indices, a column of class names, or one-hot columns."""
 
-import csv
 import re
-from collections import Counter
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable
 from pathlib import Path
 
 from stages.lib.core.errors import UserError
-from stages.lib.core.task import Task
-from stages.lib.core.text import read_text
+from stages.lib.scoring.class_names import ClassNumbers
 from stages.lib.scoring.label_files import Labels, Sample, class_index, whole_number
-from stages.lib.scoring.label_matching import base_names, match_names, parts
+from stages.lib.scoring.table import Row, Table, cell
+from stages.tasks.classification.settings import ClassificationTask
 
-MAX_BYTES = 256 << 20
-SNIFFED_ROWS = 200
-CLASS_HEADERS = ("classindex", "classidx", "classid", "labelindex", "labelid", "label", "class", "target")
-NAME_HEADERS = ("classname", "labelname", "name")
+CLASS_HEADERS = (
+    "classindex", "classidx", "classid", "labelindex", "labelidx", "labelid", "categoryid",
+    "label", "labels", "class", "category", "target",
+)  # fmt: skip
+NAME_HEADERS = ("classname", "labelname", "categoryname", "name")
+SPLITS = {"train", "training", "val", "valid", "validation", "test", ""}
 
-Row = tuple[int, list[str]]
+Reader = Callable[[Row], int]
 
 
-def read_table(path: Path, task: Task, root: Path, samples: list[Sample]) -> Labels:
-    text = read_text(path, MAX_BYTES)
-    if text.lstrip()[:1] in ("{", "["):
-        raise UserError(f"{path} looks like JSON. Class labels are a CSV file: a file name and a class index a row.")
-    try:
-        wanted = base_names(samples)
-        delimiter, file_column = _find_names(text, wanted)
-        rows = [row for row in _rows(text, delimiter) if _base(_cell(row, file_column)) in wanted]
-        opening = list(islice(_rows(text, delimiter), SNIFFED_ROWS))
-    except csv.Error as error:
-        raise UserError(
-            f"{path} cannot be read as CSV: {error}. Look for a quotation mark that is not closed."
-        ) from None
-    # With no row for any image, the first rows are what the error should quote.
-    rows = rows or opening
-    matches = match_names([_cell(row, file_column) for row in rows], path, root, samples)
-
-    header = _header(opening, file_column)
-    class_column = _class_column(header, file_column, rows)
-    name_column = next((header[name] for name in NAME_HEADERS if header.get(name, file_column) != file_column), None)
-    labels = Labels({})
-    for number, indices in matches.items():
-        classes = {_class(path, rows[index], class_column, task): rows[index] for index in indices}
-        if len(classes) > 1:
-            lines = " and ".join(str(line) for line, _ in islice(classes.values(), 2))
-            raise UserError(f"{path}: lines {lines} give {samples[number]['path']} different classes. Keep one.")
+def read_table(path: Path, task: ClassificationTask, root: Path, samples: list[Sample]) -> Labels:
+    table, labels = Table(path, root, samples, (*CLASS_HEADERS, *NAME_HEADERS)), Labels({})
+    columns = _class_columns(table, task)
+    if len(columns) > 1:
+        table.announce(f"{len(columns)} one-hot columns, from {table.title(columns[0])}")
+        read = _one_hot_reader(table, columns, task, labels)
+    else:
+        table.announce(table.title(columns[0]))
+        read = (_index_reader if _is_numeric(table, columns[0]) else _name_reader)(table, columns[0], task, labels)
+    for number, rows in table.by_sample.items():
+        if len(classes := {read(row): row for row in rows}) > 1:
+            raise table.conflict(number, classes.values(), "classes")
         [labels.by_sample[number]] = classes
-    if name_column is not None:
-        for row in _rows(text, delimiter):
-            if (index := whole_number(_cell(row, class_column))) is not None and _cell(row, name_column):
-                labels.names.setdefault(index + task.label_offset, _cell(row, name_column))
     return labels
 
 
-def _find_names(text: str, wanted: set[str]) -> tuple[str, int]:
-    """The likeliest delimiter with which a column names any of the images, and the column that names most."""
-    fitness = {delimiter: _fitness(text, delimiter) for delimiter in ",;\t| "}
-    likeliest, *others = sorted(fitness, key=fitness.__getitem__, reverse=True)
-    for delimiter in (likeliest, *(other for other in others if fitness[other][0])):
-        hits = Counter(
-            column for _, cells in _rows(text, delimiter) for column, cell in enumerate(cells) if _base(cell) in wanted
-        )
-        if hits:
-            return delimiter, min(hits, key=lambda column: (-hits[column], column))
-    return likeliest, 0
+def _class_columns(table: Table, task: ClassificationTask) -> list[int]:
+    """Several only if they are one-hot."""
+    if task.label_column is not None:
+        return [table.stated(task.label_column)]
+    others = table.other_columns()
+    named = [column for column in table.named(CLASS_HEADERS) if column in others]
+    flags = [column for column in others if all(whole_number(cell(row, column)) in (0, 1) for row in table.rows)]
+    if not named and _are_one_hot(table, flags) and (table.header or flags == others):
+        if rivals := [column for column in others if column not in flags and _is_numeric(table, column)]:
+            raise table.in_doubt([*rivals, *flags])
+        return flags
+    candidates = named or [c for c in others if not {cell(row, c).casefold() for row in table.rows} <= SPLITS]
+    numeric = [column for column in candidates if _is_numeric(table, column)]
+    if len(numeric) > 1 and len({tuple(cell(row, column) for row in table.rows) for column in numeric}) > 1:
+        raise table.in_doubt(numeric)
+    # Under an unknown header, a number is the class only if it stands alone, or goes with a name.
+    words = [column for column in candidates if column not in numeric]
+    if numeric and (named or not (table.header and words) or any(_go_together(table, numeric[0], c) for c in words)):
+        return numeric[:1]
+    if not named and not numeric:
+        candidates = table.named(NAME_HEADERS)[:1] or candidates
+    if len(candidates) > 1:
+        raise table.in_doubt(candidates)
+    return candidates or others[:1] or [table.file_column + 1]
 
 
-def _rows(text: str, delimiter: str) -> Iterator[Row]:
-    if delimiter == " ":
-        # ImageNet's lists: the name, which may hold spaces, and then the class.
-        rows = enumerate((line.rsplit(None, 1) for line in _lines(text)), 1)
-        yield from ((line, [cell.strip().strip('"') for cell in cells]) for line, cells in rows if cells)
-        return
-    reader = csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True, strict=False)
-    for cells in reader:
-        if any(cells := [cell.strip() for cell in cells]):
-            yield reader.line_num, cells
+def _go_together(table: Table, column: int, other: int) -> bool:
+    pairs = {(cell(row, column), cell(row, other)) for row in table.rows}
+    return all(len(set(side)) == len(pairs) for side in zip(*pairs, strict=True))
 
 
-def _lines(text: str) -> Iterator[str]:
-    """Not StringIO, which would copy the text at four bytes a letter."""
-    return (line[0] for line in re.finditer(r".*\n|.+", text))
+def _is_numeric(table: Table, column: int) -> bool:
+    """A column with a typing error in it is still one of numbers, and the error is reported."""
+    texts = [cell(row, column) for row in table.rows]
+    return 2 * sum(bool(re.fullmatch(r"[-+\d.,]*(\d[eE][-+]?\d+)?", text)) for text in texts) >= len(texts)
 
 
-def _fitness(text: str, delimiter: str) -> tuple[int, int]:
-    """How many of the first rows split into a name and a whole number, and how many split at all."""
-    try:
-        rows = [cells for _, cells in islice(_rows(text[: 1 << 18], delimiter), SNIFFED_ROWS) if len(cells) > 1]
-    except csv.Error:
-        return 0, 0
-    # 'a.jpg;3,0' splits at its comma too.
-    clean = [cells for cells in rows if delimiter != "," or not re.search(r"[;\t|]\s*[0-9]+$", cells[0])]
-    return sum(any(whole_number(cell) is not None for cell in cells) for cells in clean), len(rows)
+def _are_one_hot(table: Table, columns: list[int]) -> bool:
+    """In most rows, that is. The reader names those in which they are not."""
+    return len(columns) > 1 and sum(len(_set_in(row, columns)) == 1 for row in table.rows) > 0.9 * len(table.rows)
 
 
-def _base(cell: str) -> str:
-    return "".join(parts(cell)[-1:]).casefold()
+def _set_in(row: Row, columns: list[int]) -> list[int]:
+    return [column for column in columns if whole_number(cell(row, column))]
 
 
-def _cell(row: Row, column: int) -> str:
-    return row[1][column] if column < len(row[1]) else ""
+def _index_reader(table: Table, column: int, task: ClassificationTask, labels: Labels) -> Reader:
+    worded = (other for other in table.named((*NAME_HEADERS, *CLASS_HEADERS)) if not _is_numeric(table, other))
+    if (names := next(worded, None)) is not None:
+        for row in table.all_rows():
+            if (index := whole_number(cell(row, column))) is not None and cell(row, names):
+                labels.names.setdefault(index + task.label_offset, cell(row, names))
+
+    def read(row: Row) -> int:
+        where, number = f"{table.path}:{row[0]}", whole_number(cell(row, column))
+        if number is None:
+            raise UserError(
+                f"{where}: expected a class index in {table.title(column)}, not {cell(row, column)[:40]!r}. "
+                "Write the class's place among the model's outputs, in plain digits, counting from 0."
+            )
+        return class_index(number, task, where)
+
+    return read
 
 
-def _header(opening: list[Row], file_column: int) -> dict[str, int]:
-    """The columns by name: the last row above the first that holds a class."""
-    header: dict[str, int] = {}
-    for row in opening:
-        if _cell(row, file_column) and sum(map(bool, row[1])) > 1:
-            if header and any(whole_number(cell) is not None for cell in row[1]):
-                break
-            names = {re.sub(r"[\W_]", "", cell.casefold()): column for column, cell in enumerate(row[1])}
-            if names.keys() & {*CLASS_HEADERS, *NAME_HEADERS}:
-                header = names
-    return header
+def _name_reader(table: Table, column: int, task: ClassificationTask, labels: Labels) -> Reader:
+    numbers = ClassNumbers(task, [], (cell(row, column) for row in table.all_rows()))
+    labels.names, labels.ranked = numbers.names, numbers.ranked
+    return lambda row: numbers.index(cell(row, column), f"{table.path}:{row[0]}")
 
 
-def _class_column(header: dict[str, int], file_column: int, rows: list[Row]) -> int:
-    named = [header[name] for name in CLASS_HEADERS if header.get(name, file_column) != file_column]
-    beside = [file_column + 1, *([0] if file_column == 1 and not _cell(rows[0], 2) else [])]
-    choices = named or beside
-    return next((column for column in choices if whole_number(_cell(rows[0], column)) is not None), choices[0])
+def _one_hot_reader(table: Table, columns: list[int], task: ClassificationTask, labels: Labels) -> Reader:
+    """The columns are in the model's order, unless `task.classes` gives another."""
+    names = {column: cell((0, table.header), column) or str(place) for place, column in enumerate(columns)}
+    numbers = ClassNumbers(task, list(names.values()), ())
+    labels.names, labels.ranked = numbers.names, None if task.classes else len(columns) + task.label_offset
 
+    def read(row: Row) -> int:
+        where, ones = f"{table.path}:{row[0]}", _set_in(row, columns)
+        if len(ones) != 1:
+            raise UserError(f"{where}: {len(ones)} of the one-hot columns are set, and an image needs exactly one.")
+        return numbers.index(names[ones[0]], where)
 
-def _class(path: Path, row: Row, column: int, task: Task) -> int:
-    number = whole_number(_cell(row, column))
-    if number is None:
-        raise UserError(
-            f"{path}:{row[0]}: expected a class index in column {column + 1}, not {_cell(row, column)[:40]!r}. "
-            "Write the class's place among the model's outputs, in plain digits, counting from 0."
-        )
-    return class_index(number, task, f"{path}:{row[0]}")
+    return read

@@ -18,7 +18,7 @@ from stages.lib.scoring.scorer import Scorer, Setup
 from stages.tasks.embedding.results import unit_vector
 
 BYTES_AT_ONCE, MOST_AT_ONCE = 1 << 19, 512
-NEIGHBOURS_SHOWN = 2
+NEIGHBOURS_SHOWN = 3
 
 
 class Vectors:

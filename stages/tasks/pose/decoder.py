@@ -70,6 +70,12 @@ def one_object(outputs: Arrays, decoding: Decoding) -> np.ndarray:
     return _named(value.reshape(-1, len(columns)), columns, to_pixels)
 
 
+def one_object_on_source(points: np.ndarray, geometry: Geometry) -> np.ndarray:
+    """Such models count from the middle of the first pixel, as their labels do, and a resize counts from its corner."""
+    half = np.array([0.5, 0.5, 0], np.float32)
+    return points_on_source(points + half, geometry) - half
+
+
 def listed(points: np.ndarray) -> list[list[float]]:
     return points.astype(np.float64).round(3).tolist()
 

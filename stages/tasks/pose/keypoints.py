@@ -18,6 +18,16 @@ USUAL_SIGMA = 0.05
 MOST_OBJECTS = 20
 # The share of its box that an object is taken to cover where its area is not known, as in xtcocotools.
 AREA_SHARE = 0.53
+# Between COCO's 17 keypoints: the face, the arms, the trunk and the legs.
+LINKS = (
+    (0, 1), (0, 2), (1, 3), (2, 4), (5, 7), (7, 9), (6, 8), (8, 10),
+    (5, 6), (5, 11), (6, 12), (11, 12), (11, 13), (13, 15), (12, 14), (14, 16),
+)  # fmt: skip
+
+
+def links(count: int) -> tuple[tuple[int, int], ...]:
+    """For the report: the pairs of keypoints to join with a line."""
+    return LINKS if count == COCO_KEYPOINTS else ()
 
 
 def keypoint_overlap(task: PoseTask, count: int) -> Overlap:

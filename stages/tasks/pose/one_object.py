@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 
 from stages.lib.samples.samples import Sample
-from stages.lib.scoring.maps import points_on_source
 from stages.lib.scoring.margins import Mean
 from stages.lib.scoring.outputs import Arrays
 from stages.lib.scoring.scorer import ENOUGH_LABELLED, Scorer, Setup
 from stages.tasks.detection.boxes import Detections
 from stages.tasks.detection.scorer import PROOF_OF_DECODING, labelled_boxes
 from stages.tasks.detection.tally import Objects, Tally
-from stages.tasks.pose.decoder import one_object
-from stages.tasks.pose.keypoints import as_shape, drawn, keypoint_overlap, labelled_shapes
+from stages.tasks.pose.decoder import one_object, one_object_on_source
+from stages.tasks.pose.keypoints import as_shape, drawn, keypoint_overlap, labelled_shapes, links
 from stages.tasks.pose.settings import KEYPOINT_MAP, PoseTask
 
 FRAME = "Set `task.box_frame`, the [height, width] that they are measured in, or check `task.format`."
@@ -75,10 +74,9 @@ class OneObjectScorer(Scorer[Points]):
         self._last_image = sample.name
 
     def _objects(self, on_input: np.ndarray, sample: Sample) -> Objects:
-        points = points_on_source(on_input, sample.geometry)
+        points = one_object_on_source(on_input, sample.geometry)
         box = np.concatenate([points[:, :2].min(axis=0), points[:, :2].max(axis=0)])
-        confident = points[points[:, 2] >= self._task.confident_threshold, 2]
-        score = np.array([confident.mean() if len(confident) else 0])
+        score = points[:, 2].mean(keepdims=True)
         return Objects(Detections(box[None], score, np.zeros(1, int)), [as_shape(points, box.tolist(), 1.0)])
 
     def metrics(self) -> dict[str, float]:
@@ -99,9 +97,11 @@ class OneObjectScorer(Scorer[Points]):
         }
         least = self._task.confident_threshold
         keypoints = {
-            side: drawn(points_on_source(each, sample.geometry)[None], sample, least) for side, each in sides.items()
+            side: drawn(one_object_on_source(each, sample.geometry)[None], sample, least)
+            for side, each in sides.items()
         }
-        return {"keypoints": keypoints}
+        facts = [] if measured.stayed is None else [f"{1 - measured.stayed:.0%} of the keypoints moved"]
+        return {"keypoints": keypoints, "links": links(len(measured.reference)), "facts": facts}
 
     def collapse(self) -> str | None:
         if self._stayed.count >= 8 and self._stayed.value <= 5 and not self.unscored():

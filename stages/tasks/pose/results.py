@@ -4,14 +4,13 @@ from typing import Any
 
 from stages.lib.samples.resize import Geometry
 from stages.lib.scoring.decoding import Decoding
-from stages.lib.scoring.maps import points_on_source
 from stages.lib.scoring.outputs import Arrays
-from stages.tasks.pose.decoder import KeypointDecoder, listed, one_object
+from stages.tasks.pose.decoder import KeypointDecoder, listed, one_object, one_object_on_source
 from stages.tasks.pose.settings import PoseTask
 
 
 def results(outputs: Arrays, geometry: Geometry, decoding: Decoding) -> dict[str, Any]:
     assert isinstance(decoding.task, PoseTask)
     if decoding.task.shows_one_object:
-        return {"keypoints": listed(points_on_source(one_object(outputs, decoding), geometry))}
+        return {"keypoints": listed(one_object_on_source(one_object(outputs, decoding), geometry))}
     return KeypointDecoder(decoding).results(outputs, geometry)

@@ -12,7 +12,7 @@ from stages.tasks.detection.scorer import DetectionScorer, ImageDetections
 from stages.tasks.detection.store import Shape
 from stages.tasks.detection.tally import Objects
 from stages.tasks.pose.decoder import COCO_KEYPOINTS, KeypointDecoder
-from stages.tasks.pose.keypoints import USUAL_SIGMA, as_shape, drawn, keypoint_overlap, labelled_shapes
+from stages.tasks.pose.keypoints import USUAL_SIGMA, as_shape, drawn, keypoint_overlap, labelled_shapes, links
 from stages.tasks.pose.one_object import OneObjectScorer
 from stages.tasks.pose.settings import PoseTask
 
@@ -64,7 +64,7 @@ class PoseScorer(DetectionScorer):
     def example(self, sample: Sample, measured: ImageDetections) -> dict[str, Any]:
         sides = {side: found.extra for side, found in self.shown(measured).items() if found.extra is not None}
         keypoints = {side: drawn(points, sample, VISIBLE) for side, points in sides.items()}
-        return super().example(sample, measured) | {"keypoints": keypoints}
+        return super().example(sample, measured) | {"keypoints": keypoints, "links": links(self._count)}
 
     def fault(self) -> str | None:
         if self._strays < self._points / 2:

@@ -1,6 +1,7 @@
 """A labelled sample gains `masks`: a PNG of each pixel's class plus one, with 0 for the pixels that are not scored."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -37,6 +38,9 @@ def read(
         # YOLO has no class for the background.
         shift, objects = int(format == "yolo"), sorted(found.by_sample.items())
         found.names = {0: "background"} | {index + shift: name for index, name in found.names.items()}
+        if len(found.names) == 2:
+            # With one class there is only foreground and background, and a crowd is foreground.
+            objects = [(index, [replace(each, crowd=False) for each in row]) for index, row in objects]
         maps = ((index, _painted(row, shift, samples[index], path)) for index, row in objects)
     found.by_sample = dict.fromkeys(found.by_sample)
     found.masks = ((index, _as_png(classes, samples[index], path)) for index, classes in maps)

@@ -117,6 +117,10 @@ class SegmentationScorer(Scorer[Maps]):
             if np.isfinite(iou)
         ]
 
+    def classes_note(self) -> str:
+        labelled = self._sums["float"].images > 0
+        return "The change in IoU." if labelled else "The change in IoU, with the float model's classes as the truth."
+
     def loss(self, measured: Maps) -> float:
         truth, _, both = measured.counts["agreement"].sum(axis=0)
         return float(1 - both / truth)
@@ -127,7 +131,9 @@ class SegmentationScorer(Scorer[Maps]):
         largest = [index for index in np.argsort(-areas, kind="stable").tolist() if index and areas[index]]
         return {
             "masks": {side: painted(pixels) for side, pixels in sides.items()},
-            "legend": [{"class": self.setup.class_name(index), "index": index} for index in largest[:CLASSES_NAMED]],
+            "legend": [
+                {"class": self.setup.class_name(index), "index": index - 1} for index in largest[:CLASSES_NAMED]
+            ],
             "facts": [f"{self.loss(measured):.1%} of the pixels differ"],
         }
 

@@ -97,7 +97,7 @@ class Race:
             kept += [
                 each for each in running if each.is_usual and each not in kept and each.score > share**3 * kept[0].score
             ]
-            if number > 0 and len(kept) == 1:
+            if (number > 0 and len(kept) == 1) or (number > 1 and kept[0].is_usual):
                 break
             running = kept
         return running
@@ -130,7 +130,11 @@ class Race:
         task, preprocess = make_task(reading.task), resize | self.subject.choices.pixels()[pixels]
         if (plan := self._plan(task)) is None:
             return None
-        scorer = make_scorer(task, self.subject.samples(preprocess, plan), labelled=True)
+        try:
+            scorer = make_scorer(task, self.subject.samples(preprocess, plan), labelled=True)
+        except UserError as error:
+            self.problems.append(str(error))
+            return None
         is_usual = is_first and (pixels, resize) == self.subject.choices.usual(reading)
         self.trials.append(Trial(reading, pixels, resize, preprocess, scorer, is_usual))
         return self.trials[-1]

@@ -1,0 +1,46 @@
+"""`check-float`: scores the float model on some labelled images, before time is spent on any artifact."""
+
+from typing import Any
+
+from stages.lib.core.console import progress, say, warn
+from stages.lib.core.job import Job, run
+from stages.lib.core.parallel import ordered_map
+from stages.lib.core.plugins import task_module
+from stages.lib.core.stage import FLOAT_CHECKED
+from stages.lib.graph.runtime import Session
+from stages.lib.samples.samples import Samples
+from stages.lib.scoring.comparison import make_scorer
+from stages.lib.scoring.outputs import first_row
+from stages.lib.scoring.scorer import refuse_misfit
+
+FIRST_SAMPLES = 24
+
+
+def main(job: Job) -> None:
+    samples, key = Samples.of(job, "holdout"), task_module(job.task.type, "labels").KEY
+    scorer, session = make_scorer(job.task, samples, labelled=True), Session(job.graph_folder / "model.onnx")
+    labelled = [index for index, entry in enumerate(samples.entries) if key in entry]
+
+    def measure(index: int) -> Any:
+        sample = samples.load(index)
+        outputs = first_row(session.run(sample.feeds), samples.interface["batch"])
+        return scorer.measure(sample, outputs, outputs)
+
+    # A few images can be unlucky, so a failure counts only if it holds on all of them.
+    seen = 0
+    for some in (labelled[:FIRST_SAMPLES], labelled[FIRST_SAMPLES:]):
+        for measured in progress(ordered_map(measure, some), len(some), "checking the float model"):
+            scorer.record(measured)
+        seen += len(some)
+        if not scorer.float_failure():
+            break
+    refuse_misfit(scorer, scorer.doubts())
+    if (score := scorer.float_score()) is not None:
+        say(f"The float model scores {job.task.metrics[0].name} {score:g} on {seen} of the labelled samples.")
+    for doubt in scorer.doubts():
+        warn(doubt)
+    job.out_folder(FLOAT_CHECKED.format(model=job.model))
+
+
+if __name__ == "__main__":
+    run(main)

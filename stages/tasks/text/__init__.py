@@ -1,0 +1,1 @@
+"""The output is a line of text, as scores for each step."""
