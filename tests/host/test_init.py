@@ -109,7 +109,7 @@ def test_every_kind_of_target_can_be_the_first(sources):
     command(sources.root, "init", "new", *FROM_SOURCES, "--labels", "labels.csv", *kinds)
     params = read_yaml(sources.root / "new/params.yaml")
     assert [kind for kind in target_names() if len(params[kind]) != 1] == []
-    assert list(params["gates"].values()) == [{"top1": {"max_drop": 2}}]
+    assert list(params["gates"].values()) == [{"top1": {"max_drop": 25}}], "one of the four scored images"
 
 
 def test_labels_that_cannot_be_read_leave_a_project_to_fix_them_in(sources):

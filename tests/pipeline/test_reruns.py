@@ -30,7 +30,7 @@ def test_each_edit_reruns_only_what_it_touches(project, tmp_path, monkeypatch):
         return {f"quantize@{name}", f"evaluate@{name}", f"benchmark@{name}"}
 
     project.init_dvc()
-    of_model = {"plan@net", "prepare@net", "calibrate@net"}
+    of_model = {"plan@net", "prepare@net", "check-float@net", "calibrate@net"}
     assert rerun() == {"configure", *of_model, *of_target("small"), *of_target("half"), "report"}
     project.commit()
 
@@ -59,7 +59,7 @@ def test_each_edit_reruns_only_what_it_touches(project, tmp_path, monkeypatch):
 
     # A holdout image.
     project.add_images("data/val", 1, seed=2)
-    assert rerun() == {"plan@net", "evaluate@small", "evaluate@half", "report"}
+    assert rerun() == {"plan@net", "check-float@net", "evaluate@small", "evaluate@half", "report"}
     assert len(project.read_json("build/models/net/plan/holdout.json")["samples"]) == 4
 
     # Another toolchain's lock.

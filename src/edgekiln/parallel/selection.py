@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from edgekiln.dvc_adapter import Stage
 from edgekiln.errors import UserError, did_you_mean
 
-MODEL_STAGES = ("plan", "prepare", "calibrate")
+MODEL_STAGES = ("plan", "prepare", "check-float", "calibrate")
 
 
 def select(stages: list[Stage], names: Sequence[str]) -> list[Stage]:

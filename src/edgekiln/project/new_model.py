@@ -70,6 +70,7 @@ class NewModel:
             _with_suggestions(pipeline),
             has_images="images" in settings,
             has_samples="images" in settings or "holdout" in settings,
+            scored=facts.get("samples") and (facts["samples"] if "holdout" in settings else facts["samples"] // 5 or 1),
             has_labels=has_labels,
             task=guess["task"].get("type"),
             cut=guess.get("cut"),

@@ -10,6 +10,8 @@ class ModelFacts:
     """Whether there are images to calibrate on."""
     has_samples: bool = False
     """Whether there are images to score on."""
+    scored: int | None = None
+    """How many images there are to score on, where that is known."""
     has_labels: bool = False
     task: str | None = None
     cut: dict[str, Any] | None = None

@@ -15,7 +15,7 @@ from stages.lib.scoring.label_matching import base_names, match_names, parts
 
 MAX_BYTES = 256 << 20
 OPENING_ROWS = 200
-FILE_HEADERS = {"file", "filename", "filepath", "path", "image", "imageid", "imagename", "imagepath", "img", "id"}
+FILE_HEADERS = ("file", "filename", "filepath", "path", "image", "imageid", "imagename", "imagepath", "img", "id")
 
 Row = tuple[int, list[str]]
 """The line's number, and its cells."""

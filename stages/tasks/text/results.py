@@ -39,7 +39,7 @@ def step_scores(value: np.ndarray, characters: int) -> np.ndarray:
     table = table[:, 0] if table.ndim == 3 and len(value) > 1 else table
     if table.ndim != 2 or not table.size or table.dtype.kind != "f":
         raise UserError(
-            f"A text task needs scores of the shape [1, steps, characters + 1], and the output has {list(value.shape)}. "
+            f"A text task needs scores as [1, steps, characters + 1], and the output has {list(value.shape)}. "
             "Change `task.type`, or decode it in a `task.function`."
         )
     for count in (characters + 1, characters + 2):

@@ -36,31 +36,28 @@ class Given:
 def find_meaning(
     guess: Guess, prepared: Prepared, metadata: Mapping[str, str], normalises_itself: bool, given: Given
 ) -> dict[str, Any]:
-    """Fills in `guess`. With labels, gives the `trials`, or else a `labels_problem`."""
+    """Fills in `guess`. Gives the number of `samples`, and with labels the `trials` or a `labels_problem`."""
     if (image := prepared.interface["image"]) is None:
         guess.notes["task"] = "the model has no image input, so its outputs are compared as plain numbers"
         return {}
     thinning = min(max(layers.work(layers.layers(prepared.model.graph)) / LIGHT_MODEL, 1), 3)
-    choices, found = Choices(image, normalises_itself), {}
+    choices = Choices(image, normalises_itself)
+    found: dict[str, Any] = {}
     count = round(SAMPLES / thinning) if given.labels else IMAGES_LOOKED_AT
     try:
-        plan = vars(_picked(given.images, count)) | {"functions": {}}
+        files = ranked(find_samples(given.images, "images"), "holdout") if given.images else []
+        picked = pick(files, count, "trial", skip_bad=True, exif=True) if files else Picked.noise()
+        plan, found["samples"] = vars(picked) | {"functions": {}}, len(files)
         subject = Subject(Session(prepared.model), prepared.interface, metadata, plan, dict(guess.preprocess), choices)
         readings = find_readings(subject)
     except UserError as error:
         _give_up(guess, choices, f"the model could not be tried on your images: {error}")
         return {"labels_problem": str(error)} if given.labels else {}
     if given.images and given.labels:
-        found = _try_on_labels(guess, Race(subject, given.images, given.labels, given.work, thinning), readings)
+        found |= _try_on_labels(guess, Race(subject, given.images, given.labels, given.work, thinning), readings)
     if not guess.findings:
         _guess_without_labels(guess, subject, [each for each in readings if each.support > Support.POSSIBLE])
     return found
-
-
-def _picked(images: Path | None, count: int) -> Picked:
-    if images is None:
-        return Picked.noise()
-    return pick(ranked(find_samples(images, "images"), "holdout"), count, "trial", skip_bad=True, exif=True)
 
 
 def _try_on_labels(guess: Guess, race: Race, readings: list[Reading]) -> dict[str, Any]:

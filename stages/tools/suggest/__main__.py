@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 import sys
 from dataclasses import asdict
 from typing import Any
@@ -16,6 +17,8 @@ from stages.lib.core.task import task_class
 MAX_DROP = 2
 MIN_AGREEMENT = 80
 MIN_SQNR_DB = 15
+# If 4% of the answers change, the 95% interval on a drop reaches this many points, over the root of the images.
+CHANCE = 40
 
 
 def suggestions(facts: ModelFacts) -> dict[str, Any]:
@@ -32,10 +35,13 @@ def _target(section: str, facts: ModelFacts) -> dict[str, Any]:
 def _gate(facts: ModelFacts) -> dict[str, Any]:
     """On the most telling metric that can be measured. With no images, the model is scored on noise."""
     metrics = task_class(facts.task).metrics if facts.task and facts.has_samples else ()
+    # On few images, chance moves a score further, and so does each single image.
+    count = facts.scored or math.inf
+    chance = max(round(CHANCE / math.sqrt(count)), math.ceil(100 / count))
     if facts.has_labels and (labelled := [metric for metric in metrics if metric.needs_labels]):
-        return {labelled[0].name: {"max_drop": MAX_DROP}}
+        return {labelled[0].name: {"max_drop": min(max(MAX_DROP, chance), 50)}}
     if any(metric.name == AGREEMENT.name for metric in metrics):
-        return {AGREEMENT.name: {"min": MIN_AGREEMENT}}
+        return {AGREEMENT.name: {"min": max(min(MIN_AGREEMENT, 100 - 2 * chance), 50)}}
     if limited := [metric for metric in metrics if metric.poor_below is not None]:
         return {limited[0].name: {"min": limited[0].poor_below}}
     return {SQNR.name: {"min": MIN_SQNR_DB}}
