@@ -50,12 +50,17 @@ def _saved(source: Path, body: dict[str, Any], folder: Path, half: bool = False)
 
 
 def write_ir(source: Path, path: Path, half: bool = False) -> None:
-    model = openvino.Core().read_model(source)
+    """OpenVINO's own names for nodes count all that the process has made, which depends on the CPU, so they go."""
+    given = {node.friendly_name for node in openvino.Core().read_model(source).get_ops() if _is_named(node)}
+    model = openvino.convert_model(source)
     for position, node in enumerate(model.get_ordered_ops()):
-        # OpenVINO's own names count every node that the process has made, which depends on the CPU.
-        if node.friendly_name == node.name:
+        if node.friendly_name not in given:
             node.friendly_name = f"{node.get_type_name()}@{position}"
     openvino.save_model(model, path, compress_to_fp16=half)
+
+
+def _is_named(node: Any) -> bool:
+    return bool(node.friendly_name != node.name)
 
 
 if __name__ == "__main__":
