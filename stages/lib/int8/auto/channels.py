@@ -8,9 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph.fetcher import Fetcher
-from stages.lib.graph.nodes import dims
 from stages.lib.graph.runtime import Arrays
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.walk import name_of, typical_shape
 from stages.lib.int8.calibration import Calibration
 
 SAMPLES = 32
@@ -59,7 +58,7 @@ def measure_channels(model: ir.Model, values: Iterable[ir.Value], calibration: C
         for value, total in zip(values, totals, strict=True):
             depth, height, count, first, second = total
             if total.size and np.isfinite(total).all() and count.all():
-                seen = samples * math.prod((dims(value) or (1, 1))[2:]) * (dims(value) or (1,))[0]
+                seen = samples * math.prod(typical_shape(value)[2:]) * typical_shape(value)[0]
                 found[value] = Channels(-depth, height, np.maximum(second / count - (first / count) ** 2, 0), seen)
     return found
 

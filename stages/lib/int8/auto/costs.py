@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from stages.lib.graph import layers
 from stages.lib.graph.nodes import escapes, float_inputs, kind, source
-from stages.lib.graph.walk import shape_of
+from stages.lib.graph.walk import shape_of, typical_shape
 from stages.lib.int8.auto.placement import gives_integers
 from stages.lib.int8.auto.runtimes import Runtime
 
@@ -39,7 +39,7 @@ _USUAL_SHARE = 0.4
 
 
 def elements(value: ir.Value) -> int:
-    return math.prod(side or 1 for side in shape_of(value) or [])
+    return math.prod(side or 1 for side in typical_shape(value))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from stages.lib.graph import layers
 from stages.lib.graph.editing import Editor, set_attributes
 from stages.lib.graph.nodes import dims, escapes, float_inputs, kind, producer, scalar, source
+from stages.lib.graph.walk import typical_shape
 from stages.lib.int8.auto.costs import DEPTHWISE_STEP, FEWEST_OUTPUTS, INPUT_STEP, OUTPUT_STEP, ConvShape, node_time
 from stages.lib.int8.rewrites.operators import image_dims
 
@@ -63,7 +64,7 @@ def _time(nodes: list[ir.Node], tensors: list[ir.Value], count: int) -> float:
     total = 0.0
     for node in nodes:
         if kind(node) != "Conv":
-            total += node_time(node, True) * count / (dims(tensors[0]) or (1, 1))[1]
+            total += node_time(node, True) * count / [*typical_shape(tensors[0]), 1, 1][1]
             continue
         shape = ConvShape.of(node)
         total += replace(
