@@ -14,7 +14,13 @@ TRIALS_SHOWN = 12
 
 def model_lines(name: str, settings: Mapping[str, str], facts: dict[str, Any]) -> list[str]:
     """The model's entry under `models`, not indented. `settings` holds the paths of its files."""
-    paths = [f"  {key}: {flow(path)}" for key, path in settings.items()]
+    subfolders, note, paths = facts["guess"].get("subfolders"), facts["guess"].get("notes", {}).get("images"), []
+    for key, path in settings.items():
+        if subfolders and key in ("images", "holdout"):
+            folders = {each: f"{path}/{subfolder}" for each, subfolder in subfolders.items()}
+            paths.append(f"  {key}: {flow(folders)}" + (f"  # GUESS: {note}" if note else ""))
+        else:
+            paths.append(f"  {key}: {flow(path)}")
     return [f"{flow(name)}:", *paths, *guessed_lines(facts, "  ")]
 
 

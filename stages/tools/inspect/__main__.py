@@ -28,9 +28,11 @@ def main(job: Job) -> None:
     path = Path(job.settings["onnx"])
     model, guess = io.load(path), Guess()
     found, metadata = _facts(model, path), dict(model.metadata_props)
+    images = Path(job.settings["images"]) if job.settings.get("images") else None
     try:
-        guess.feed(model.graph, job.settings.get("size"))
-        prepared = prepare(model, PrepareSettings.for_model(Preprocess(**guess.preprocess), guess.inputs), path.name)
+        guess.feed(model.graph, job.settings.get("size"), images)
+        settings = PrepareSettings.for_model(Preprocess(**guess.preprocess), guess.inputs, list(guess.subfolders))
+        prepared = prepare(model, settings, path.name)
         parts = split(prepared, Cut(inputs="auto", outputs="auto"))
         found |= _proposal(prepared, parts, guess) | {"problem": None}
     except UserError as error:
@@ -40,8 +42,8 @@ def main(job: Job) -> None:
         found |= {"image": None, "cut": None, "problem": problem} | _preflights(None, guess, None)
     else:
         folder = job.settings.get("calibration")
-        found |= _preflights(parts.body, guess, len(find_samples(Path(folder), "--images")) if folder else None)
-        images = Path(job.settings["images"]) if job.settings.get("images") else None
+        count = len(find_samples(Path(folder), "--images")) // max(len(guess.subfolders), 1) if folder else None
+        found |= _preflights(parts.body, guess, count)
         scales = any(node.op_type in ("Mul", "Div", "Sub") for node in parts.head.graph) if parts.head else False
         found |= find_meaning(guess, prepared, metadata, scales, Given(images, job.settings.get("labels"), job.work))
     write_json(job.out_file("inspect.json"), found | {"guess": vars(guess)})

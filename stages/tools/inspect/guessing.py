@@ -2,12 +2,15 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
+from stages.lib.samples.arrays import is_array_file
 from stages.lib.scoring.evidence import Reading
-from stages.prepare.interface import describe, image_layouts
+from stages.prepare.interface import USUAL_CHANNELS, describe, image_layouts
+from stages.tools.inspect.subfolders import subfolders_by_name, subfolders_in_order
 
 # Divisible by every usual stride.
 ASSUMED_SIDE = 256
@@ -24,14 +27,20 @@ class Guess:
     findings: dict[str, str] = field(default_factory=dict)
     """What settled a section."""
     warnings: list[str] = field(default_factory=list)
+    subfolders: dict[str, str] = field(default_factory=dict)
+    """For a model with several image inputs: the subfolder of the images that feeds each."""
 
-    def feed(self, graph: ir.Graph, size: Sequence[int] | None) -> None:
+    def feed(self, graph: ir.Graph, size: Sequence[int] | None, folder: Path | None = None) -> None:
         """What `prepare` needs: the image's layout and size, and a value for each other input."""
         specs = [describe(value) for value in graph.inputs if not value.is_initializer()]
         images = [spec for spec in specs if image_layouts(spec["shape"])]
-        if len(images) != 1:
+        channels = USUAL_CHANNELS if images else (4,)
+        images = images or [spec for spec in specs if image_layouts(spec["shape"], channels)]
+        if len(images) > 1 and folder:
+            self._find_subfolders(folder, [spec["name"] for spec in images])
+        if len(images) != 1 and not self.subfolders:
             return
-        layout, *others = image_layouts(images[0]["shape"])
+        layout, *others = image_layouts(images[0]["shape"], channels)
         if others:
             self._assume("preprocess", "layout", layout, f"the input's shape also fits {others[0]}")
         axes = dict(zip(layout, images[0]["shape"], strict=True))
@@ -40,15 +49,31 @@ class Guess:
             self.preprocess["size"] = sides
         elif None in (axes["h"], axes["w"]):
             self._assume("preprocess", "size", sides, "the graph leaves it open: use the size that you deploy at")
-        if axes["c"] == 1:
+        if axes["c"] == 4:
+            self._assume(
+                "preprocess", "color", "rgba", "the input has four channels, so each file's fourth is read too"
+            )
+        elif axes["c"] == 1 and len(images) == 1:
             self.preprocess["color"] = "gray"
         for spec in specs:
-            if spec is images[0]:
+            if spec in images:
                 continue
             if (spec["shape"] or [0])[-1] == 2 and "scale" not in spec["name"].lower():
                 self._assume("inputs", spec["name"], [sides[::-1]], "taken for the image's width and height")
             else:
                 self._assume("inputs", spec["name"], 1, "give the value that your application passes")
+
+    def _find_subfolders(self, folder: Path, inputs: list[str]) -> None:
+        self.subfolders = subfolders_by_name(folder, inputs)
+        if not self.subfolders and (in_order := subfolders_in_order(folder, inputs)):
+            self.subfolders = in_order
+            self.notes["images"] = "the subfolders are given to the inputs in alphabetical order"
+        if not self.subfolders and not any(is_array_file(file.name) for file in folder.rglob("*")):
+            example = ", ".join(f"{name}: FOLDER" for name in inputs)
+            self.warnings.append(
+                f"the model has {len(inputs)} image inputs, and your images have no subfolder for each. Before "
+                f"`dvc repro`, give `images` a folder for each input, as in `{{{example}}}`."
+            )
 
     def adopt(self, reading: Reading, preprocess: Mapping[str, Any], why: str) -> None:
         """Writes down a reading and its preprocessing, all marked as guesses."""

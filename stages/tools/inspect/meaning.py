@@ -10,7 +10,9 @@ from stages.lib.core.task import make_task
 from stages.lib.graph import layers
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.runtime import Session
+from stages.lib.samples.ignored import NOTHING
 from stages.lib.samples.listing import find_samples
+from stages.lib.samples.pairing import Partners, find_pairs
 from stages.lib.samples.picking import Picked, pick, ranked
 from stages.lib.scoring.evidence import Reading, Support
 from stages.tools.inspect.choices import Choices
@@ -45,8 +47,8 @@ def find_meaning(
     found: dict[str, Any] = {}
     count = round(SAMPLES / thinning) if given.labels else IMAGES_LOOKED_AT
     try:
-        files = ranked(find_samples(given.images, "images"), "holdout") if given.images else []
-        picked = pick(files, count, "trial", skip_bad=True, exif=True) if files else Picked.noise()
+        files, partners = _find(given.images, guess.subfolders) if given.images else ([], {})
+        picked = pick(files, count, "trial", skip_bad=True, exif=True, partners=partners) if files else Picked.noise()
         plan, found["samples"] = vars(picked) | {"functions": {}}, len(files)
         subject = Subject(Session(prepared.model), prepared.interface, metadata, plan, dict(guess.preprocess), choices)
         readings = find_readings(subject)
@@ -54,10 +56,19 @@ def find_meaning(
         _give_up(guess, choices, f"the model could not be tried on your images: {error}")
         return {"labels_problem": str(error)} if given.labels else {}
     if given.images and given.labels:
-        found |= _try_on_labels(guess, Race(subject, given.images, given.labels, given.work, thinning), readings)
+        labelled = given.images / next(iter(guess.subfolders.values()), "")
+        found |= _try_on_labels(guess, Race(subject, labelled, given.labels, given.work, thinning), readings)
     if not guess.findings:
         _guess_without_labels(guess, subject, [each for each in readings if each.support > Support.POSSIBLE])
     return found
+
+
+def _find(images: Path, subfolders: Mapping[str, str]) -> tuple[list[Path], Partners]:
+    if not subfolders:
+        return ranked(find_samples(images, "images"), "holdout"), {}
+    folders = {name: str(images / subfolder) for name, subfolder in subfolders.items()}
+    files, partners = find_pairs(folders, "images", NOTHING, skip_unpaired=False)
+    return ranked(files, "holdout"), partners
 
 
 def _try_on_labels(guess: Guess, race: Race, readings: list[Reading]) -> dict[str, Any]:
