@@ -25,7 +25,7 @@ class Subject:
     """The model, and the samples to try it on."""
 
     session: Session
-    interface: dict[str, Any]
+    interface: Mapping[str, Any]
     metadata: Mapping[str, str]
     plan: dict[str, Any]
     fixed: Keys
