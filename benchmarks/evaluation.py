@@ -4,7 +4,9 @@ import argparse
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from benchmarks.common import measure, print_table
 from stages.lib.core.console import say
@@ -13,7 +15,10 @@ from stages.lib.core.job import Job
 from stages.lib.core.parallel import ordered_map
 from stages.lib.graph.runtime import Session
 from stages.lib.samples.samples import Samples
+from stages.lib.scoring.comparison import Comparison
 from stages.lib.scoring.evaluate import main as evaluate
+from stages.tasks.detection.resampling import Matches
+from stages.tasks.segmentation.scorer import IouSums
 
 MODELS = (
     "yolov5n_320",
@@ -21,6 +26,14 @@ MODELS = (
     "deimv2_atto_opset18_raw",
     "efficientnet_lite0_224",
     "realesr_animevideov3_x4_128",
+    "yolox_nano",
+    "nanodet_m_320",
+    "yolov5n_seg_640",
+    "yolo11n_pose_640",
+    "simplepose_nano_256x192",
+    "deeplab_v3_257",
+    "selfie_seg_144x256",
+    "reid_retail_0288",
 )
 JOB = Path("build/config/evaluate/int8.json")
 
@@ -37,20 +50,42 @@ def _infer(job: Job) -> None:
 CONTENDERS = {"evaluate": evaluate, "inference": _infer}
 
 
-def _run(contender: str, root: Path) -> tuple[float, float, float]:
+def _time_margins() -> list[float]:
+    """Collects the CPU time of each call that only the margin needs."""
+    spent = []
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            started, result = time.process_time(), function(*arguments)
+            spent.append(time.process_time() - started)
+            return result
+
+        return call
+
+    for owner, name in ((Comparison, "margin"), (Matches, "of"), (IouSums, "add")):
+        setattr(owner, name, timed(getattr(owner, name)))
+    return spent
+
+
+def _run(contender: str, root: Path) -> tuple[float, float, float, float]:
     usage = measure("-m", "benchmarks.evaluation", "--only", contender, cwd=root)
-    seconds, cpu_seconds = map(float, usage.output.split())
-    return seconds, cpu_seconds, usage.peak_mb
+    seconds, cpu_seconds, margin_seconds = map(float, usage.output.split())
+    return seconds, cpu_seconds, usage.peak_mb, margin_seconds / cpu_seconds
 
 
-def _compare(name: str, repeats: int, growth: int) -> list[object]:
+def _compare(name: str, repeats: int, growth: int, images: int) -> list[object]:
     from tests.support.project import Project
     from tests.support.zoo import add_zoo_model
 
     with tempfile.TemporaryDirectory() as folder:
         project = Project(Path(folder, "project"))
         target = {"model": "net"}
-        project.write_params({"models": {"net": add_zoo_model(project, name, samples=8)}, "quantize": {"int8": target}})
+        project.write_params(
+            {
+                "models": {"net": add_zoo_model(project, name, samples=8, holdout_samples=images)},
+                "quantize": {"int8": target},
+            }
+        )
         project.build(skip=("evaluate", "benchmark"))
         pairs = [[_run(contender, project.root) for contender in CONTENDERS] for _ in range(repeats)]
 
@@ -66,6 +101,7 @@ def _compare(name: str, repeats: int, growth: int) -> list[object]:
         len(plan["samples"]),
         *seconds,
         *ratios,
+        f"{statistics.median(ours[3] for ours, _ in pairs):.1%}",
         f"{statistics.median(ours[2] for ours, _ in pairs):.0f}",
         grown,
     ]
@@ -76,17 +112,19 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--growth", type=int, default=10, help="how many times to go round the holdout, for memory")
+    parser.add_argument("--images", type=int, default=1000, help="the most holdout images to use")
     parser.add_argument("--only", choices=CONTENDERS, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.only:
+        spent = _time_margins()
         started, used = time.perf_counter(), time.process_time()
         CONTENDERS[args.only](Job.load(JOB, Path("scratch")))
-        print(time.perf_counter() - started, time.process_time() - used)
+        print(time.perf_counter() - started, time.process_time() - used, sum(spent))
         return
-    header = ["Model", "Images", "evaluate (s)", "Inference (s)", "Ratio", "CPU time ratio", "Peak (MB)"]
+    header = ["Model", "Images", "evaluate (s)", "Inference (s)", "Ratio", "CPU time ratio", "Margin", "Peak (MB)"]
     rows = []
     for name in args.models:
-        rows.append(_compare(name, args.repeats, args.growth))
+        rows.append(_compare(name, args.repeats, args.growth, args.images))
         say(f"measured: {rows[-1]}")
     print_table([*header, f"With {args.growth}x the images (MB)"], rows)
 

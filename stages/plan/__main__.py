@@ -35,7 +35,7 @@ def main(job: Job) -> None:
                 f"{minimum.reason} needs at least {minimum.count} images, and there are {count}. {minimum.remedy}"
             )
     labels, masks = None, MaskFile(out / "masks.bin", job.plan_folder / "masks.bin")
-    masks.written.touch()
+    masks.write_none()
     if settings.labels:
         root = Path(_first_folder(settings.holdout or settings.images or "", settings))
         labels = attach_labels(settings.labels, job.task, root, holdout.samples, ignored, masks)

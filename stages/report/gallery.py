@@ -71,7 +71,9 @@ def _case(shown: Shown) -> Html:
 
 def _neighbours(side: str, nearest: list[Shown]) -> Html:
     figures = (
-        _figure(_image(each["picture"], each["name"]) if "picture" in each else join(_file(each)), f"{each['cosine']}")
+        _figure(
+            _image(each["picture"], each["name"]) if "picture" in each else join(_file(each)), f"{each['cosine']:.3f}"
+        )
         for each in nearest
     )
     return join(tag("small", side), tag("div.neighbours", figures))

@@ -25,10 +25,10 @@ def add_coco(project, zoo, train, val):
     project.link("data/instances.json", zoo / "data/coco_val/instances.json")
 
 
-def finish(project):
+def finish(project, target="yolo-int8"):
     project.build(skip=())
     project.run_stages("report")
-    assert "yolo-int8" in (project.root / "report/index.html").read_text()
+    assert target in (project.root / "report/index.html").read_text()
     add_stages(project)
     return project.edgekiln("check", check=False)
 
@@ -79,6 +79,37 @@ def test_yolo_with_its_decoder_and_unnamed_nodes(project, zoo, train, val):
     assert all(quantized for kind, quantized in operators(project) if kind == "Conv")
     assert "collapsed" not in project.metrics("yolo-int8")
     assert checked.returncode == 0, checked.stdout
+
+
+def test_segmentation(project, zoo):
+    use_example(project, "segmentation")
+    project.link("data/deeplab.onnx", zoo / "models/deeplab_v3_257.onnx")
+    add_coco(project, zoo, 8, 0)
+    labels = project.read_json(project.link("data/instances.json", zoo / "data/coco_val/masks.json"))
+    for name in sorted(image["file_name"] for image in labels["images"])[:24]:
+        project.link(f"data/val/{name}", zoo / "data/coco_val/images" / name)
+    checked = finish(project, "deeplab-int8")
+    metrics = project.metrics("deeplab-int8")
+    print(metrics)
+    assert metrics["float_miou"] > 15 and metrics["agreement"] > 70
+    assert checked.returncode == (metrics["float_miou"] - metrics["miou"] > 3), checked.stdout
+    assert (project.root / "report/index.html").read_text().count('class="layer"') == 8
+
+
+@pytest.mark.parametrize("models", [["top-down"], pytest.param(["yolo", "top-down"], marks=pytest.mark.slow)])
+def test_pose(project, zoo, models):
+    use_example(project, "pose")
+    project.link("data/yolo-pose.onnx", zoo / "models/yolo11n_pose_640.onnx")
+    project.link("data/simplepose.onnx", zoo / "models/simplepose_nano_256x192.onnx")
+    project.link("data/keypoints.json", zoo / "data/coco_people/keypoints.json")
+    for index, image in enumerate(sorted((zoo / "data/coco_people/images").iterdir())[:24]):
+        project.link(f"data/{'val' if index % 3 else 'train'}/{image.name}", image)
+    project.build(*(f"{model}-int8" for model in models))
+    project.run_stages("report")
+    for model in models:
+        print(metrics := project.metrics(f"{model}-int8"))
+        assert metrics["float_keypoint_map"] > 30 and metrics["agreement"] > 75
+    assert (project.root / "report/index.html").read_text().count("<circle") > 50
 
 
 @pytest.mark.pipeline

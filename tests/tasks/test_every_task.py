@@ -115,7 +115,9 @@ def test_float_is_checked_against_the_labels_before_anything_is_built(project, c
     evaluate(project, scripted.classes(), **settings)
     project.run_stages("check-float@m")
     assert "The float model scores top1 100 on 24" in capsys.readouterr().err
-    assert list((project.root / "build/models/m/checked").iterdir()) == []
+    assert [(file.name, file.read_text()) for file in (project.root / "build/models/m/checked").iterdir()] == [
+        ("none", "")
+    ]
     assert "build/models/m/checked" in project.read_json("build/config/calibrate/m.json")["inputs"]
 
     write(project, "data/labels.csv", "".join(f"{index}.png,{(index + 2) % 4}\n" for index in range(COUNT)))

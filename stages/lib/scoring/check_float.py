@@ -39,7 +39,8 @@ def main(job: Job) -> None:
         say(f"The float model scores {job.task.metrics[0].name} {score:g} on {seen} of the labelled samples.")
     for doubt in scorer.doubts():
         warn(doubt)
-    job.out_folder(FLOAT_CHECKED.format(model=job.model))
+    # As the host writes it for a model with no labels, so that adding labels rebuilds nothing.
+    (job.out_folder(FLOAT_CHECKED.format(model=job.model)) / "none").touch()
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ from typing import Any
 from stages.lib.core.errors import UserError
 
 KEY = "masks"
+# DVC warns about an empty file.
+HEADER = b"edgekiln masks 1\n"
 
 
 @dataclass(frozen=True)
@@ -17,10 +19,14 @@ class MaskFile:
     published: Path
     """Where later stages find it."""
 
+    def write_none(self) -> None:
+        self.written.write_bytes(HEADER)
+
     def write(self, masks: Iterable[tuple[int, bytes]], samples: list[dict[str, Any]]) -> dict[str, Any]:
         """Gives each sample the hash of its masks, and returns where each hash lies."""
         places: dict[str, list[int]] = {}
         with self.written.open("wb") as file:
+            file.write(HEADER)
             for index, content in masks:
                 digest = samples[index][KEY] = hashlib.sha256(content).hexdigest()
                 if digest not in places:

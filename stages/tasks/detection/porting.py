@@ -51,11 +51,15 @@ def box_steps(decoder: Decoder, outputs: Arrays, extra_meaning: str = "") -> Ite
 
 def _layout(decoder: Decoder, tables: Arrays) -> Iterator[str]:
     task, named = decoder.task, shapes(tables)
+    if task.transposed:
+        yield "First swap the output's last two axes. The shape in the next step is the one before that."
     if task.format in ("yolov5", "yolox"):
         rows = {name: value for name, value in tables.items() if value.ndim != 5} or tables
         yield f"{shapes(rows)} has a row for each box: {BOX}, objectness, and a score for each class."
         if task.format == "yolox":
-            strides = task.strides or strides_for(next(iter(rows.values())).shape[-2], decoder.size)
+            strides = task.strides or strides_for(
+                next(iter(rows.values())).shape[-1 if task.transposed else -2], decoder.size
+            )
             yield f"The rows are the cells of grids with the strides {list(strides or ())}, {CELLS}."
             yield "The centre is (x + column, y + row) * stride, and the size is exp(width, height) * stride."
         yield f"{BEST_CLASS} times the objectness."

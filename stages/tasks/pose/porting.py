@@ -27,7 +27,7 @@ def steps(outputs: Arrays, decoding: Decoding) -> Iterator[str]:
         )
     yield from _one_object(outputs, decoding, task)
     yield SCORES
-    yield TO_IMAGE
+    yield f"Add 0.5 to x and y. {TO_IMAGE} Then subtract 0.5 again."
 
 
 def _one_object(outputs: Arrays, decoding: Decoding, task: PoseTask) -> Iterator[str]:
