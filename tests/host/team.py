@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import shutil
 import subprocess
 import textwrap
@@ -86,7 +87,10 @@ def hashes(root, *folders):
 
 def promised(root):
     """Everything that must come out the same: all but timings, and the report that shows them."""
-    found = hashes(root, "artifacts", "metrics", "plots", "build/config", "build/models", "build/results")
+    found = hashes(root, "artifacts", "metrics", "plots", "build/models", "build/results")
+    # Code that a test has planted changes the jobs' code hashes.
+    for job in (root / "build/config").rglob("*.json"):
+        found[str(job.relative_to(root))] = json.loads(job.read_bytes()) | {"code": None, "memo": None}
     assert "artifacts/int8/model.onnx" in found
     return {path: digest for path, digest in found.items() if not path.endswith(".speed.json")}
 

@@ -29,7 +29,7 @@ def test_the_files_and_the_lock_are_those_of_dvc_repro(example, tmp_path, local_
     assert promised(project.root) == promised(example.root)
     assert untimed_lock(project.root) == untimed_lock(example.root)
     project.dvc("status", "--quiet")
-    assert re.fullmatch(r"Stages: \d+ up to date, in .*\n", command(project.root, "build"))
+    assert re.match(r"Stages: \d+ up to date, in .*\ntarget ", command(project.root, "build"))
 
 
 def test_stages_overlap_but_never_a_benchmark_and_a_failure_stops_only_its_target(built, tmp_path):
@@ -83,6 +83,9 @@ def test_with_no_remote_nothing_is_started(built, option):
     assert said.startswith("error: ") and "dvc remote add" in said
 
 
-def test_a_missing_section_is_explained_and_not_left_to_dvc(built):
-    built.write_params((built.root / "params.yaml").read_text().replace("hailo: {}\n", ""))
-    assert "hailo: {}" in command(built.root, "build", status=1)
+def test_only_a_missing_models_section_is_an_error_and_it_is_not_left_to_dvc(built):
+    built.write_params(json.dumps(built.params))
+    assert "hailo" not in (built.root / "params.yaml").read_text()
+    command(built.root, "build", "quantize")
+    built.write_params("quantize: {}\n")
+    assert "models: {}" in command(built.root, "build", status=1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -136,6 +137,8 @@ def test_the_disk_fills_just_as_a_stage_ends(example, small_disk, local_runtime,
     project = unbuilt_copy_of(example, small_disk / "project")
     plant(project, HOLD)
     with held_at(project, "quantize", *program, "quantize") as process, contextlib.suppress(OSError):
+        # Otherwise removing the scratch folder would make room again.
+        shutil.copytree(project.root / "build/.scratch", small_disk / "kept", copy_function=os.link)
         (small_disk / "other").write_bytes(bytes(30_000_000))
     said, _ = process.communicate(timeout=120)
     assert process.returncode != 0

@@ -1,5 +1,6 @@
 """edgekiln removes or replaces only what it recorded as its own."""
 
+import json
 import os
 import shutil
 import signal
@@ -11,6 +12,7 @@ import pytest
 
 from edgekiln.project import additions, tracking
 from edgekiln.project.pipeline import write_files
+from edgekiln.run.job import IN_BUILD
 from tests.host.team import PARAMS, at, command, hashes
 
 pytestmark = pytest.mark.pipeline
@@ -62,9 +64,10 @@ def test_a_new_target_never_replaces_files_that_are_at_its_paths(built):
 
 def test_a_stage_never_clears_the_users_logs(local):
     local.stage("")
-    (local.root / "build/config/make/a.json").rename(local.root / "build/config/report.json")
+    job = json.loads((local.root / "build/config/make/a.json").read_text())
+    local.write("build/config/report.json", json.dumps(job | {"settings": {"targets": {}}}))
     local.write("build/logs/report/mine.log", "mine")
-    local.run("run", "report")
+    local.run("run", "report", **{IN_BUILD: "1"})
     assert (local.root / "build/logs/report/mine.log").exists()
 
 

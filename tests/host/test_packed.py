@@ -15,7 +15,7 @@ from tests.host.team import command, copy_of, hashes, promised
 def packed(example, tmp_path, local_runtime):
     project = copy_of(example, tmp_path / "packed")
     pipeline.write_files(project.root, {pipeline.ORIGINALS: pipeline.archive(pipeline.read_pipeline(project.root))})
-    (project.root / ".gitignore").write_text("*.zip\n")
+    (project.root / ".gitignore").write_text("*.zip\n/data\n")
     assert command(project.root, "upgrade", "--pack").splitlines()[-1].split() == ["configure"]
     assert not (project.root / "stages").exists()
     return project

@@ -98,7 +98,7 @@ def test_the_same_artifact_on_an_emulated_cpu(built, tmp_path, monkeypatch, cpu)
     (emulated / "bin").mkdir(parents=True)
     (emulated / local.READY).touch()
     (emulated / "bin/python").write_text(
-        f'#!/bin/sh\necho "$2" >> "{tmp_path}/emulated"\nexec "{qemu}" -cpu {cpu},check=off "{python}" "$@"\n'
+        f'#!/bin/sh\necho "$@" >> "{tmp_path}/emulated"\nexec "{qemu}" -cpu {cpu},check=off "{python}" "$@"\n'
     )
     (emulated / "bin/python").chmod(0o755)
     assert command(built.root, "verify", "int8").endswith("int8: identical\n")
