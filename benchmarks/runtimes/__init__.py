@@ -1,0 +1,1 @@
+"""LiteRT beside ai-edge-quantizer, and OpenVINO beside NNCF."""
