@@ -4,7 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
+from stages.lib.graph import fetcher
 from stages.lib.graph.gatherer import Gatherer
 from stages.lib.graph.runtime import Session
 from stages.lib.int8.auto import default
@@ -180,3 +182,32 @@ def test_the_cut_is_the_cheapest_of_all(seed):
     sides = ({SINK, *some} for count in range(8) for some in itertools.combinations(inner, count))
     assert cost(found := network.sink_side()) == min(map(cost, sides))
     assert SINK in found and SOURCE not in found
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_repair_does_not_hang_on_the_last_bit(seed):
+    """Every weight moves by one bit, as every result would under another float kernel."""
+    model, random = planted(narrow_channels(Net.silu)), np.random.default_rng(seed)
+
+    def decisions(result):
+        return floats(result), [(row["action"], row["nodes"]) for row in result.explanation["repairs"]]
+
+    before = decisions(quantized(model))
+    for tensor in model.graph.initializer:
+        array = numpy_helper.to_array(tensor)
+        tensor.raw_data = np.nextafter(array, random.choice([-np.inf, np.inf], array.shape).astype("f4")).tobytes()
+    assert decisions(quantized(model)) == before
+
+
+def test_the_ranking_is_the_same_when_memory_allows_only_a_node_at_a_time(monkeypatch):
+    whole = quantized(FAMILIES["transformer"](16, 2)).explanation["tensors"]
+    monkeypatch.setattr(fetcher, "SEGMENT_BYTES", 1)
+    assert quantized(FAMILIES["transformer"](16, 2)).explanation["tensors"] == whole
+
+
+def test_a_sequence_between_layers_is_no_obstacle():
+    def through_a_sequence(net, x):
+        return net.ConcatFromSequence(net.SplitToSequence(x, axis=1), axis=1)
+
+    result = quantized(planted(through_a_sequence))
+    assert sqnr_db(result.source, result.model, result.samples) > 25

@@ -9,7 +9,7 @@ from stages.lib.graph.nodes import attributes, is_activation, source
 from stages.lib.graph.runtime import Session
 
 # Their float kernels add in as many lanes as the CPU has. Their double kernels are the same code everywhere.
-_SUMMED_IN_LANES = ("Softmax", "LogSoftmax")
+SUMMED_IN_LANES = ("Softmax", "LogSoftmax")
 
 
 def portable_session(model: ir.Model, fetch: Sequence[str] | None = None, arena: bool = True) -> Session:
@@ -19,7 +19,7 @@ def portable_session(model: ir.Model, fetch: Sequence[str] | None = None, arena:
 def portable(model: ir.Model) -> ir.Model:
     """A copy whose tensors have the same names."""
     editor = Editor(model.clone())
-    for node in editor.nodes(*_SUMMED_IN_LANES):
+    for node in editor.nodes(*SUMMED_IN_LANES):
         if is_activation(source(node)):
             wide = editor.add(node, "Cast", [source(node)], dtype=None, to=ir.DataType.DOUBLE.value)
             result = editor.add(node, node.op_type, [wide], dtype=None, **attributes(node))

@@ -18,6 +18,11 @@ SELECTING = ("TopK", "NonMaxSuppression", "NonZero", "ArgMax", "ArgMin")
 _SHARE_OF_MEAN_VARIANCE = 0.25
 
 
+def is_float_tensor(value: ir.Value) -> bool:
+    """As opposed to a sequence of them."""
+    return is_activation(value) and isinstance(value.type, ir.TensorType)
+
+
 def real_layers(graph: ir.Graph) -> list[ir.Node]:
     """Without the weighted sums of probabilities that box decoders take."""
 
@@ -39,7 +44,7 @@ def endpoints(graph: ir.Graph) -> list[ir.Value]:
     computed = descendants(graph, (node.outputs[0] for node in ending)).union(ending) & body
     outside = [node for node in graph if node not in body or kind(node) in SELECTING]
     found = [*graph.outputs, *(value for node in outside for value in _values_read(node))]
-    return list(dict.fromkeys(_clipped(v) for v in found if is_activation(v) and v.producer() in computed))
+    return list(dict.fromkeys(_clipped(v) for v in found if is_float_tensor(v) and v.producer() in computed))
 
 
 def _values_read(node: ir.Node) -> list[ir.Value]:

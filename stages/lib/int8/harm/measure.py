@@ -14,16 +14,16 @@ import onnx_ir as ir
 from stages.lib.core.console import progress
 from stages.lib.core.parallel import ordered_map
 from stages.lib.graph.fetcher import Fetcher
-from stages.lib.graph.nodes import constant, is_activation, source
+from stages.lib.graph.nodes import constant, kind, source
 from stages.lib.graph.one_node import run_node
 from stages.lib.graph.runtime import Arrays
 from stages.lib.graph.walk import ancestors, descendants, name_of
 from stages.lib.int8.auto.grids import Grid
 from stages.lib.int8.calibration import Calibration
-from stages.lib.int8.harm.endpoints import planes
+from stages.lib.int8.harm.endpoints import is_float_tensor, planes
 from stages.lib.int8.harm.gradients import Pass, input_gradient, signs
 from stages.lib.int8.harm.windows import settings_of
-from stages.lib.int8.portable import portable
+from stages.lib.int8.portable import SUMMED_IN_LANES, portable
 
 # Values handled at once, so that they stay in the cache.
 _BLOCK = 1 << 16
@@ -98,11 +98,14 @@ class _Sweep:
             gradients = [self._arrive(value, arrays, pending, random, harm) for value in node.outputs]
             if any(gradient is not None for gradient in gradients):
                 inputs = [arrays.get(name_of(value), constant(value)) if value else None for value in node.inputs]
+                if kind(node) in SUMMED_IN_LANES and inputs[0] is None:
+                    # A segment began among the nodes that stand in for it. Its result has the same shape.
+                    inputs[0] = outputs[0]
                 if node in self._weights:
                     harm.weights[node] = self._weight_noise(node, arrays[name_of(source(node))], gradients[0])
                 step = Pass(node, inputs, outputs, gradients, random)  # type: ignore[arg-type]  # See Pass.
                 for index, value in enumerate(node.inputs):
-                    if value is not None and value in self._affected and is_activation(value):
+                    if value is not None and value in self._affected and is_float_tensor(value):
                         gradient = input_gradient(step, index)
                         pending[value] = pending[value] + gradient if value in pending else gradient
                 del step, inputs
