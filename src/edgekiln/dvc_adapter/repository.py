@@ -118,6 +118,7 @@ class Repository:
     def _folder_listing(self, folder: Path, md5: str) -> dict[Path, str]:
         """From the cache. After `dvc gc` has removed it there, only a folder that is unchanged can be recognised."""
         cache = self.in_dvc.cache.local
+        tree: Any
         if cache.exists(md5):
             tree = Tree.load(cache, HashInfo("md5", md5))
         elif folder.is_dir():

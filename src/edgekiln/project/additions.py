@@ -40,7 +40,7 @@ class Additions:
     def of(
         cls, project: Path, written: Mapping[str, bytes], copied: Mapping[str, Path], of_dvc: Iterable[str]
     ) -> "Additions":
-        paths = [*written, *copied, JOURNAL, PARTIAL_COPY, SCRATCH_ROOT]
+        paths = [*written, *copied, JOURNAL, PARTIAL_COPY, str(SCRATCH_ROOT)]
         parents = {Path(os.path.normpath(project / path)).parent for path in paths}
         new = {folder for parent in parents for folder in (parent, *parent.parents) if not os.path.lexists(folder)}
         return cls(

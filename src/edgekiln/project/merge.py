@@ -93,8 +93,10 @@ def _merge_removed(merge: Merge, path: str, original: bytes, mine: bytes) -> str
     if not path.startswith("stages/"):
         merge.files[path] = mine
         return "kept, with your edits, though the pipeline has dropped it"
-    lines = (side.decode(errors="surrogateescape").splitlines(True) for side in (original, _with_line_feeds(mine)))
-    patch = "".join(difflib.unified_diff(*lines, f"a/{path}", f"b/{path}")).encode(errors="surrogateescape")
+    before, after = original.splitlines(True), _with_line_feeds(mine).splitlines(True)
+    patch = b"".join(
+        difflib.diff_bytes(difflib.unified_diff, before, after, f"a/{path}".encode(), f"b/{path}".encode())
+    )
     saved = f"{UNMERGED}/{path}.patch"
     merge.patches[saved] = patch
     if merge.prefer != "mine":
