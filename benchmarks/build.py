@@ -1,7 +1,6 @@
 """`edgekiln build` beside `dvc repro`, on 6 models and 18 targets: from nothing, and with nothing to do."""
 
 import argparse
-import os
 import statistics
 import sys
 import tempfile
@@ -24,9 +23,10 @@ IDLE_RUNS = 3
 PROGRAMS = {"dvc repro": ("dvc", "repro"), "edgekiln build": ("edgekiln", "build")}
 
 
-def _models(project: Project, zoo: bool) -> dict[str, Any]:
+def _models(project: Project, zoo: bool, count: int) -> dict[str, Any]:
     if zoo:
-        return {name: add_zoo_model(project, name, samples=SAMPLES, holdout_samples=SAMPLES) for name in ZOO_MODELS}
+        names = ZOO_MODELS[:count]
+        return {name: add_zoo_model(project, name, samples=SAMPLES, holdout_samples=SAMPLES) for name in names}
     images = project.add_images("data/images", 2 * SAMPLES, size=(96, 128))
     return {
         f"net{seed}": {
@@ -34,14 +34,14 @@ def _models(project: Project, zoo: bool) -> dict[str, Any]:
             "images": images,
             "task": {"type": "classification"},
         }
-        for seed in range(len(ZOO_MODELS))
+        for seed in range(count)
     }
 
 
-def _project(root: Path, zoo: bool) -> Project:
+def example_project(root: Path, zoo: bool, count: int = len(ZOO_MODELS)) -> Project:
     """Each model has a float target, the default INT8 recipe and a plain one."""
     project = Project(root)
-    models = _models(project, zoo)
+    models = _models(project, zoo, count)
     recipes = {"int8": {}, "minmax": {"method": "minmax", "keep_float": []}}
     cuts = {f"{name}-float": {"model": name} for name in models}
     quantize = {f"{name}-{kind}": {"model": name, **recipe} for name in models for kind, recipe in recipes.items()}
@@ -57,17 +57,17 @@ def _seconds(project: Project, program: tuple[str, ...]) -> float:
     return time.perf_counter() - started
 
 
-def _artifacts(project: Project) -> dict[Path, str]:
-    folder = project.root / "artifacts"
+def artifact_hashes(root: Path) -> dict[Path, str]:
+    folder = root / "artifacts"
     return {path.relative_to(folder): sha256(path) for path in folder.rglob("*") if path.is_file()}
 
 
 def _rows(zoo: bool) -> list[list[str]]:
     with tempfile.TemporaryDirectory() as folder:
-        projects = {name: _project(Path(folder, name), zoo) for name in PROGRAMS}
+        projects = {name: example_project(Path(folder, name), zoo) for name in PROGRAMS}
         full = [_seconds(projects[name], program) for name, program in PROGRAMS.items()]
         rounds = [[_seconds(projects[name], program) for name, program in PROGRAMS.items()] for _ in range(IDLE_RUNS)]
-        serial, parallel = map(_artifacts, projects.values())
+        serial, parallel = (artifact_hashes(project.root) for project in projects.values())
         if serial != parallel:
             sys.exit("the two builds' artifacts differ")
     idle = [statistics.median(times) for times in zip(*rounds, strict=True)]
@@ -82,7 +82,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["tiny", "real"], help="tiny models need no zoo, and show the overheads")
     only = parser.parse_args().only
-    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     rows = [row for kind in ([only] if only else ["real", "tiny"]) for row in _rows(zoo=kind == "real")]
     print_table(["6 models, 18 targets", *(f"`{name}`" for name in PROGRAMS), "Times faster"], rows)
 

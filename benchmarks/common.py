@@ -13,8 +13,10 @@ from pathlib import Path
 from edgekiln.run.step import FIXED_VARIABLES
 
 REPOSITORY = Path(__file__).parents[1]
+# DVC starts `edgekiln` by its name.
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 # Linux starts a child's peak memory at its parent's, so the parent must be small.
-_LAUNCHER = """
+USAGE_LAUNCHER = """
 import os, sys
 _, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
 print("", usage.ru_utime + usage.ru_stime, usage.ru_maxrss, sep="\\0", end="")
@@ -34,7 +36,7 @@ def measure(*arguments: str | Path, cwd: Path = REPOSITORY, python: str | Path =
     """Runs Python with these arguments in a process of its own, so that its peak memory is its own."""
     environment = os.environ | FIXED_VARIABLES | {"PYTHONPATH": str(REPOSITORY)}
     started = time.perf_counter()
-    command = [sys.executable, "-S", "-c", _LAUNCHER, python, *arguments]
+    command = [sys.executable, "-S", "-c", USAGE_LAUNCHER, python, *arguments]
     done = subprocess.run(command, cwd=cwd, env=environment, stdout=subprocess.PIPE, text=True)
     if done.returncode:
         sys.exit(f"failed: python {' '.join(map(str, arguments))}")

@@ -38,6 +38,7 @@ class Jobs(StandIn):
             "inputs": list(reads),
             "outputs": [f"artifacts/{name}"],
             "needs": needs or {},
+            "code": {"files": ["stages/script.py"]},
         }
 
     def save(self):
