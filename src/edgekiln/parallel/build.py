@@ -30,7 +30,7 @@ def build(
     push: bool = False,
     cluster: ClusterOptions | None = None,
 ) -> bool:
-    """Whether every stage succeeded. A failure stops only the stages that need its outputs.
+    """Gives whether every stage succeeded. A failure stops only the stages that need its outputs.
 
     `config` shows that params.yaml is valid and within its limits, which DVC's own reader does not check.
     """

@@ -1,4 +1,4 @@
-"""One view of a build: a line for each thing that happens and, on a terminal, what is running now."""
+"""Shows a build's progress: a line for each event and, on a terminal, the stages that are running."""
 
 import threading
 import time

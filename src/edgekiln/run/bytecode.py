@@ -17,7 +17,7 @@ from edgekiln.files import cache_folder, locked, remove, write_whole
 from edgekiln.run import launcher
 
 LAUNCHER = "launcher/launcher.py"
-"""Its place in scratch."""
+"""The launcher's path in scratch."""
 
 
 def add_launcher(
@@ -41,7 +41,7 @@ def add_launcher(
 
 
 def _compile_missing(cache: Path, root: Path, scratch: Path, compile_in: Callable[[Path], int]) -> None:
-    """All at once, so that the other stages need no container for it."""
+    """Compiles the whole pipeline at once, so that the other stages need no container for it."""
     with locked(cache / "lock", None), tempfile.TemporaryDirectory(dir=scratch) as name:
         sources = _sources(root, _all_paths(root))
         missing = {path: source for path, source in sources.items() if not _entry(cache, path, source).is_file()}
@@ -53,7 +53,7 @@ def _compile_missing(cache: Path, root: Path, scratch: Path, compile_in: Callabl
 
 
 def _write_launcher(scratch: Path, table: dict[str, bytes]) -> Path:
-    """The folder is made anew, since an earlier step may have left a link in its place."""
+    """Makes the folder again, since an earlier step may have left a link in its place."""
     script = scratch / LAUNCHER
     remove(script.parent)
     script.parent.mkdir()
@@ -64,7 +64,7 @@ def _write_launcher(scratch: Path, table: dict[str, bytes]) -> Path:
 
 
 def _intact(entry: bytes) -> bytes:
-    """Python checks that bytecode belongs to its source, but not that it is whole."""
+    """Python checks that bytecode belongs to its source, but not that it is undamaged."""
     digest, bytecode = entry[:32], entry[32:]
     return bytecode if hashlib.sha256(bytecode).digest() == digest else b""
 

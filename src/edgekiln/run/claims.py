@@ -46,7 +46,7 @@ def release_claims(project: Path, outputs: Iterable[str]) -> None:
 
 
 def occupied(project: Path, paths: Iterable[str]) -> list[str]:
-    """Those of the paths that hold anything."""
+    """Gives the paths that are files, links, or folders with something in them."""
 
     def holds_anything(path: Path) -> bool:
         return path.is_symlink() or path.is_file() or (path.is_dir() and any(path.iterdir()))
@@ -55,7 +55,7 @@ def occupied(project: Path, paths: Iterable[str]) -> list[str]:
 
 
 def _is_safe_in_git(project: Path, path: str) -> bool:
-    """Such as the metrics that a merge brought in, when the other side's dvc.lock was dropped."""
+    """Whether git has all of it, as with the metrics of a merge that dropped the other side's dvc.lock."""
     status = capture(["git", "status", "--porcelain", "--ignored", "--untracked-files=all", "--", path], cwd=project)
     return status.returncode == 0 and not status.stdout
 

@@ -21,7 +21,7 @@ CHECKED_HASH = (0b11).to_bytes(4, "little")
 
 
 def compiled(path: str, source: bytes) -> bytes:
-    """Empty for a file with a mistake in it, which is then reported when a step imports it."""
+    """Gives no bytes for a file with a syntax error, which is then reported when a step imports it."""
     try:
         code = compile(source, path, "exec", dont_inherit=True)
     except (SyntaxError, ValueError):

@@ -44,10 +44,10 @@ class Python:
 
 
 def engine_and_base(toolchain: Toolchain) -> tuple[Engine | None, str]:
-    """Builds the image if need be. The base is what it was built on."""
+    """Gives the engine and the name of the image's base, after building the image if it is missing."""
     wanted = wanted_runtime()
     if wanted != "local" and not toolchain.sdk_image:
-        # An engine that shows the image is running, so the usual case takes one question.
+        # An engine that shows the image is running, so the usual case takes one call to it.
         first = Engine(ENGINES[0] if wanted == "auto" else wanted)
         if (base := first.base_of(toolchain.tag)) is not None:
             return first, base
@@ -90,7 +90,7 @@ def host_python(project: Path) -> Python:
 
 
 def host_variables(project: Path) -> dict[str, str]:
-    """For the project's code on the host's own Python. The caller's variables stay, so that it finds pydantic."""
+    """The environment for the project's code on the host. It keeps the caller's, so that pydantic is found."""
     import_path = _import_path(project, os.environ.get("PYTHONPATH", ""))
     return {**os.environ, **FIXED_VARIABLES, "PYTHONSAFEPATH": "", "EDGEKILN_CACHE": str(cache_root()), **import_path}
 

@@ -46,7 +46,7 @@ def stage_scratch(project: Path, label: str, record: dict[str, Any]) -> Iterator
 
 @contextmanager
 def temporary_scratch(record: dict[str, Any]) -> Iterator[Path]:
-    """For a step whose outputs are read and dropped, which must leave the project untouched."""
+    """A scratch folder outside the project, for a step whose outputs are read and then dropped."""
     with tempfile.TemporaryDirectory(prefix="edgekiln-") as folder:
         yield _with_folders_and_job(Path(folder), record)
 
@@ -79,7 +79,7 @@ def _swap(new: Path, target: Path, old: Path) -> None:
 
 
 def _swap_across_filesystems(new: Path, target: Path) -> None:
-    """For an artifacts/ that is a link to another disk."""
+    """Copies first, since artifacts/ may be a link to another disk."""
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as near:
         _swap(Path(shutil.move(new, Path(near, "new"))), target, Path(near, "old"))
 

@@ -1,4 +1,4 @@
-"""The image that a toolchain is built on: the pinned one, or Debian 12 made on the spot where no registry answers."""
+"""The image that a toolchain is built on: the pinned one, or a Debian 12 made here if no registry answers."""
 
 import hashlib
 import os
@@ -64,7 +64,7 @@ def _digest(*parts: str) -> str:
 
 
 def _with_packages(engine: Engine, pinned: str, packages: list[str]) -> str:
-    """The one build that has a network, since apt needs it."""
+    """Adds system packages to the base. Only this build has a network, since apt needs one."""
     if not packages:
         return pinned
     tag = f"edgekiln-base:{_digest(pinned, *packages)}"

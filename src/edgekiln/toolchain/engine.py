@@ -37,7 +37,7 @@ class Engine:
         return None if answer.returncode else answer.stdout.strip().replace("<no value>", "")
 
     def version(self) -> str:
-        """What the client says of itself, its context and its server."""
+        """The output of `docker version`, which describes the client, its context and its server."""
         return _version(self)
 
     def is_podman(self) -> bool:

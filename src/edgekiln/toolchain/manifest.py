@@ -20,7 +20,7 @@ class LicensedSdk:
     versions: str
     """The versions that this toolchain is for, as a requirement's specifier."""
     series: str
-    """The same for people, such as `3.x`."""
+    """The same versions as messages give them, such as `3.x`."""
     example_version: str
     hardware: str
     artifact: str
@@ -64,6 +64,6 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def licensed_sdks(project: Path) -> dict[str, LicensedSdk]:
-    """By the name of the toolchain."""
+    """Gives each licensed SDK by the name of its toolchain."""
     folders = sorted(dockerfile.parent for dockerfile in project.glob("docker/*/Dockerfile"))
     return {folder.name: sdk for folder in folders if (sdk := read_manifest(folder).sdk)}

@@ -23,7 +23,7 @@ _CACHE_OBJECT = re.compile(r"(.*/files/md5)/[0-9a-f]{2}/[0-9a-f]{30}")
 
 
 def read_only_mounts(project: Path) -> dict[str, str]:
-    """Path in the container -> path on the host."""
+    """Gives the path on the host for each path in the container."""
     sources = {"stages": code_root(project) / "stages"} | {name: project / name for name in READ_FOLDERS}
     folders = {f"{PROJECT}/{name}": str(folder.resolve()) for name, folder in sources.items() if folder.is_dir()}
     targets: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""The container that a step runs in: no network, nothing writable but scratch, nothing of the caller's."""
+"""The container that a step runs in. It has no network and no credentials, and can write only to scratch."""
 
 import csv
 import hashlib
@@ -26,7 +26,7 @@ PROXY_VARIABLES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_pr
 def container_command(
     engine: Engine, toolchain: Toolchain, image: str, scratch: Path, variables: Mapping[str, str]
 ) -> list[str]:
-    """Everything up to and including the image. What follows is given to /bin/sh."""
+    """Gives the command line up to and including the image. Further arguments go to /bin/sh."""
     unset = {spelling: "" for name in PROXY_VARIABLES for spelling in (name, name.upper())}
     mounts = read_only_mounts(toolchain.project)
     return [

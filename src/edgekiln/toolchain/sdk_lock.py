@@ -20,7 +20,7 @@ EXTRA_FILE = "extra.in"
 
 
 def lock_files(toolchain: Toolchain) -> dict[str, Path]:
-    """By Python version: first that of the pinned base image, then Debian's."""
+    """Gives the lock for each Python version: first that of the pinned base image, then Debian's."""
     files = {toolchain.python_version: toolchain.folder / "requirements.txt"}
     files.setdefault(DEBIAN_PYTHON, toolchain.folder / f"requirements-{DEBIAN_PYTHON}.txt")
     return files

@@ -101,7 +101,7 @@ class Toolchain:
         return packages
 
     def check_unchanged(self) -> None:
-        """Nothing may be built under a hash that the folder no longer has."""
+        """Raises UserError if the folder has been edited, since its image would get the old hash as its tag."""
         if Toolchain.named(self.project, self.name).sha256 != self.sha256:
             raise UserError(f"docker/{self.name} has changed since `configure` ran. Run `dvc repro`.")
 
