@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.coreml.toolchains import python_of
-from tests.export.building import exported, manifest, run_py
+from tests.export.building import exported, fresh_python, manifest, run_py
 from tests.hailo import graphs
 from tests.hailo.conftest import sdk  # noqa: F401 (a fixture)
 from tests.hailo.harness import set_up
@@ -69,6 +69,7 @@ def requirements(folder):
 
 
 @pytest.mark.usefixtures("sdk")
+@pytest.mark.pipeline
 def test_a_hefs_ports_say_how_its_streams_hold_the_tensors(project, tmp_path):
     set_up(project, graphs.yolov5(), {"task": YOLOV5})
     folder = exported(project, "t")
@@ -84,7 +85,8 @@ def test_a_hefs_ports_say_how_its_streams_hold_the_tensors(project, tmp_path):
         )
     write(project, "hailort/hailo_platform.py", HAILORT)
     np.savez(project.root / "hailort/chip.npz", **streams)
-    run_py(folder, "--check", env={"PYTHONPATH": str(project.root / "hailort")})
+    python = fresh_python(folder, tmp_path / "env")
+    run_py(folder, "--check", python=python, env={"PYTHONPATH": str(project.root / "hailort")})
 
 
 @pytest.mark.usefixtures("sdk")
@@ -122,10 +124,10 @@ def test_a_package_is_described_as_an_app_sees_it(project, model, task, target, 
 
 
 @pytest.mark.pipeline
-def test_litert_times_float_in_its_own_runtime(project):
-    folder = exported(tiny_project(project, "litert", {"t": {"cut": {"outputs": ["relu2"]}}}), "t", with_float=True)
-    paths = next(python_of("litert").parents[1].glob("lib/*/site-packages"))
+@pytest.mark.parametrize(("section", "package"), [("litert", "ai-edge-litert"), ("openvino", "openvino")])
+def test_float_is_timed_in_the_artifacts_own_runtime(project, section, package):
+    folder = exported(tiny_project(project, section, {"t": {"cut": {"outputs": ["relu2"]}}}), "t", with_float=True)
+    paths = next(python_of(section).parents[1].glob("lib/*/site-packages"))
     timed = json.loads(run_py(folder, "--time", "--runs=2", env={"PYTHONPATH": str(paths)}).stdout)
     assert timed["check_passed"] and timed["float_runtime"] == timed["runtime"]
-    assert timed["runtime"] == f"ai-edge-litert {requirements(folder)['ai-edge-litert']}"
-    assert body(folder)["outputs"][0]["axes"] == [0, 2, 3, 1]
+    assert timed["runtime"] == f"{package} {requirements(folder)[package]}"

@@ -60,7 +60,7 @@ class Deployment:
 
     def describe(self, title: str, packages: Sequence[str]) -> dict[str, Any]:
         return {
-            "name": self.runtime or title,
+            "name": self.runtime or ("ONNX Runtime" if list(packages) == ["onnxruntime"] else title),
             "packages": [*self.system_packages, *packages],
             "system_packages": bool(self.system_packages),
             "notes": self.notes(),

@@ -19,7 +19,8 @@ _BITS_PER_SAMPLE, _SAMPLES_PER_PIXEL = 258, 277
 
 Image.MAX_IMAGE_PIXELS = None
 warnings.filterwarnings("ignore", module=r"PIL\.")
-cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+# An export may run on OpenCV 4, which has this function elsewhere. Level 0 is silent.
+getattr(cv2.utils, "logging", cv2).setLogLevel(0)
 # Samples are spread over threads, so OpenCV's own would only compete with them.
 cv2.setNumThreads(0)
 
