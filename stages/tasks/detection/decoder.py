@@ -50,7 +50,11 @@ class Decoder:
             found = self.above_threshold(self.rows(outputs))
         found = replace(found, boxes=found.boxes * np.tile(self.to_pixels, 2))
         if self.format not in ONE_ROW_PER_OBJECT if self.task.nms is None else self.task.nms:
-            found = suppress(found, self.task.iou_threshold)
+            # A box is dropped only by better ones, so if enough of the best remain, the others do not matter.
+            few = found.best(4 * self.task.max_detections)
+            kept = suppress(few, self.task.iou_threshold)
+            is_enough = len(kept) >= self.task.max_detections or len(few) == len(found)
+            found = kept if is_enough else suppress(found, self.task.iou_threshold)
         return found.best(self.task.max_detections)
 
     def above_threshold(self, found: Detections) -> Detections:

@@ -10,6 +10,7 @@ from stages.lib.core.errors import UserError
 USUAL_STRIDES = (2, 4, 8, 16, 32, 64, 128)
 
 
+@functools.cache
 def strides_for(rows: int, size: tuple[int, int]) -> tuple[int, ...] | None:
     """The run of usual strides whose grids have this many cells in all."""
     count = len(USUAL_STRIDES)

@@ -27,7 +27,8 @@ class ClassMap:
     def on_source(self, geometry: Geometry) -> np.ndarray:
         """What a crop left out is class 0."""
         whole, (height, width) = (0, 0, geometry.width, geometry.height), self.pixels.shape
-        placed = map_on_source(self.pixels, (height, width), geometry, whole)
+        pixels = self.pixels.astype(np.uint8) if self.pixels.max() < 256 else self.pixels
+        placed = map_on_source(pixels, (height, width), geometry, whole)
         left, top, right, bottom = geometry.to_source(np.array([0, 0, width, height])).round().astype(int)
         placed[:top] = placed[bottom:] = placed[:, :left] = placed[:, right:] = 0
         return placed

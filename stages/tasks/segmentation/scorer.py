@@ -28,7 +28,9 @@ class Maps:
 def pixel_counts(truth: np.ndarray, found: np.ndarray) -> np.ndarray:
     """For each class, its pixels in the truth, in what was found, and in both. `truth` holds each class plus one."""
     rows, columns = int(truth.max()) + 1, int(found.max()) + 1
-    pairs = cv2.calcHist([truth, found], [0, 1], None, [rows, columns], [0, rows, 0, columns]).reshape(rows, columns)
+    # OpenCV counts 8-bit values several times faster.
+    maps = [each.astype(np.uint8 if max(rows, columns) <= 256 else np.uint16, copy=False) for each in (truth, found)]
+    pairs = cv2.calcHist(maps, [0, 1], None, [rows, columns], [0, rows, 0, columns]).reshape(rows, columns)
     table = np.zeros((max(rows - 1, columns),) * 2)
     table[: rows - 1, :columns] = pairs[1:]
     return np.column_stack([table.sum(axis=1), table.sum(axis=0), table.diagonal()])
@@ -79,7 +81,7 @@ class SegmentationScorer(Scorer[Maps]):
         counts = {"agreement": pixel_counts(expected.pixels[picture] + 1, given.pixels[picture])}
         if self.setup.labels and "masks" in sample.entry:
             content = np.frombuffer(read_masks(self.setup.labels, sample.entry), np.uint8)
-            truth = np.asarray(cv2.imdecode(content, cv2.IMREAD_UNCHANGED), np.uint16)
+            truth = np.asarray(cv2.imdecode(content, cv2.IMREAD_UNCHANGED))
             if expected.classes:
                 self.setup.check_class(sample, int(truth.max()) - 1, expected.classes)
             counts["float"] = pixel_counts(truth, expected.on_source(sample.geometry))
