@@ -54,9 +54,9 @@ class Sources:
             if not Path(labels).exists():
                 raise UserError(f"{labels} is not there. --labels takes a file, a folder, or the word `folders`.")
             sources._add("labels", Path(labels), f"data/labels{Path(labels).suffix * Path(labels).is_file()}", project)
-        if is_data_set and (scored := holdout or images) and (folder := labels_beside(scored)) != scored:
+        if is_data_set and (scored := holdout or images) and (beside := labels_beside(scored)) != scored:
             # Where the images keep their place in the project, so do the label files beside them.
-            sources._add("label files", folder, str(Path(sources.settings["labels"]).with_name("labels")), project)
+            sources._add("label files", beside, str(Path(sources.settings["labels"]).with_name("labels")), project)
             del sources.settings["label files"]
         return sources
 

@@ -68,7 +68,8 @@ def _moves_signed_values(node: ir.Node) -> bool:
     before = source(node).producer()
     if before is None or kind(before) != "DequantizeLinear" or (zero := constant(operand(before, 2))) is None:
         return False
-    return zero.dtype == np.int8 and any(kind(after) != "QuantizeLinear" for after in node.successors() or [None])
+    readers = {kind(after) for after in node.successors()}
+    return zero.dtype == np.int8 and readers != {"QuantizeLinear"}
 
 
 def _is_wrapped(node: ir.Node) -> bool:

@@ -30,7 +30,8 @@ def layer_errors(model: ir.Model, qdq: ir.Model, calibration: Calibration) -> di
     fetcher = Fetcher(portable(model), [*readers, *sorted(others)])
 
     def compare(feeds: Arrays) -> dict[ir.Node, Difference]:
-        found, held, waiting = {}, {}, []
+        held: Arrays = {}
+        found, waiting = {}, []
         for arrays in fetcher.batches(feeds):
             held |= arrays
             waiting += [node for name in arrays for node in readers.get(name, [])]

@@ -17,7 +17,7 @@ USUAL_COLUMNS = ("x0", "y0", "x1", "y1", "score", "class")
 def final_boxes(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: int) -> Detections:
     name, columns = box_output(outputs, task, extra)
     rows = outputs[name].reshape(-1, len(columns) + extra).astype(np.float32)
-    parts = {role: rows[:, columns.index(role)] for role in ("class", "score") if role in columns}
+    parts: Arrays = {role: rows[:, columns.index(role)] for role in ("class", "score") if role in columns}
     beside = {other: value for other, value in outputs.items() if other != name and value.size == len(rows)}
     parts |= scores_and_classes(beside, [role for role in ("class", "score") if role not in parts], task)
     if "score" not in parts:

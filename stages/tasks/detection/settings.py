@@ -1,6 +1,6 @@
 """The keys and the metrics of `task: {type: detection}`."""
 
-from typing import Annotated, Literal, get_args
+from typing import Annotated, ClassVar, Literal, get_args
 
 from stages.lib.core.metrics import AGREEMENT, Metric
 from stages.lib.core.settings import Expecting, KeyProblem, Limits, fields_of
@@ -29,9 +29,15 @@ CategoryIds = Annotated[
 class DetectionTask(Task):
     """The outputs are boxes, each with a class and a score."""
 
-    metrics = (MAP, MAP50, AGREEMENT)
-    label_keys = (*Task.label_keys, "category_ids")
-    scoring_keys = ("score_threshold", "iou_threshold", "max_detections", "confident_threshold", "nms")
+    metrics: ClassVar[tuple[Metric, ...]] = (MAP, MAP50, AGREEMENT)
+    label_keys: ClassVar[tuple[str, ...]] = (*Task.label_keys, "category_ids")
+    scoring_keys: ClassVar[tuple[str, ...]] = (
+        "score_threshold",
+        "iou_threshold",
+        "max_detections",
+        "confident_threshold",
+        "nms",
+    )
 
     format: Literal["yolov5", "yolov8", "yolox", "gfl", "heads", "detr", "boxes"] | None = None
     """The layout of the outputs."""
@@ -97,7 +103,7 @@ def check_category_ids(ids: str | list[int]) -> None:
 
 def _check_columns(columns: list[Column], is_box_alone: bool) -> None:
     box = sorted(name for name in columns if name not in ("score", "class", "other"))
-    if box not in BOX_COLUMNS or max(map(columns.count, ("score", "class"))) > 1:
+    if box not in BOX_COLUMNS or columns.count("score") > 1 or columns.count("class") > 1:
         raise KeyProblem(
             "columns", "name each column once. A box is x0, y0, x1 and y1; or cx, cy, w and h; or x0, y0, w and h."
         )

@@ -59,5 +59,5 @@ def _painted(objects: list[Labelled], shift: int, sample: Sample, path: Path) ->
 def _as_png(classes: np.ndarray, sample: Sample, path: Path) -> bytes:
     if (highest := classes.max()) > MAX_CLASS:
         raise UserError(f"{path}: {sample['path']} is labelled with class {highest}, and the limit is {MAX_CLASS}.")
-    stored = np.ascontiguousarray(classes + 1, np.uint8 if highest < 255 else np.uint16)
+    stored: np.ndarray = np.ascontiguousarray(classes + 1, np.uint8 if highest < 255 else np.uint16)
     return cv2.imencode(".png", stored)[1].tobytes()

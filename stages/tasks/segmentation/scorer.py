@@ -29,7 +29,9 @@ def pixel_counts(truth: np.ndarray, found: np.ndarray) -> np.ndarray:
     """For each class, its pixels in the truth, in what was found, and in both. `truth` holds each class plus one."""
     rows, columns = int(truth.max()) + 1, int(found.max()) + 1
     # OpenCV counts 8-bit values several times faster.
-    maps = [each.astype(np.uint8 if max(rows, columns) <= 256 else np.uint16, copy=False) for each in (truth, found)]
+    maps: list[np.ndarray] = [
+        each.astype(np.uint8 if max(rows, columns) <= 256 else np.uint16, copy=False) for each in (truth, found)
+    ]
     pairs = cv2.calcHist(maps, [0, 1], None, [rows, columns], [0, rows, 0, columns]).reshape(rows, columns)
     table = np.zeros((max(rows - 1, columns),) * 2)
     table[: rows - 1, :columns] = pairs[1:]

@@ -49,7 +49,8 @@ def find_meaning(
     try:
         files, partners = _find(given.images, guess.subfolders) if given.images else ([], {})
         picked = pick(files, count, "trial", skip_bad=True, exif=True, partners=partners) if files else Picked.noise()
-        plan, found["samples"] = vars(picked) | {"functions": {}}, len(files)
+        plan: dict[str, Any] = vars(picked) | {"functions": {}}
+        found["samples"] = len(files)
         subject = Subject(Session(prepared.model), prepared.interface, metadata, plan, dict(guess.preprocess), choices)
         readings = find_readings(subject)
     except UserError as error:

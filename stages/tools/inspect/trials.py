@@ -8,7 +8,7 @@ import copy
 import io
 import json
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +106,7 @@ class Race:
         """Adds the numbering of the classes that the label file itself suggests."""
         plan = self._plan(make_task(reading.task))
         if plan and (ids := plan["labels"]["likely_ids"]):
-            return [reading, Reading(**vars(reading) | {"task": reading.task | {"category_ids": ids}})]
+            return [reading, replace(reading, task=reading.task | {"category_ids": ids})]
         return [reading] if plan else []
 
     def _plan(self, task: Task) -> dict[str, Any] | None:
@@ -178,7 +178,7 @@ class Race:
 
 
 def _measured(scorer: Scorer[Any], sample: Sample, outputs: Arrays) -> Any:
-    own = Sample(**vars(sample) | {"entry": scorer.setup.samples.entries[sample.index]})
+    own = replace(sample, entry=scorer.setup.samples.entries[sample.index])
     try:
         return scorer.measure(own, outputs, outputs)
     except UserError as error:

@@ -110,7 +110,7 @@ class Costs:
 
     def share(self, integer: Collection[ir.Node]) -> float:
         """The time with these nodes in integers, over the float model's. It does not depend on their order."""
-        converted = set()
+        converted: set[ir.Value] = set()
         for node in integer:
             converted.update(value for value in float_inputs(node) if not gives_integers(value.producer(), integer))
             if gives_integers(node, integer):

@@ -33,7 +33,8 @@ class _Window:
         return np.pad(array, [(0, 0), (0, 0), *amounts], constant_values=fill)
 
     def unpadded(self, array: np.ndarray, sides: tuple[int, ...]) -> np.ndarray:
-        array = array[(..., *(slice(start, start + side) for start, side in zip(self.before, sides, strict=True)))]
+        spans = (slice(start, start + side) for start, side in zip(self.before, sides, strict=True))
+        array = array[(slice(None), slice(None), *spans)]
         missing = [(0, side - found) for side, found in zip(sides, array.shape[2:], strict=True)]
         return np.pad(array, [(0, 0), (0, 0), *missing]) if np.any(missing) else np.ascontiguousarray(array)
 
@@ -64,7 +65,10 @@ def through_max_pool(node: ir.Node, gradient: np.ndarray, x: np.ndarray, y: np.n
     result, left = np.zeros_like(padded), gradient.copy()
     for offsets in itertools.product(*map(range, kernel)):
         steps = zip(np.multiply(offsets, window.dilations), y.shape[2:], window.strides, strict=True)
-        taps = (..., *(slice(start, start + (count - 1) * step + 1, step) for start, count, step in steps))
+        taps: tuple[Any, ...] = (
+            ...,
+            *(slice(start, start + (count - 1) * step + 1, step) for start, count, step in steps),
+        )
         taken = left * (padded[taps] == y)
         result[taps] += taken
         left -= taken
