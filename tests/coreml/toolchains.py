@@ -26,10 +26,10 @@ def python_of(name):
 
 
 @cache
-def _worker(toolchain):
+def _worker(toolchain, **variables):
     worker = subprocess.Popen(
         [python_of(toolchain), "-m", "tests.coreml.worker"],
-        env=os.environ | FIXED_VARIABLES | {"PYTHONPATH": str(REPOSITORY)},
+        env=os.environ | FIXED_VARIABLES | {"PYTHONPATH": str(REPOSITORY)} | variables,
         cwd=REPOSITORY,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -38,9 +38,9 @@ def _worker(toolchain):
     return worker
 
 
-def call(function, *arguments, toolchain="coreml", cwd=REPOSITORY):
+def call(function, *arguments, toolchain="coreml", cwd=REPOSITORY, **variables):
     """Calls a function of inside.py, or `MODULE:NAME`. What it prints and a UserError come through."""
-    worker = _worker(toolchain)
+    worker = _worker(toolchain, **variables)
     pickle.dump((function if ":" in function else f"tests.coreml.inside:{function}", arguments, cwd), worker.stdin)
     worker.stdin.flush()
     kind, result, printed = pickle.load(worker.stdout)

@@ -19,6 +19,8 @@ from tests.quantize.networks import FAMILIES, Net, tangle
 from tests.support.models import prepared
 
 pytestmark = pytest.mark.pipeline
+# Every CPU then runs the kernels that can saturate. With AMX, OpenVINO would also make some inputs signed.
+NO_VNNI = {"ONEDNN_MAX_CPU_ISA": "AVX2"}
 
 
 def converted(proto, scored_on=None, **recipe):
@@ -29,7 +31,7 @@ def converted(proto, scored_on=None, **recipe):
     add_quantizers(result.float_model, result.plan)
     tensors = {side: [value.name for value in getattr(source.graph, side)] for side in ("inputs", "outputs")}
     content, samples = ir.to_proto(result.float_model).SerializeToString(), scored_on or list(samples)
-    outputs, kernels = call("tests.openvino.inside:run", content, tensors, samples, toolchain="openvino")
+    outputs, kernels = call("tests.openvino.inside:run", content, tensors, samples, toolchain="openvino", **NO_VNNI)
 
     def sqnr_db(model, results=outputs):
         session, differences = Session(model, optimize=False), {}

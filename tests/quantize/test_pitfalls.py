@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 from stages.lib.core.errors import UserError
@@ -60,7 +61,9 @@ def test_every_setting_reaches_the_file(project, keep_float):
         arrays = [value.const_value.numpy() for value in graph.initializers.values()]
         weights = next(array for array in arrays if array.ndim == 4)
         assert weights.dtype == ("uint8" if name == "unsigned" else "int8") and np.ptp(weights.astype(int)) <= 128
-        assert any(array.dtype == "f4" and array.shape == (8,) for array in arrays) == (name != "whole")
+        scales = (value for node in graph if "Linear" in node.op_type for value in node.inputs if value.const_value)
+        by_channel = any(value.dtype == ir.DataType.FLOAT and value.shape == (8,) for value in scales)
+        assert by_channel == (name != "whole")
 
 
 def test_each_method_gives_its_own_ranges_on_data_with_outliers(project):

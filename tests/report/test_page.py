@@ -49,7 +49,7 @@ def classifier_page(project):
         {
             "models": {"net": settings | {"task": {"type": "classification"}}},
             "cut": {"body": {"model": "net", "cut": {"outputs": ["d"]}}},
-            "quantize": {"int8": plain, LONG[:60]: plain | {"keep_float": [LONG]}},
+            "quantize": {"int8": {"model": "net"}, LONG[:60]: plain | {"keep_float": [LONG]}},
             "gates": {"int8": {"size_bytes": {"max": 10}, "cosine": {"min": 0.5}}},
         }
     )
@@ -128,7 +128,7 @@ def test_every_artifact_stands_beside_float_with_its_verdicts(browser, pages):
     assert alert.startswith(f"int8, {LONG[:60]}: INT8 kernels saturate on Some CPU")
     assert {
         *("Top-1 against latency", "Top-1 against size", "What the model is given", "The images that got worst"),
-        *("The tensors that lose most", "What stayed in float", "Where it is cut"),
+        *("The tensors that lose most", "The layers that lose most", "What stayed in float", "Where it is cut"),
     } <= set(browser.each("h4"))
     digest = json.loads((pages["classifier"].with_suffix("") / "artifacts/int8/provenance.json").read_text())["files"]
     assert digest["model.onnx"] in browser.each("#target-int8 .provenance")[0]
