@@ -186,7 +186,7 @@ def test_numbered_folders_are_those_classes():
 
 @pytest.mark.parametrize("names", [("a.jpg",), ("images/a.jpg",)])
 def test_folders_needs_folders(names):
-    with pytest.raises(UserError, match="needs one subfolder a class"):
+    with pytest.raises(UserError, match="needs one subfolder for each class"):
         attach("folders", {}, names=names)
 
 
