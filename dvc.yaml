@@ -12,7 +12,7 @@ vars:
   - litert: {}
   - openvino: {}
   - quantize: {}
-  - export: {}
+  - export-folder: {}
 
 stages:
   configure:
@@ -294,12 +294,12 @@ stages:
       metrics:
         - metrics/${key}.speed.json: {cache: false}
 
-  export:
-    foreach: ${export}
+  export-folder:
+    foreach: ${export-folder}
     do:
-      cmd: edgekiln run export
+      cmd: edgekiln run export-folder
       deps:
-        - build/config/export/${key}.json
+        - build/config/export-folder/${key}.json
         - artifacts/${key}
         - metrics/${key}.json
         - build/models

@@ -51,3 +51,4 @@ def test_the_demo_builds_once_and_its_model_starts_a_project(checkout):
     printed = run_block(checkout, OWN_MODEL, but="pip install")
     assert re.search(r"metrics/resnet18-int8.json +sqnr_db", printed)
     assert (checkout.root.parent / "my-project/report/index.html").is_file()
+    assert (checkout.root.parent / "deploy/run.py").is_file()

@@ -26,12 +26,12 @@ def exported(project, name, **options):
     project.write_params(project.params | {"export": {name: options}})
     project.run_stages()
     jobs = {path.parent.name: path for path in (project.root / "build/config").glob(f"*/{name}.json")}
-    model = json.loads(jobs["export"].read_text())["model"]
+    model = json.loads(jobs["export-folder"].read_text())["model"]
     if not (project.root / "build/models" / model).is_dir():
         project.run_stages(*(f"{stage.name}@{model}" for stage in MODEL_STAGES))
     built = (project.root / f"metrics/{name}.json").is_file()
     for stage in (stage for stage in YAML(typ="safe").load(REPOSITORY / "dvc.yaml")["stages"] if stage in jobs):
-        if stage == "export" or not (built or stage.startswith("benchmark")):
+        if stage == "export-folder" or not (built or stage.startswith("benchmark")):
             project.run_stage(f"{stage}@{name}", _run_step)
     folder = project.root / "build/exports" / name
     jsonschema.validate(manifest(folder), json.loads((folder / "manifest.schema.json").read_text()))

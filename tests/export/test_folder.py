@@ -145,7 +145,7 @@ def test_an_artifact_that_was_not_scored_is_not_exported(project):
     with (project.root / "artifacts/t/model.onnx").open("ab") as file:
         file.write(b"\0")
     with pytest.raises(UserError, match=r"not the artifact that metrics/t\.json scored"):
-        project.run_stage("export@t")
+        project.run_stage("export-folder@t")
 
 
 @pytest.mark.parametrize("task", task_names())

@@ -65,7 +65,7 @@ def test_stages_overlap_but_never_a_benchmark_and_a_failure_stops_only_its_targe
 def test_names_choose_the_stages(built):
     assert json.loads(command(built.root, "build", "--list")) == ["body", "int8"]
     assert "Did you mean 'int8'?" in command(built.root, "build", "int9", status=1)
-    for name, count in {"calibrate": 5, "body": 5, "int8": 8, "quantize@int8": 6, "net": 9}.items():
+    for name, count in {"calibrate": 6, "body": 5, "int8": 9, "quantize@int8": 7, "net": 10}.items():
         assert f"Stages: {count} up to date" in command(built.root, "build", name)
 
 

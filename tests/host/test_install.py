@@ -52,7 +52,7 @@ def test_the_tutorial_from_a_built_wheel(sources, tmp_path):
             said.append(output)
 
     started, first, second, tried, restored, gated, verified, cloned, exported = said
-    assert "Preprocessing, tried on your labels" in started
+    assert "Choices tried on your labels" in started
     assert "float_top1" in first and "in docker" in first
     assert "quantize@model-fp16 built" in second and "model-int8 built" not in second
     assert "Running stage 'quantize@model-int8'" in tried and "latency_ms" in tried

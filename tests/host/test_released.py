@@ -61,7 +61,7 @@ def test_after_upgrade_every_path_key_and_metric_is_still_there(released):
     before, stages = interface(released), locked_stages(released)
     lock, params = ((released.root / path).read_bytes() for path in (EDITED_LOCK, "params.yaml"))
     said = command(released.root, "upgrade")
-    assert set(said.splitlines()[-1].split()) == set(stages)
+    assert set(said.splitlines()[-1].split()) == {*stages, "check-float@net"}
 
     upgraded, shipped = read_pipeline(released.root), read_pipeline(REPOSITORY)
     [moved] = {path for path in upgraded | shipped if upgraded.get(path) != shipped.get(path) and "stages" in path}

@@ -14,7 +14,7 @@ from edgekiln.run.scratch import stage_scratch
 from edgekiln.run.step import run_step
 from edgekiln.toolchain import sdk
 
-STAGE = "export"
+STAGE = "export-folder"
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def current_review(project: Path, names: Sequence[str]) -> Review:
 def made_export(project: Path, name: str, *, with_float: bool, with_holdout: bool = False) -> Iterator[Export]:
     """With the holdout, the job's last step scores a device's outputs, and it is left to the caller."""
     request: dict[str, Any] = {"name": name, "with_float": with_float, "with_holdout": with_holdout}
-    job = read_config(project, {STAGE: request}).jobs[f"{STAGE}@{name}"]
+    job = read_config(project, {"export": request}).jobs[f"{STAGE}@{name}"]
     if missing := [path for path in job.record["inputs"] if not (project / path).exists()]:
         raise UserError(f"{missing[0]} is missing. Run `dvc pull` to fetch it, or `dvc repro` to build it.")
     for step in job.steps:

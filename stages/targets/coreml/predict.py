@@ -35,7 +35,7 @@ class InterpretedPredictor(PackagePredictor):
 def main(job: Job) -> None:
     check_platform()
     # An export's known outputs are what Core ML is checked against, so they never come from Core ML itself.
-    on_mac = sys.platform == "darwin" and job.stage != "export"
+    on_mac = sys.platform == "darwin" and job.stage != "export-folder"
     if sys.platform != "darwin":
         say("Core ML itself runs only on macOS, so the package is run by edgekiln's MIL interpreter.")
     provenance = read_json(job.artifact_folder / "provenance.json")
