@@ -12,7 +12,7 @@ vars:
   - litert: {}
   - openvino: {}
   - quantize: {}
-  - export-folder: {}
+  - export: {}
 
 stages:
   configure:
@@ -295,7 +295,7 @@ stages:
         - metrics/${key}.speed.json: {cache: false}
 
   export-folder:
-    foreach: ${export-folder}
+    foreach: ${export}
     do:
       cmd: edgekiln run export-folder
       deps:

@@ -13,6 +13,7 @@ from stages.lib.core.target import Target
 RecordCode = Callable[[list[str], list[str], list[str]], dict[str, Any]]
 """`Code.record`, which finds the files that some modules can run."""
 
+EXPORT_SECTION = "export"
 # It is not called `export`, because users give that name to a stage of their own, which writes the ONNX file.
 # dvc.yaml cannot look up a target's model from this section, so the stage depends on every model's folder.
 EXPORT = Stage("export-folder", [ARTIFACT, METRICS, "build/models"], ["build/exports/{name}"])

@@ -34,7 +34,7 @@ def test_the_readme_leads_to_every_page():
 
 def test_the_readmes_params_are_valid(tmp_path):
     (tmp_path / "params.yaml").write_text(re.search(r"```yaml\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1])
-    assert len(list(validate(Document.read(tmp_path / "params.yaml")).targets.items())) == 3
+    assert len(list(validate(Document.read(tmp_path / "params.yaml")).targets.items())) == 4
 
 
 def test_the_params_reference_is_current():

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator
 
 from stages.config.common_stages import MODEL_STAGES, REPORT
-from stages.export.declaration import EXPORT
+from stages.export.declaration import EXPORT, EXPORT_SECTION
 from stages.lib.core.plugins import target_names
 from stages.lib.core.stage import Stage
 from stages.lib.core.target import target_class
@@ -31,9 +31,9 @@ def dvc_yaml() -> str:
     blocks = [_CONFIGURE, *(_for_each(stage, "models", "${key}") for stage in MODEL_STAGES)]
     for section in target_names():
         blocks += [_for_each(stage, section, "${item.model}") for stage in target_class(section).stages]
-    blocks.append(_for_each(EXPORT, EXPORT.name, ""))
+    blocks.append(_for_each(EXPORT, EXPORT_SECTION, ""))
     blocks.append(f"  {REPORT.name}:\n" + _definition(REPORT, f"build/config/{REPORT.name}.json", "", 4))
-    optional = "".join(f"  - {section}: {{}}\n" for section in (*target_names(), EXPORT.name))
+    optional = "".join(f"  - {section}: {{}}\n" for section in (*target_names(), EXPORT_SECTION))
     return f"{_HEADER}\n# These sections may be left out of params.yaml.\nvars:\n{optional}\nstages:\n" + "\n".join(
         blocks
     )
