@@ -168,6 +168,20 @@ def test_a_region_that_is_slower_in_integers_stays_float():
     assert not result.explanation["repairs"]
 
 
+def test_spare_time_buys_less_noise_and_leaves_most_of_the_arithmetic_in_integers():
+    """The first layers are a small share of the work, and none of them stands out."""
+    net, x = Net([1, WIDTH, 12, 12]), "x"
+    for inputs, outputs in itertools.pairwise([WIDTH] * 7 + [128] * 4):
+        x = net.Relu(net.conv(x, inputs, outputs, 3))
+    model = net.model(net.conv(x, 128, WIDTH))
+    without, ours = (
+        for_runtime(model, runtime)[1].explanation
+        for runtime in (Runtime(is_onnx_runtime=False, spare_time=0), Runtime(is_onnx_runtime=False))
+    )
+    assert ours["check"]["expected_sqnr_db"] > without["check"]["expected_sqnr_db"]
+    assert without["integer_share"] > ours["integer_share"] > 0.8
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_the_cut_is_the_cheapest_of_all(seed):
     random, inner = np.random.default_rng(seed), range(7)

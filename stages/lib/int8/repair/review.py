@@ -73,7 +73,7 @@ class Review:
 
     def settle(self) -> tuple[Choice, Outcome]:
         """The nodes to keep in float, and how the result compares with the float model."""
-        choice = self._choose(TOLERATED_NOISE, RUINOUS_NOISE)
+        choice = self._with_margin(self._choose(TOLERATED_NOISE, RUINOUS_NOISE))
         outcome = self.run(choice)
         for _ in range(MOST_CHECKS - 1):
             # Quantized runs differ with the last bit of a kernel, so only a gross finding may change the choice.
@@ -124,6 +124,18 @@ class Review:
                 break
             spared = choice.noise - other.noise
             if spared > 2 * other.noise and spared * after > STANDOUT * other.noise * (before - after):
+                return other
+        return choice
+
+    def _with_margin(self, choice: Choice) -> Choice:
+        """Noise predicts a score only roughly, so the runtime's spare time goes to less of it."""
+        runtime = self._draft.runtime
+        if runtime.integer_only or not runtime.spare_time or coarse(choice.noise) <= FAINT_NOISE:
+            return choice
+        longest = choice.time + runtime.spare_time * (1 - choice.time)
+        for factor in (4, 2):
+            other = self.tradeoff.at(price_at(choice.noise) * factor)
+            if other.has_integer_layer and other.time <= longest and other.noise < choice.noise:
                 return other
         return choice
 

@@ -53,7 +53,8 @@ def read_coco(
     for annotation in annotations:
         if (owner := by_image.get(_image_id(annotation.get("image_id")))) is None:
             continue
-        where = f"{path}: annotation {annotation.get('id', '')} of {samples[owner]['path']}"
+        which = f"annotation {annotation['id']}" if "id" in annotation else "an annotation"
+        where = f"{path}: {which} of {samples[owner]['path']}"
         category = _category_id(path, annotation.get("category_id"))
         if category not in names:
             raise UserError(f"{where} has category_id {category}, out of the range of `categories`: {listing(names)}.")
