@@ -168,8 +168,9 @@ def test_a_region_that_is_slower_in_integers_stays_float():
     assert not result.explanation["repairs"]
 
 
-def test_spare_time_buys_less_noise_and_leaves_most_of_the_arithmetic_in_integers():
+def test_spare_time_buys_less_noise_and_leaves_most_of_the_arithmetic_in_integers(monkeypatch):
     """The first layers are a small share of the work, and none of them stands out."""
+    monkeypatch.setattr(review, "FAINT_NOISE", 0)
     net, x = Net([1, WIDTH, 12, 12]), "x"
     for inputs, outputs in itertools.pairwise([WIDTH] * 7 + [128] * 4):
         x = net.Relu(net.conv(x, inputs, outputs, 3))
