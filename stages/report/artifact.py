@@ -136,6 +136,8 @@ def _cut(target: Target) -> Content:
         return None
     note = " ".join(f"{end}.onnx has {counted(count, 'float node')}." for end, count in ends)
     rows = [(tag("code", name), side) for side in ("input", "output") for name in cut[f"{side}s"][:MOST_ROWS]]
+    if unlisted := len(cut["inputs"]) + len(cut["outputs"]) - len(rows):
+        note += f" The provenance lists {counted(unlisted, 'more tensor')}."
     return panel(
         "Where it is cut", f"{note} The size is the body's alone.", table(("Tensor", "Body's"), rows, "numbers")
     )
