@@ -176,8 +176,7 @@ def test_spare_time_buys_less_noise_and_leaves_most_of_the_arithmetic_in_integer
         x = net.Relu(net.conv(x, inputs, outputs, 3))
     model = net.model(net.conv(x, 128, WIDTH))
     without, ours = (
-        for_runtime(model, runtime)[1].explanation
-        for runtime in (Runtime(is_onnx_runtime=False, spare_time=0), Runtime(is_onnx_runtime=False))
+        for_runtime(model, Runtime(is_onnx_runtime=False, spare_time=share))[1].explanation for share in (0, 1 / 8)
     )
     assert ours["check"]["expected_sqnr_db"] > without["check"]["expected_sqnr_db"]
     assert without["integer_share"] > ours["integer_share"] > 0.8

@@ -43,7 +43,8 @@ def to_int8(
     """`plain` is the body's float program."""
     if integer_only:
         _refuse_float_operators(plain, converter)
-    runtime = Runtime(is_onnx_runtime=False, can_saturate=False, integer_only=integer_only)
+    # XNNPACK gains more from integers than ONNX Runtime does, and so has time to spare.
+    runtime = Runtime(is_onnx_runtime=False, can_saturate=False, integer_only=integer_only, spare_time=1 / 8)
     result = quantize(body.clone(), recipe, calibration, runtime)
     model, program = converter.lowered(result.float_model, like=plain)
     plan = result.plan

@@ -18,12 +18,7 @@ from stages.lib.int8.auto.rounding import Rounded
 from stages.lib.int8.auto.runtimes import Runtime
 
 RUNTIME = Runtime(
-    is_onnx_runtime=False,
-    has_float_gemm_results=False,
-    has_float_conv_results=True,
-    pairs_across_window=False,
-    # It rounds only what layers read, which is margin enough.
-    spare_time=0,
+    is_onnx_runtime=False, has_float_gemm_results=False, has_float_conv_results=True, pairs_across_window=False
 )
 
 

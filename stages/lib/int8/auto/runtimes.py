@@ -17,7 +17,7 @@ class Runtime:
     """Whether those pairs run on through a Conv's window. If not, a Conv with an odd count of inputs gets 7 bits."""
     has_float_conv_results: bool = False
     """Whether an integer Conv can give floats and apply any activation, so that only what layers read is rounded."""
-    spare_time: float = 1 / 8
+    spare_time: float = 0
     """The share of the time that integers save which may be given back for a margin of accuracy."""
 
 
