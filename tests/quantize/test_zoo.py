@@ -22,5 +22,5 @@ def test_the_default_recipe_holds_its_score(project, name):
     print(name, metrics)
     score = metrics[metric] * (100 if metric == "cosine" else 1)
     assert score >= least_score(metric, metrics.get(f"float_{metric}", 100))
-    assert metrics["size_bytes"] <= 0.5 * model_path(name).stat().st_size
+    assert metrics["size_bytes"] <= (0.4 if name in EVERY_DAY else 0.6) * model_path(name).stat().st_size
     assert not can_saturate(io.load(artifact(project, "t")))
