@@ -20,7 +20,7 @@ test: lint base
 	$(PYTEST)
 
 test-quick: $(VENV)/installed
-	$(PYTEST) -m 'not (pipeline or docker or zoo or slow)'
+	$(PYTEST) -m 'not (pipeline or docker or zoo or slow)' $(addprefix --ignore tests/,quantize tasks hailo export)
 
 test-slow: $(VENV)/installed base
 	$(BIN)/pytest -m slow
