@@ -267,6 +267,19 @@ def test_a_stem_that_stays_float_is_unfolded():
     assert ops(rewritten(fold_and_unfold, lambda n: n.conv("x", 3, 16, 3, 2), [1, 3, 8, 8])) == "Conv"
 
 
+@pytest.mark.parametrize(("size", "pads"), [(3, [1] * 4), (3, [0, 0, 1, 1]), (6, [2] * 4), (7, [3] * 4), (2, [0] * 4)])
+def test_a_stem_that_was_rescaled_while_folded_keeps_its_new_weights(size, pads):
+    net, gains = Net([1, 3, 16, 12]), np.linspace(0.1, 9, 16, dtype="f4").reshape(-1, 1, 1, 1)
+    editor = Editor(prepared(net.model(net.Conv("x", net.normal(16, 3, size, size), strides=[2, 2], pads=pads))).model)
+    (stem,) = editor.nodes("Conv")
+    before = layers.weights(stem)
+    layout.fold_stems(editor)
+    assert layers.weights(stem).shape[1] == 12
+    editor.set_input(stem, 1, layers.weights(stem) * gains)
+    layout.unfold_stems(editor, [stem])
+    np.testing.assert_array_equal(layers.weights(stem), before * gains)
+
+
 def test_subnormal_weights_become_zeros():
     sizes = np.array([1, 1e-10, 1e-30, 1e-40]).reshape(4, 1, 1, 1)
     (node,) = rewritten(fold.flush_tiny_weights, lambda n: n.Conv("x", n.normal(4, 4, 1, 1) * sizes))

@@ -43,6 +43,10 @@ MODELS = {
         "preprocess": {"color": "bgr", "mean": _MEAN[::-1], "std": _STD[::-1]},
         "task": {"type": "detection", "format": "gfl"},
     },
+    "picodet_s_320": _DETECTOR
+    | {"preprocess": {"mean": _MEAN, "std": _STD}, "task": {"type": "detection", "format": "gfl"}},
+    "mobilenetv3_small_224": _IMAGENET
+    | {"preprocess": _CROP | {"mean": _MEAN, "std": _STD}, "task": {"type": "classification"}},
     "yolov5n_seg_640": _MASKS | {"preprocess": _LETTERBOX, "task": {"type": "instances", "format": "yolov5"}},
     "yolo11n_pose_640": _PEOPLE | {"preprocess": _LETTERBOX, "task": {"type": "pose", "format": "yolov8"}},
     "simplepose_nano_256x192": _PEOPLE

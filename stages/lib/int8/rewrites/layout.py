@@ -23,10 +23,11 @@ CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 @dataclass(frozen=True)
 class Unfolded:
-    """A first Conv as it was."""
+    """How to undo the fold of a first Conv. It holds no weights, because later passes may rescale them."""
 
     image: ir.Value
-    weights: np.ndarray
+    window: tuple[slice, ...]
+    """The rows and columns of the padded kernel that are the Conv's own."""
     attributes: dict[str, Any]
 
 
@@ -58,10 +59,11 @@ def fold_stems(editor: Editor) -> None:
         after = np.array(result[2:]) + window - 1 - (height // 2, width // 2) - before
         if after.min() < 0:
             continue
+        own = tuple(map(slice, lead, lead + weights.shape[2:]))
         weights = np.pad(weights, [(0, 0), (0, 0), *zip(lead, 2 * window - lead - weights.shape[2:], strict=True)])
         weights = weights.reshape(-1, channels, window[0], 2, window[1], 2).transpose(0, 1, 3, 5, 2, 4)
 
-        node.meta["unfolded"] = Unfolded(source(node), layers.weights(node), attributes(node))
+        node.meta["unfolded"] = Unfolded(source(node), own, attributes(node))
         # Each Transpose moves one axis, which the runtime does several times quicker than SpaceToDepth.
         x = _reshaped(editor, node, source(node), batch * channels, height // 2, 2, width)
         x = _transposed(editor, node, x, (0, 2, 1, 3))
@@ -76,14 +78,17 @@ def fold_stems(editor: Editor) -> None:
 
 def unfold_stems(editor: Editor, originals: Iterable[ir.Node]) -> None:
     """In a copy of their graph, restores those of these nodes that were folded. That is quicker in float."""
-    stems: dict[str | None, Unfolded] = {
-        node.name: node.meta["unfolded"] for node in originals if "unfolded" in node.meta
-    }
+    stems = {node.name: node for node in originals if "unfolded" in node.meta}
     values = ir.convenience.create_value_mapping(editor.graph, include_subgraphs=False) if stems else {}
     for node in editor.nodes("Conv"):
-        if stem := stems.get(node.name):
+        if folded := stems.get(node.name):
+            stem: Unfolded = folded.meta["unfolded"]
+            weights = layers.weights(folded)
+            count, _, height, width = weights.shape
+            weights = weights.reshape(count, -1, 2, 2, height, width).transpose(0, 1, 4, 2, 5, 3)
+            weights = weights.reshape(count, -1, 2 * height, 2 * width)[:, :, stem.window[0], stem.window[1]]
             node.replace_input_with(0, values[name_of(stem.image)])
-            editor.set_input(node, 1, stem.weights)
+            editor.set_input(node, 1, np.ascontiguousarray(weights))
             node.attributes.clear()
             node.attributes.update(stem.attributes)
 
