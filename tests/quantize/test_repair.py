@@ -7,15 +7,19 @@ import pytest
 from onnx import numpy_helper
 
 from stages.lib.graph import fetcher
+from stages.lib.graph.editing import Editor
 from stages.lib.graph.gatherer import Gatherer
 from stages.lib.graph.runtime import Session
 from stages.lib.int8.auto import default
-from stages.lib.int8.auto.runtimes import Runtime
+from stages.lib.int8.auto.channels import measure_channels
+from stages.lib.int8.auto.draft import Draft
+from stages.lib.int8.auto.runtimes import ONNX_RUNTIME, Runtime
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.harm.check import Check, Outcome
 from stages.lib.int8.recipe import Recipe
 from stages.lib.int8.repair import review
 from stages.lib.int8.repair.min_cut import SINK, SOURCE, Network
+from stages.lib.int8.rewrites import equalize
 from tests.quantize.building import Noise, build_targets, quantized, sqnr_db
 from tests.quantize.networks import FAMILIES, Net
 from tests.support.models import prepared
@@ -104,6 +108,23 @@ def test_where_no_layer_may_stay_float_channels_are_rescaled_across_the_gate(act
     monkeypatch.setattr(review, "rescale", lambda *_: [])
     unrepaired = for_runtime(model, INTEGER_ONLY, 48)[1]
     assert centred_sqnr_db(source, result.model) > centred_sqnr_db(source, unrepaired.model) + 8
+
+
+def test_a_stem_that_was_repaired_and_then_kept_in_float_is_saved_as_it_was_simulated():
+    net, gains = Net([1, 3, 24, 24]), np.where(np.arange(WIDTH) % 2, 12, 0.24).reshape(-1, 1, 1, 1)
+    x = net.silu(net.Conv("x", net.normal(WIDTH, 3, 3, 3, scale=0.3) * gains, strides=[2, 2], pads=[1] * 4))
+    x = net.Conv(x, net.normal(WIDTH, 1, 3, 3, scale=0.4) / gains, group=WIDTH, pads=[1] * 4)
+    source = prepared(net.model(net.conv(net.Relu(net.conv(x, WIDTH, WIDTH, 3)), WIDTH, WIDTH))).model
+    samples = Noise(source)
+    calibration = Calibration(samples, lambda: Gatherer(source).gather(samples))
+    draft = Draft(source.clone(), Recipe(), calibration, ONNX_RUNTIME)
+    editor = Editor(draft.model)
+    (span,) = equalize.gated_spans(editor)
+    channels = measure_channels(draft.model, [node.inputs[0] for node in (*span.readers, *span.gates)], calibration)
+    equalize.scale_across_gates(editor, span, equalize.gated_factors(span, channels)[0], channels)
+    draft.refresh()
+    kept = [node.name for node in span.writers]
+    assert sqnr_db(draft.write(kept, simulation=True), draft.write(kept), samples) > 30
 
 
 def test_a_range_that_clips_what_matters_is_widened():

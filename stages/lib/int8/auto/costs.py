@@ -78,7 +78,7 @@ def node_time(node: ir.Node, integer: bool) -> float:
     if kind(node) in _FREE:
         return 0.0
     if (stem := node.meta.get("unfolded")) and not integer:
-        return _PER_NODE + results * (stem.weights[0].size * _FLOAT_FIRST[0] + _FLOAT_FIRST[1])
+        return _PER_NODE + results * (stem.products * _FLOAT_FIRST[0] + _FLOAT_FIRST[1])
     if kind(node) == "Conv" and layers.has_weights(node):
         return _PER_NODE + ConvShape.of(node).time(integer)
     if layers.is_counted(node):

@@ -28,6 +28,8 @@ class Unfolded:
     image: ir.Value
     window: tuple[slice, ...]
     """The rows and columns of the padded kernel that are the Conv's own."""
+    products: int
+    """How many weights make one result."""
     attributes: dict[str, Any]
 
 
@@ -63,7 +65,7 @@ def fold_stems(editor: Editor) -> None:
         weights = np.pad(weights, [(0, 0), (0, 0), *zip(lead, 2 * window - lead - weights.shape[2:], strict=True)])
         weights = weights.reshape(-1, channels, window[0], 2, window[1], 2).transpose(0, 1, 3, 5, 2, 4)
 
-        node.meta["unfolded"] = Unfolded(source(node), own, attributes(node))
+        node.meta["unfolded"] = Unfolded(source(node), own, layers.weights(node)[0].size, attributes(node))
         # Each Transpose moves one axis, which the runtime does several times quicker than SpaceToDepth.
         x = _reshaped(editor, node, source(node), batch * channels, height // 2, 2, width)
         x = _transposed(editor, node, x, (0, 2, 1, 3))
