@@ -1,4 +1,7 @@
-"""The pipeline: the stages that every project has, the targets, the tasks, and the code that they share."""
+"""The pipeline: the stages that every project has, the targets, the tasks, and the code that they share.
+
+This file sets up the process of a step. An export has another in its place, which changes nothing.
+"""
 
 import os
 import sys
@@ -7,6 +10,9 @@ from stages.deferred import OnnxIrFinder
 
 # ONNX Runtime reports its use to Microsoft unless this is set before it loads. Only a container would stop it.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+OWN_PROCESS = True
+"""Whether the code may change settings of the whole process. It may not in an application that loads an export."""
 
 OPENED: set[str] = set()
 """The files that this process has opened and that may be the pipeline's own. A step must be hashed on all of them."""

@@ -34,6 +34,7 @@ REPORT = Stage("report", ["build/results", "metrics"], ["report"])
 def model_work(params: Params, name: str) -> list[Work]:
     model, preprocess = params.models[name], params.models[name].preprocess
     targets = {key: target for key, target in sorted(params.targets.items()) if target.settings.model == name}
+    exported = [spec for spec in (preprocess.function, model.task.function) if spec]
     plan = PlanSettings(
         **{
             key: value for key, value in vars(model).items() if key not in ("preprocess", "inputs", "open_axes", "task")
@@ -42,6 +43,9 @@ def model_work(params: Params, name: str) -> list[Work]:
         alpha=preprocess.channels == 4,
         exif=preprocess.exif,
         functions={".".join(map(str, key)): path for key, path in model.functions().items()},
+        exported_functions=exported,
+        all_samples=_files_of_models(params, "images", "holdout") if exported else {},
+        all_labels=_files_of_models(params, "labels") if exported else {},
         files={key: target.files() for key, target in targets.items()},
         sample_minimums={key: least for key, target in targets.items() if (least := target.sample_minimum())},
     )
@@ -54,6 +58,11 @@ def model_work(params: Params, name: str) -> list[Work]:
         check if model.labels and targets else Work(CHECK_FLOAT, []),
         Work(CALIBRATE, [Step("stages.calibrate")] if calibrated else [], preprocess=calibrated),
     ]
+
+
+def _files_of_models(params: Params, *keys: str) -> dict[str, str]:
+    files = ((name, key, path) for name, model in sorted(params.models.items()) for key, path in model.files().items())
+    return {".".join(map(str, ("models", name, *key))): path for name, key, path in files if key[0] in keys}
 
 
 def report_work(params: Params) -> Work:

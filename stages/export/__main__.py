@@ -30,6 +30,9 @@ SCHEMA = "manifest.schema.json"
 FLOAT = "float"
 # By this list, `edgekiln export` tells an earlier export's files from the user's own.
 RECORD = "exported-files.sha256"
+# These set up the process of a step, which an application's must be spared.
+OF_STEPS = ("stages/__init__.py", "stages/deferred.py")
+PACKAGE = '"""The code that preprocessed, ran and decoded when the artifact was scored."""\n\nOWN_PROCESS = False\n'
 
 
 def main(job: Job) -> None:
@@ -76,7 +79,8 @@ def main(job: Job) -> None:
     }
     write_json(out / MANIFEST, manifest)
     packages.write(out, needed, deployment.pins(), runtime["notes"])
-    _copy(ROOT.parent, (file for file in settings.code if not file.endswith(SCHEMA)), out)
+    _copy(ROOT.parent, (file for file in settings.code if not file.endswith((SCHEMA, *OF_STEPS))), out)
+    (out / OF_STEPS[0]).write_text(PACKAGE, encoding="utf-8")
     _copy(Path(script.__file__).parent, ["run.py", SCHEMA], out)
     (out / RECORD).write_text("".join(f"{digest}  {name}\n" for name, digest in _hashes(out).items()), encoding="utf-8")
     if settings.with_holdout:
@@ -110,7 +114,7 @@ def _open_axes(provenance: dict[str, Any]) -> list[str]:
 def _add_known_run(job: Job, out: Path, entries: dict[str, Any], deployment: Deployment) -> dict[str, Any]:
     """Writes known/, and gives the entries of the manifest that come from running the artifact."""
     (out / "known").mkdir()
-    processing = Processing(entries, Path.cwd())
+    processing = known.processing_of(job, entries)
     sample, body = known.known_input(job, processing, out / "known"), SampleStore(job.work).read("outputs", 0)
     outputs = Chain.load(job.artifact_folder).after(sample.feeds, body)
     write_json(out / "known/results.json", processing.results(sample, outputs))

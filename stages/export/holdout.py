@@ -1,7 +1,7 @@
 """For `edgekiln measure --holdout`: lists the samples to send, and scores the outputs that the device sent back."""
 
 from stages.lib.core.errors import UserError
-from stages.lib.core.files import files_of, read_json, write_json
+from stages.lib.core.files import PAIRED, files_of, read_json, write_json
 from stages.lib.core.job import Job, run
 from stages.lib.graph.chain import Chain
 from stages.lib.scoring.feed import holdout
@@ -10,11 +10,13 @@ from stages.lib.scoring.store import SampleStore
 
 # The folder of work/ into which the host puts the device's outputs.
 FROM_DEVICE = "device"
+# A device gets no labels, since its outputs are scored here.
+FOR_FEEDING = ("path", "sha256", "region", PAIRED)
 NOT_OF_A_DEVICE = ("size_bytes", "source_id")
 
 
 def list_holdout(job: Job) -> None:
-    entries = holdout(job).entries
+    entries = [{key: entry[key] for key in FOR_FEEDING if key in entry} for entry in holdout(job).entries]
     files = {file["path"] for entry in entries for file in files_of(entry)}
     write_json(job.out_file("holdout.json"), {"samples": entries, "files": sorted(files)})
 

@@ -3,6 +3,7 @@
 As a step, this writes what the target's own predicting step reads.
 """
 
+import functools
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from stages.export.device.model import Processing
+from stages.export.functions import load_exported
 from stages.export.manifest import processing_entries
 from stages.lib.core.errors import UserError
 from stages.lib.core.files import checked_bytes, read_json
@@ -20,6 +22,7 @@ from stages.lib.graph.chain import Chain
 from stages.lib.graph.probes import probe_feeds
 from stages.lib.samples.arrays import is_array_file
 from stages.lib.samples.decode import decode_image
+from stages.lib.samples.functions import RefusedRead
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.store import SampleStore
 
@@ -29,10 +32,14 @@ SHAPES = 24
 
 
 def main(job: Job) -> None:
-    processing = Processing(processing_entries(job), Path.cwd())
+    processing = processing_of(job, processing_entries(job))
     sample = known_input(job, processing, job.work)
     pixels = processing.pixels(sample, read_json(job.artifact_folder / "provenance.json"))
     SampleStore(job.work).write("inputs", 0, Chain.load(job.artifact_folder).before(sample.feeds) | pixels)
+
+
+def processing_of(job: Job, entries: Mapping[str, Any]) -> Processing:
+    return Processing(entries, functools.partial(load_exported, job))
 
 
 def known_input(job: Job, processing: Processing, folder: Path) -> Sample:
@@ -43,6 +50,8 @@ def known_input(job: Job, processing: Processing, folder: Path) -> Sample:
         _drawing(*size, max(3, job.preprocess.channels), index).save(picture)
     try:
         return processing.load_files(pictures)
+    except RefusedRead:
+        raise
     except UserError:
         for picture in pictures:
             picture.unlink()

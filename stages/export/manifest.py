@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from stages.export.functions import exported_functions
 from stages.lib.core.files import read_json
 from stages.lib.core.job import Job
 from stages.lib.core.preprocess import Preprocess
@@ -13,13 +14,12 @@ def processing_entries(job: Job) -> dict[str, Any]:
     """All that `Processing` reads."""
     interface, holdout = read_json(job.graph_folder / "interface.json"), read_json(job.plan_folder / "holdout.json")
     source = read_json(job.graph_folder / "source.json")
-    used = {spec.rpartition(":")[0] for spec in (job.preprocess.function, job.task.function) if spec}
     return {
         "source": {"path": source["path"], "sha256": source["sha256"], **interface},
         "preprocess": {"settings": job.preprocess.to_json(), "steps": list(_steps(job.preprocess, interface))},
         "decoding": {"settings": job.task.to_json()},
         "classes": _class_names(job, holdout),
-        "functions": {file: entry for file, entry in holdout["functions"].items() if file in used},
+        "functions": exported_functions(job),
     }
 
 

@@ -13,6 +13,7 @@ from stages.lib.samples.picking import CALIBRATED_ON, Picked, pick, ranked
 from stages.lib.scoring.labels import attach_labels
 from stages.lib.scoring.mask_file import MaskFile
 from stages.plan.function_files import function_files
+from stages.plan.private import private_files
 from stages.plan.settings import PlanSettings
 from stages.plan.tracked import Untracked
 
@@ -44,6 +45,8 @@ def main(job: Job) -> None:
     every = {entry["path"]: entry for entry in functions.values()}
     write_json(out / "calibration.json", vars(calibration) | {"functions": feeding, "labels": None})
     write_json(out / "holdout.json", vars(holdout) | {"functions": every, "labels": labels})
+    exported = [entry for key, entry in functions.items() if key.endswith(".function")]
+    write_json(out / "private.json", private_files(settings, exported, ignored))
 
 
 def _describe(path: Path, ignored: Ignored) -> dict[str, Any]:

@@ -22,6 +22,11 @@ class PlanSettings(Section):
     functions: dict[str, str]
     """The user's Python files, by the key that names each, such as `preprocess.function`."""
     function_files: list[str]
+    exported_functions: list[str]
+    """Those that an export calls, as `FILE.py:NAME`."""
+    all_samples: dict[str, str]
+    """If there are any such functions: every model's `images` and `holdout`, by key. An export holds none of them."""
+    all_labels: dict[str, str]
     files: dict[str, dict[str, NamedFile]]
     """By target, then by key."""
     sample_minimums: dict[str, SampleMinimum]

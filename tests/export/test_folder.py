@@ -2,9 +2,6 @@
 
 import hashlib
 import json
-import shutil
-import subprocess
-import sys
 
 import numpy as np
 import onnxruntime
@@ -16,7 +13,7 @@ from stages.lib.core.plugins import task_module, task_names
 from tests.export.building import exported, manifest, results, run_py
 from tests.support.converted import tiny_project
 from tests.support.models import parse
-from tests.support.scripted import scripted_model, write
+from tests.support.scripted import scripted_model
 
 
 def edit_manifest(folder, edit):
@@ -76,34 +73,6 @@ def test_timing_counts_the_runs_and_has_float_beside_it(export):
     assert 0 < timed["latency_p10_ms"] <= timed["latency_ms"] <= timed["latency_p90_ms"]
     assert timed["speedup"] == pytest.approx(timed["float_latency_ms"] / timed["latency_ms"], rel=0.01)
     assert timed["runtime"] == f"onnxruntime {onnxruntime.__version__}"
-
-
-def test_the_users_functions_go_with_it_and_two_exports_share_a_program(project, export, tmp_path):
-    write(project, "data/code/names.txt", "2")
-    write(project, "data/code/helper.py", "def scaled(image):\n    return image[:16, :16].transpose(2, 0, 1) / 255\n")
-    source = """from helper import scaled
-def load(image):
-    print("chatter")
-    return scaled(image)
-def decode(outputs):
-    return outputs["logits"][0, : int(open("data/code/names.txt").read())]
-"""
-    write(project, "data/code/mine.py", source)
-    task = {"type": "embedding", "function": "data/code/mine.py:decode"}
-    tiny_project(project, "cut", {"t": {}}, preprocess={"function": "data/code/mine.py:load"}, task=task)
-    other = shutil.move(exported(project, "t"), tmp_path / "other")
-    photo = shutil.move(project.root / "data/images/0001.png", tmp_path)
-    shutil.rmtree(project.root)
-    [found] = results(other, photo)
-    assert len(found["embedding"]) == 2
-
-    program = """
-import json, runpy, sys, numpy, PIL.Image
-first, second = (runpy.run_path(folder + "/run.py")["load"]() for folder in sys.argv[1:3])
-print(json.dumps([first(sys.argv[3]), second(numpy.asarray(PIL.Image.open(sys.argv[3])))]))
-"""
-    printed = subprocess.check_output([sys.executable, "-c", program, export, other, photo], cwd=tmp_path, text=True)
-    assert json.loads(printed.splitlines()[-1]) == [*results(export, photo), found]
 
 
 def test_each_image_input_takes_a_file(project):

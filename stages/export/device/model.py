@@ -1,14 +1,14 @@
 """An exported model, from a file to its results."""
 
 import copy
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from stages.export.device.functions import Functions
 from stages.export.device.network import Network
 from stages.lib.core.errors import UserError
 from stages.lib.core.files import PAIRED, describe, read_json
@@ -17,7 +17,6 @@ from stages.lib.core.predictor import Arrays, Decoded
 from stages.lib.core.preprocess import Preprocess
 from stages.lib.core.task import load_task
 from stages.lib.samples.arrays import is_array_file
-from stages.lib.samples.functions import load_function
 from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.decoding import Decoding
 from stages.lib.scoring.outputs import first_row
@@ -26,31 +25,28 @@ MANIFEST = "manifest.json"
 
 
 class Processing:
-    """What comes before the network and after it. `root` is the folder that holds the user's functions."""
+    """What comes before the network and after it. `load` gives a function of the user's, from its `FILE.py:NAME`."""
 
-    def __init__(self, manifest: Mapping[str, Any], root: Path) -> None:
-        self._interface, functions = manifest["source"], manifest["functions"]
-        self._root = root if functions else None
+    def __init__(self, manifest: Mapping[str, Any], load: Callable[[str], Callable[..., Any]]) -> None:
+        self._interface = manifest["source"]
         preprocess = Preprocess.from_json(manifest["preprocess"]["settings"])
         task, image = load_task(manifest["decoding"]["settings"]), self._interface["image"]
         self._results = task_module(task.type, "results").results
-        plan = {"samples": [], "synthetic": False, "functions": functions}
-        with self._in_root():
-            self._samples = Samples(plan, self._interface, preprocess)
-            self.decoding = Decoding(
-                task=task,
-                size=tuple(image["size"]) if image else None,
-                function=load_function(task.function, functions) if task.function else None,
-                class_names=dict(enumerate(manifest["classes"])),
-                color=preprocess.color,
-            )
+        function = load(preprocess.function) if preprocess.function else None
+        self._samples = Samples({"samples": [], "synthetic": False}, self._interface, preprocess, function=function)
+        self.decoding = Decoding(
+            task=task,
+            size=tuple(image["size"]) if image else None,
+            function=load(task.function) if task.function else None,
+            class_names=dict(enumerate(manifest["classes"])),
+            color=preprocess.color,
+        )
 
     def load(self, entry: Mapping[str, Any]) -> Sample:
         """`entry` is a sample as a plan lists it."""
         samples = copy.copy(self._samples)
         samples.entries = [dict(entry)]
-        with self._in_root():
-            return samples.load(0)
+        return samples.load(0)
 
     @property
     def image_names(self) -> list[str]:
@@ -71,8 +67,7 @@ class Processing:
         channels = max(3, self._samples.preprocess.channels)
         if any(frame.dtype != np.uint8 or frame.shape[2:] != (channels,) or not frame.size for frame in frames):
             raise UserError(f"a frame must be a uint8 array of height x width x {channels}, in RGB order.")
-        with self._in_root():
-            return self._samples.of_frames(dict(zip(self.image_names, frames, strict=True)))
+        return self._samples.of_frames(dict(zip(self.image_names, frames, strict=True)))
 
     def _check_count(self, count: int) -> None:
         if count != len(names := self.image_names):
@@ -83,8 +78,7 @@ class Processing:
         return {name: self._samples.pixels_of(sample, name) for name in provenance.get("pixel_inputs", ())}
 
     def results(self, sample: Sample, outputs: Arrays) -> dict[str, Any]:
-        with self._in_root():
-            return self._results(self.for_decoder(outputs), sample.geometry, self.decoding)
+        return self._results(self.for_decoder(outputs), sample.geometry, self.decoding)
 
     def for_decoder(self, outputs: Arrays) -> Arrays:
         """In the source's order, and of one sample."""
@@ -93,19 +87,6 @@ class Processing:
         in_order = {each["name"]: outputs[each["name"]] for each in self._interface["outputs"]}
         return first_row(in_order, self._interface["batch"])
 
-    @contextmanager
-    def _in_root(self) -> Iterator[None]:
-        """The user's functions name their files from the project's root."""
-        if self._root is None:
-            yield
-            return
-        before = Path.cwd()
-        os.chdir(self._root)
-        try:
-            yield
-        finally:
-            os.chdir(before)
-
 
 class Model:
     """Call it with an image for each image input, as a path or an RGB array, or with an .npy or .npz file of inputs."""
@@ -113,8 +94,13 @@ class Model:
     def __init__(self, folder: Path, threads: int = 1) -> None:
         self.folder, self.threads = folder.absolute(), threads
         self.manifest = read_manifest(self.folder)
-        self.processing = Processing(self.manifest, self.folder)
-        self.network = Network.of_export(self.manifest, self.folder, threads)
+        with ExitStack() as held:
+            functions = Functions(self.folder, self.manifest["functions"])
+            held.callback(functions.close)
+            self.processing = Processing(self.manifest, functions.load)
+            self.network = Network.of_export(self.manifest, self.folder, threads)
+            held.enter_context(self.network.predictor)
+            self._held = held.pop_all()
 
     def __call__(self, *images: Path | str | np.ndarray) -> dict[str, Any]:
         if frames := [image for image in images if isinstance(image, np.ndarray)]:
@@ -134,7 +120,7 @@ class Model:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.network.predictor.close()
+        self._held.close()
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

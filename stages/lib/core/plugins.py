@@ -3,7 +3,6 @@
 A job's code hash follows the calls of `target_module` and `task_module`, so write the module's name out in the call.
 """
 
-import importlib
 from pathlib import Path
 from typing import Any
 
@@ -36,4 +35,5 @@ def _load(kind: str, name: str, module: str) -> Any:
     path = ROOT / kind / name / module
     if not (path.with_suffix(".py").is_file() or (path / "__init__.py").is_file()):
         return None
-    return importlib.import_module(f"stages.{kind}.{name}.{module}")
+    # Not importlib, which would pass over the importer that an export gives its code.
+    return __import__(f"stages.{kind}.{name}.{module}", fromlist=["__name__"])

@@ -11,6 +11,7 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
+import stages
 from stages.lib.core.errors import UserError
 from stages.lib.core.predictor import Arrays, Predictor
 
@@ -25,8 +26,9 @@ _RUNTIME_ERRORS = (
     RuntimeError,
 )
 
-# Failures arrive as exceptions, so the runtime's log would only repeat them.
-ort.set_default_logger_severity(4)
+if stages.OWN_PROCESS:
+    # Failures arrive as exceptions, so the runtime's log would only repeat them.
+    ort.set_default_logger_severity(4)
 
 
 class RuntimeRefusal(UserError):

@@ -8,6 +8,8 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
+import stages
+
 MAX_PIXELS = 200_000_000
 MAX_FILE_BYTES = 1 << 30
 
@@ -17,12 +19,13 @@ _DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, KeyE
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _BITS_PER_SAMPLE, _SAMPLES_PER_PIXEL = 258, 277
 
-Image.MAX_IMAGE_PIXELS = None
-warnings.filterwarnings("ignore", module=r"PIL\.")
-# An export may run on OpenCV 4, which has this function elsewhere. Level 0 is silent.
-getattr(cv2.utils, "logging", cv2).setLogLevel(0)
-# Samples are spread over threads, so OpenCV's own would only compete with them.
-cv2.setNumThreads(0)
+if stages.OWN_PROCESS:
+    Image.MAX_IMAGE_PIXELS = None
+    warnings.filterwarnings("ignore", module=r"PIL\.")
+    # An export may run on OpenCV 4, which has this function elsewhere. Level 0 is silent.
+    getattr(cv2.utils, "logging", cv2).setLogLevel(0)
+    # Samples are spread over threads, so OpenCV's own would only compete with them.
+    cv2.setNumThreads(0)
 
 
 class BadSample(Exception):
@@ -62,6 +65,8 @@ def _decode(content: bytes, exif: bool, alpha: bool) -> np.ndarray:
         if content.startswith(_TIFF_STARTS) and (pixels := _decode_with_opencv(content, alpha)) is not None:
             return pixels
         raise BadSample(_why_unidentified(content)) from None
+    except Image.DecompressionBombError:
+        raise BadSample("it has more pixels than this program's `PIL.Image.MAX_IMAGE_PIXELS` allows") from None
     except _DECODING_ERRORS as error:
         raise BadSample(f"it is damaged or cut short ({error})") from None
 

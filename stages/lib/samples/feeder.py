@@ -86,7 +86,7 @@ class Feeder:
             problem = f"what {self._preprocess.function} returns does not fit: {reason}."
             raise UserError(problem + self._four_channel_hint()) from None
         except UserError as error:
-            raise UserError(f"{error}{self._four_channel_hint()}") from None
+            raise type(error)(f"{error}{self._four_channel_hint()}") from None
         height, width = first.shape[:2]
         to_height, to_width = self._first.size if self._first else (height, width)
         return Fed(feeds, {}, Geometry(width, height, (to_width / width, to_height / height)))

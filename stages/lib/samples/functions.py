@@ -5,7 +5,7 @@ import threading
 import traceback
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,21 @@ from stages.lib.core.files import checked_bytes, checked_path
 from stages.lib.samples.read_guard import UntrackedRead, reading_only
 
 
-def load_function(spec: str, planned: Mapping[str, Any]) -> Callable[..., Any]:
-    """Whatever it raises becomes a message with the line of the user's file. Only one thread calls it at a time."""
+class RefusedRead(UserError):
+    """A function read a file that it may not."""
+
+
+def load_function(
+    spec: str,
+    planned: Mapping[str, Any],
+    *,
+    guard: Callable[[Collection[str]], AbstractContextManager[object]] = reading_only,
+    refusals: Mapping[str, str] | None = None,
+) -> Callable[..., Any]:
+    """Whatever it raises becomes a message with the line of the user's file. Only one thread calls it at a time.
+
+    `guard` keeps it to its planned files. `refusals` says, by path, why a file is not among those.
+    """
     file, _, name = spec.rpartition(":")
     source = checked_bytes(planned[file])
     tracked = {
@@ -27,7 +40,7 @@ def load_function(spec: str, planned: Mapping[str, Any]) -> Callable[..., Any]:
         sys.path.append(folder)
     module = sys.modules[f"user:{file}"] = types.ModuleType(f"user:{file}")
     module.__file__ = file
-    with _as_users_code(file, tracked):
+    with _as_users_code(file, refusals or {}), guard(tracked):
         exec(compile(source, file, "exec"), vars(module))
     function = getattr(module, name, None)
     if not callable(function):
@@ -35,18 +48,19 @@ def load_function(spec: str, planned: Mapping[str, Any]) -> Callable[..., Any]:
     lock = threading.Lock()
 
     def call(*arguments: Any, **keywords: Any) -> Any:
-        with lock, _as_users_code(file, tracked):
+        with lock, _as_users_code(file, refusals or {}), guard(tracked):
             return function(*arguments, **keywords)
 
     return call
 
 
 @contextmanager
-def _as_users_code(file: str, tracked: Collection[str]) -> Iterator[None]:
+def _as_users_code(file: str, refusals: Mapping[str, str]) -> Iterator[None]:
     try:
-        with reading_only(tracked):
-            yield
+        yield
     except UntrackedRead as read:
+        if str(read) in refusals:
+            raise RefusedRead(f"{_line_of(file, read)}: this reads {read}, {refusals[str(read)]}") from None
         remedy = "List" if str(read).startswith("data/") else "Move it under data/, and list"
         raise UserError(
             f"{_line_of(file, read)}: this reads {read}, and a change to that file would rerun nothing. "

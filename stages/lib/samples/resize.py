@@ -24,9 +24,6 @@ _PILLOW = {
     "pil-lanczos": Image.Resampling.LANCZOS,
 }
 
-# Intel's IPP picks its code by CPU, and rounds differently from OpenCV's own.
-cv2.ipp.setUseIPP(False)
-
 
 @dataclass(frozen=True)
 class Geometry:
@@ -91,4 +88,10 @@ def _resize(image: np.ndarray, height: int, width: int, interpolation: str) -> n
         return np.dstack([np.asarray(plane.resize((width, height), _PILLOW[interpolation])) for plane in planes])
     if interpolation in _PILLOW:
         return np.asarray(Image.fromarray(image).resize((width, height), _PILLOW[interpolation]))
-    return cv2.resize(image, (width, height), interpolation=_OPENCV[interpolation])
+    # Intel's IPP picks its code by CPU, and rounds differently from OpenCV's own. The switch is one for each thread.
+    used_ipp = cv2.ipp.useIPP()
+    cv2.ipp.setUseIPP(False)
+    try:
+        return cv2.resize(image, (width, height), interpolation=_OPENCV[interpolation])
+    finally:
+        cv2.ipp.setUseIPP(used_ipp)

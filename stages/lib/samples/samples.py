@@ -1,6 +1,6 @@
 """The samples that `plan` picked, ready to feed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -46,11 +46,14 @@ class Samples:
         interface: Mapping[str, Any],
         preprocess: Preprocess,
         limit: int | None = None,
+        function: Callable[..., Any] | None = None,
     ) -> None:
+        """`function` is `preprocess.function`, if that is not to be loaded from the plan."""
         self.plan, self.interface, self.preprocess = plan, interface, preprocess
         self.entries: list[dict[str, Any]] = plan["samples"][:limit]
-        spec = preprocess.function
-        self._feeder = Feeder(interface, preprocess, load_function(spec, plan["functions"]) if spec else None)
+        if preprocess.function and function is None:
+            function = load_function(preprocess.function, plan["functions"])
+        self._feeder = Feeder(interface, preprocess, function)
         self.images = self._feeder.images
 
     @classmethod

@@ -1,0 +1,78 @@
+"""Which of the files that a user's functions name are samples or labels, and so must stay out of an export."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from stages.lib.core.errors import UserError
+from stages.lib.core.files import sha256
+from stages.lib.samples.ignored import Ignored
+from stages.lib.samples.listing import find_samples
+from stages.lib.scoring.class_names import NAME_LISTS
+from stages.lib.scoring.labels import FORMATS_OF_FOLDERS
+from stages.plan.function_files import function_files
+from stages.plan.settings import PlanSettings
+
+LABEL_ENDING = re.compile(r"[-_.](mask|label|gt|seg|ann)[a-z_]*$")
+
+
+def private_files(settings: PlanSettings, functions: Iterable[Mapping[str, Any]], ignored: Ignored) -> dict[str, str]:
+    """What each such file is, in words, by its path. `functions` are the plan's entries."""
+    named = {Path(file["path"]): file["sha256"] for entry in functions for file in entry["external"]}
+    if not named:
+        return {}
+    samples = dict(_samples(settings.all_samples, ignored))
+    stems = {path.stem.casefold(): path for path in samples}
+    private = samples | dict(_labels(settings.all_labels, stems))
+    private |= {Path(path): f"the list of `{key}`" for key, path in settings.all_samples.items()}
+    by_size = defaultdict(list)
+    for path in filter(Path.is_file, private):
+        by_size[path.stat().st_size].append(path)
+    needed = _needed_by_exports(settings)
+
+    def nature(path: Path) -> str | None:
+        if path in private:
+            return private[path]
+        # An image with no objects has an empty label file, which tells nothing.
+        alike = by_size[size] if (size := path.stat().st_size) else []
+        if original := next((each for each in alike if sha256(each) == named[path]), None):
+            return f"a copy of {original}, {private[original]}"
+        if sample := _sample_of(path, stems):
+            return f"named after the sample {sample}, as its labels would be"
+        return None if path in needed else "named only by code that an export does not call"
+
+    return {path.as_posix(): words for path in sorted(named) if (words := nature(path))}
+
+
+def _samples(sources: Mapping[str, str], ignored: Ignored) -> Iterator[tuple[Path, str]]:
+    """Picked or not. A fault in another model's samples is for that model's plan to report."""
+    for source, key in {source: key for key, source in sources.items()}.items():
+        with suppress(UserError):
+            yield from ((path, f"a sample of `{key}`") for path in find_samples(Path(source), key, ignored).values())
+
+
+def _labels(sources: Mapping[str, str], stems: Mapping[str, Path]) -> Iterator[tuple[Path, str]]:
+    """A data.yaml does not say where its label files lie, so those are known by the samples' names."""
+    for key, source in sources.items():
+        files = (file for file in Path(source).rglob("*") if file.suffix.casefold() in FORMATS_OF_FOLDERS)
+        for file in (Path(source), *(file for file in files if file.name.casefold() not in NAME_LISTS)):
+            yield file, f"a label file of `{key}`"
+    for file in Path("data").rglob("*"):
+        if file.suffix.casefold() in FORMATS_OF_FOLDERS and (sample := _sample_of(file, stems)) not in (None, file):
+            yield file, f"named after the sample {sample}, as its labels would be"
+
+
+def _sample_of(file: Path, stems: Mapping[str, Path]) -> Path | None:
+    stem = file.stem.casefold()
+    return None if file.suffix == ".py" else stems.get(stem) or stems.get(LABEL_ENDING.sub("", stem))
+
+
+def _needed_by_exports(settings: PlanSettings) -> set[Path]:
+    """A `task.metric` in the same file may read labels of the user's own, which no setting names."""
+    called = defaultdict(list)
+    for file, _, name in (spec.rpartition(":") for spec in settings.exported_functions):
+        called[Path(file)].append(name)
+    return {path for file, names in called.items() for path in function_files(file, settings.function_files, names)}
