@@ -70,6 +70,7 @@ def main(job: Job) -> None:
         "artifact_id": scores["artifact_id"],
         "target": {"section": job.section, "title": settings.title, "details": settings.details},
         "runtime": runtime,
+        "pythons": list(deployment.pythons),
         "scores": scores,
         "notes": [*caveats, *_score_warnings(scores), *_open_axes(provenance)],
         **entries,
@@ -78,7 +79,7 @@ def main(job: Job) -> None:
         "files": _hashes(out),
     }
     write_json(out / MANIFEST, manifest)
-    packages.write(out, needed, deployment.pins(), runtime["notes"])
+    packages.write(out, needed, deployment)
     _copy(ROOT.parent, (file for file in settings.code if not file.endswith((SCHEMA, *OF_STEPS))), out)
     (out / OF_STEPS[0]).write_text(PACKAGE, encoding="utf-8")
     _copy(Path(script.__file__).parent, ["run.py", SCHEMA], out)

@@ -2,9 +2,11 @@
 
 import ast
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
 from importlib.metadata import packages_distributions
 from pathlib import Path
+
+from stages.lib.core.deployment import Deployment
 
 SCORING_TOOLCHAIN = "onnx"
 FOR_IMAGES = ("numpy", "opencv-python-headless", "pillow")
@@ -23,14 +25,24 @@ class Packages:
         names = {_canonical(name) for module in modules for name in (module, *self._installed.get(module, ()))}
         return sorted(names & (self._shared.keys() | self._own.keys()) - set(FOR_IMAGES))
 
-    def write(self, folder: Path, packages: Iterable[str], other_pins: Mapping[str, str], notes: Iterable[str]) -> None:
+    def write(self, folder: Path, packages: Iterable[str], deployment: Deployment) -> None:
         """constraints.txt pins what the packages bring with them, and installs nothing by itself."""
         wanted = {*FOR_IMAGES, *packages}
         needs_own = self._own.keys() & wanted - self._shared.keys()
-        pins = {**self._shared, **(self._own if needs_own else {}), **other_pins}
-        lines = [*(f"# {note}" for note in notes), *(f"{name}=={pins[name]}" for name in sorted(wanted & pins.keys()))]
+        pins, other_pins = {**self._shared, **(self._own if needs_own else {})}, deployment.pins()
+
+        def pinned(names: Iterable[str]) -> Iterator[str]:
+            for name in sorted(names):
+                if name in other_pins and name in pins and (python := deployment.pins_below_python):
+                    yield f'{name}=={other_pins[name]}; python_version < "{python}"'
+                    yield f'{name}=={pins[name]}; python_version >= "{python}"'
+                else:
+                    yield f"{name}=={other_pins.get(name) or pins[name]}"
+
+        notes = ["These have wheels for Python {} to {}.".format(*deployment.pythons), *deployment.notes()]
+        lines = [*(f"# {note}" for note in notes), *pinned(wanted & {*pins, *other_pins})]
         (folder / "requirements.txt").write_text("\n".join([*lines, ""]), encoding="utf-8")
-        (folder / "constraints.txt").write_text("".join(f"{name}=={pins[name]}\n" for name in sorted(pins)))
+        (folder / "constraints.txt").write_text("".join(f"{line}\n" for line in pinned({*pins, *other_pins})))
 
 
 def _imports(file: Path) -> set[str]:

@@ -45,6 +45,30 @@ def test_a_path_stays_text_and_a_login_script_may_print(export, sshd, tmp_path):
     assert measured(export, sshd.config, python)["check_passed"]
 
 
+def test_a_remote_command_and_a_background_job_do_not_get_in_the_way(export, sshd, tmp_path):
+    (tmp_path / "config").write_text(f"{sshd.config.read_text()}RemoteCommand tmux attach\n")
+    jobs = tmp_path / "jobs"
+    for last in (f'exec {sys.executable} "$@"', "exit 0", "exit 9"):
+        python = script(tmp_path / "python", f'if [ "$1" = -c ]; then sleep 100 & echo $! > {jobs}; fi\n{last}')
+        try:
+            outcome = measured(export, tmp_path / "config", python)["check_passed"]
+        except UserError as error:
+            outcome = f"ended with status {last[-1]}, and gave no result" in str(error)
+        job = psutil.Process(int(jobs.read_text()))
+        assert outcome and job.status() != psutil.STATUS_ZOMBIE
+        job.kill()
+
+
+def test_a_python_that_the_pins_are_not_for_is_named(export, sshd):
+    manifest = json.loads((export / "manifest.json").read_text())
+    (export / "manifest.json").write_text(json.dumps(manifest | {"pythons": ["3.8", "3.9"]}))
+    (export / "requirements.txt").write_text("--no-index\nnumpy==1.19.0\n")
+    with pytest.raises(
+        UserError, match=r"for Python 3\.8 to 3\.9, and it has 3\.1\d\.\d+\. Name another with --python"
+    ):
+        measured(export, sshd.config, None, install=True)
+
+
 def test_a_device_that_is_unreachable_or_unknown(export, sshd, tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -6,6 +6,7 @@ import pytest
 
 from edgekiln.errors import UserError
 from edgekiln.export.placing import RECORD, check_destination, place
+from tests.host.conftest import small_disk  # noqa: F401 (a fixture)
 
 
 def made(folder, files):
@@ -71,3 +72,24 @@ def test_the_pipelines_own_folders_are_refused(tmp_path, folder):
     check_destination(tmp_path, tmp_path / "deploy")
     with pytest.raises(UserError, match="Name a folder"):
         check_destination(tmp_path, tmp_path / folder)
+
+
+@pytest.mark.parametrize("folder", ["loop", "loop/out", "dangling", "x" * 300, "new/" + "x" * 300])
+def test_a_path_that_cannot_be_a_folder_gets_a_message(tmp_path, folder):
+    (tmp_path / "loop").symlink_to("loop")
+    (tmp_path / "dangling").symlink_to("nowhere")
+    new = an_export(tmp_path / "made", NEW)
+    with pytest.raises(UserError, match=r"[Nn]ame a(nother)? folder"):
+        check_destination(tmp_path / "project", tmp_path / folder)
+        place(new, tmp_path / folder)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["dangling", "loop", "made"]
+
+
+@pytest.mark.pipeline
+def test_a_full_disk_leaves_the_earlier_export(tmp_path, small_disk):  # noqa: F811
+    place(an_export(tmp_path / "old", OLD), small_disk / "app")
+    large = an_export(tmp_path / "new", NEW | {"model.onnx": "0" * (25 << 20)})
+    for folder in ("app", "other/app"):
+        with pytest.raises(UserError, match="app: its disk is full"):
+            place(large, small_disk / folder)
+    assert contents(small_disk / "app") == contents(tmp_path / "old") and not (small_disk / "other").exists()

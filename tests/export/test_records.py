@@ -6,7 +6,7 @@ from contextlib import chdir
 import pytest
 
 from edgekiln.errors import UserError as HostError
-from edgekiln.measure.records import parse_result
+from edgekiln.measure.records import parse_result, write_record
 from edgekiln.review.devices import device_rows
 from stages.lib.core.errors import UserError
 from stages.report.gates import review
@@ -33,16 +33,52 @@ GATES = {"pi5.latency_ms": {"max": 40}, "pi5.top1": {"max_drop": 1}}
         ("[1]", "not a result"),
         (json.dumps(RESULT | {"latency_ms": float("nan")}), "latency_ms"),
         (json.dumps(RESULT | {"latency_ms": -1}), "latency_ms"),
+        *((json.dumps(RESULT | {key: 10**400}), key) for key in ("peak_memory_bytes", "runs", "speedup")),
+        (json.dumps(RESULT | {"latency_ms": 1e-320}), "latency_ms"),
+        *((json.dumps(RESULT | {"device": text}), "device") for text in ("\ud800", "\x1b[2J")),
         (json.dumps(RESULT | {"check_passed": "no"}), "check_passed"),
         (json.dumps(RESULT | {"name": "other"}), "for the target 'other'"),
         (json.dumps(RESULT | {"artifact_id": "a0"}), "another build of t"),
     ],
-    ids=range(8),
+    ids=range(14),
 )
 def test_a_result_that_does_not_fit_is_refused(content, message):
     assert parse_result(json.dumps(RESULT).encode(), "r.json", "t", "a1") == TIMED
     with pytest.raises(HostError, match=rf"r\.json .*{message}"):
         parse_result(content.encode(), "r.json", "t", "a1")
+
+
+PI = TIMED | {"device": "Raspberry Pi 5 Model B Rev 1.0", "system": "Linux aarch64, Python 3.11.2"}
+
+
+@pytest.mark.parametrize(
+    ("label", "name", "other"),
+    [
+        ("pi5", "t", {"device": "Apple M2"}),
+        ("pi5", "another-target", {"device": "Raspberry Pi 4 Model B Rev 1.0"}),
+        ("PI5", "t", {"system": "Linux armv7l, Python 3.11.2"}),
+        ("pi5", "t", {"processor": "0x41:0xd0c"}),
+    ],
+)
+def test_other_hardware_is_refused_under_a_label(tmp_path, label, name, other):
+    failing = PI | {"check_passed": False, "processor": "0x41:0xd0b"}
+    path = tmp_path / write_record(tmp_path, "pi5", "t", failing)
+    with pytest.raises(HostError, match=r"stands for Raspberry Pi 5 .* delete metrics/devices/pi5 first"):
+        write_record(tmp_path, label, name, PI | other)
+    assert [json.loads(file.read_text()) for file in tmp_path.rglob("*.json")] == [failing]
+    path.unlink()
+    write_record(tmp_path, label, name, PI | other)
+
+
+def test_the_same_hardware_keeps_its_scores_until_the_artifact_or_the_runtime_changes(tmp_path):
+    def recorded(record):
+        return json.loads((tmp_path / write_record(tmp_path, "pi5", "t", record)).read_text())
+
+    updated = PI | {"device": "Raspberry Pi 5 Model B Rev 1.1", "system": "Linux aarch64, Python 3.13.5", "runs": 5}
+    for change in ({"artifact_id": "a2"}, {"runtime": "onnxruntime 2"}):
+        recorded(PI | BUILT | {"top1": 10.0, "peak_memory_bytes": 1})
+        assert recorded(updated) == updated | BUILT | {"top1": 10.0}
+        assert recorded(updated | change) == updated | change
 
 
 def reviewed(project, record, gates=GATES, base=None):

@@ -1,6 +1,7 @@
 """What an export says of each target, and how run.py calls its runtime."""
 
 import json
+import subprocess
 import sys
 
 import numpy as np
@@ -51,6 +52,8 @@ class Model:
 
 class VDevice(contextlib.nullcontext):
     create_params = types.SimpleNamespace
+    def __init__(self, params):
+        assert params.group_id == "SHARED"
     def __enter__(self):
         return self
     def create_infer_model(self, hef_source):
@@ -65,7 +68,14 @@ def body(folder):
 
 def requirements(folder):
     lines = (folder / "requirements.txt").read_text().splitlines()
-    return dict(line.split("==") for line in lines if not line.startswith("#"))
+    return dict(line.split("==", 1) for line in lines if not line.startswith("#"))
+
+
+def resolved(folder, python):
+    """The versions that a device with this Python would install."""
+    uv = [sys.executable, "-m", "uv", "--quiet", "pip", "compile", "--only-binary=:all:", "--python-version", python]
+    lines = subprocess.check_output([*uv, "requirements.txt", "-c", "constraints.txt"], cwd=folder, text=True).split()
+    return dict(line.split("==") for line in lines if "==" in line)
 
 
 @pytest.mark.usefixtures("sdk")
@@ -74,7 +84,9 @@ def test_a_hefs_ports_say_how_its_streams_hold_the_tensors(project, tmp_path):
     set_up(project, graphs.yolov5(), {"task": YOLOV5})
     folder = exported(project, "t")
     assert "HailoRT cannot be imported" in run_py(folder, "--check", status=1).stderr
-    assert requirements(folder)["numpy"].startswith("1.") and "onnxruntime" in requirements(folder)
+    older, newer = (resolved(folder, python) for python in manifest(folder)["pythons"])
+    assert (older["numpy"][0], newer["numpy"][0]) == ("1", "2") and "onnxruntime" in older
+    assert "HailoRT 4.23 or a later 4.x" in manifest(folder)["runtime"]["notes"][0]
 
     known = dict(np.load(folder / "known/inputs.npz")) | dict(np.load(folder / "known/body_outputs.npz"))
     streams = {}
@@ -116,6 +128,8 @@ def test_a_package_is_described_as_an_app_sees_it(project, model, task, target, 
     assert [port["name"] for port in body(folder)["outputs"]] == outputs
     assert body(folder)["inputs"][0]["pixels"] and manifest(folder)["classes"][:3] == target["classes"][:3]
     assert requirements(folder).keys() == {"coremltools", "numpy", "opencv-python-headless", "pillow"}
+    assert "imageCropAndScaleOption to .scaleFill" in manifest(folder)["runtime"]["notes"][-1]
+    assert "coremltools" in resolved(folder, manifest(folder)["pythons"][1])
     if sys.platform != "darwin":
         # coremltools itself, with this environment's OpenCV behind it.
         paths = [next(python_of("coreml").parents[1].glob("lib/*/site-packages")), *sys.path[1:]]
@@ -131,3 +145,4 @@ def test_float_is_timed_in_the_artifacts_own_runtime(project, section, package):
     timed = json.loads(run_py(folder, "--time", "--runs=2", env={"PYTHONPATH": str(paths)}).stdout)
     assert timed["check_passed"] and timed["float_runtime"] == timed["runtime"]
     assert timed["runtime"] == f"{package} {requirements(folder)[package]}"
+    assert package in resolved(folder, manifest(folder)["pythons"][1])

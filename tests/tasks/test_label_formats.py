@@ -110,6 +110,8 @@ def test_the_ignored_value_of_a_mask_is_not_scored():
     [
         ("data/l.json", coco({"size": [10, 20], "counts": [10**9]}), "the RLE of a mask of 10 x 20"),
         ("data/l.json", coco([[0, 0, 1e11, 0, 5, 5]]), "needs polygons"),
+        ("data/l.json", coco([[0, 0, 80, 9] * 7000]), "1,120,000 pixels in length, and the limit is 1,000,000"),
+        ("data/l.json", coco([[0, 0, 2, 0, 2, 2]] * 2001), "2,001 polygons, and the limit is 2,000"),
         ("data/l.json", coco([]), "no polygon and no mask"),
         ("data/m", {"data/m/a.png": png(SQUARE[:5])}, "is 20x5 pixels"),
         ("data/m", {"data/m/a.png": png(np.dstack([SQUARE, 0 * SQUARE, SQUARE]))}, "is in colour"),

@@ -45,6 +45,7 @@ def run(args: argparse.Namespace) -> int:
             record = read_result(args.result, name, built[name]["artifact_id"])
         else:
             record = measure(project, name, built[name]["artifact_id"], device, request)
+        record["via"] = "file" if args.result else "local" if args.ssh is None else "ssh"
         say(f"Wrote {write_record(project, args.device, name, record)}.")
     return _show(only(full_review(project), names), args.device)
 

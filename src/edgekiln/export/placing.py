@@ -1,5 +1,6 @@
 """Puts an export into the user's folder. Only files of an earlier export, as it left them, are replaced or deleted."""
 
+import errno
 import os
 import re
 import shutil
@@ -18,14 +19,31 @@ PIPELINE_FOLDERS = (
 
 
 def check_destination(project: Path, folder: Path) -> None:
-    place = folder.resolve()
+    place = Path(os.path.realpath(folder))
     if place == project.resolve() or any(place.is_relative_to((project / name).resolve()) for name in PIPELINE_FOLDERS):
         raise UserError(f"{folder} belongs to the project's pipeline. Name a folder of its own for the export.")
     if taken := [path for path in (folder, *folder.parents) if os.path.lexists(path) and not path.is_dir()]:
-        raise UserError(f"{taken[0]} is not a folder. Name a folder for the export.")
+        what = "a link that leads to no folder" if taken[0].is_symlink() else "not a folder"
+        raise UserError(f"{taken[0]} is {what}. Name a folder for the export.")
 
 
 def place(export: Path, folder: Path) -> None:
+    existing = _nearest_existing(folder)
+    try:
+        _place(export, folder)
+    except OSError as error:
+        # The folder is the user's to name, and may lie on any kind of disk, so no failure there is a bug.
+        remove_empty_folders(_nearest_existing(folder), below=existing)
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        cause = "its disk is full. Free some space there" if is_full else f"{error.strerror}. Put that right"
+        raise UserError(f"cannot write the export to {folder}: {cause}, or name another folder.") from None
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(filter(os.path.lexists, (folder.absolute(), *folder.absolute().parents)))
+
+
+def _place(export: Path, folder: Path) -> None:
     new, old = _recorded(export), _recorded(folder)
     names = {name for name, _ in new}
     earlier = {name for name, _ in old}
@@ -37,7 +55,10 @@ def place(export: Path, folder: Path) -> None:
         )
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as near:
-        ready = shutil.copytree(export, Path(near, "export"), copy_function=shutil.copyfile)
+        ready = Path(near)
+        for name in (*names, RECORD):
+            (ready / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(export / name, ready / name)
         # If this is cut off, the next export knows the files of both as its own.
         write_whole(folder / RECORD, "".join(f"{digest}  {name}\n" for name, digest in sorted(old | new)).encode())
         for name in earlier - names:

@@ -83,7 +83,8 @@ def _end_with_host() -> None:
 
 def _environment(home: Path, work: Path) -> str:
     """The Python of a virtual environment that has the export's pinned packages."""
-    shared = json.loads((work / "manifest.json").read_bytes())["runtime"]["system_packages"]
+    manifest = json.loads((work / "manifest.json").read_bytes())
+    shared = manifest["runtime"]["system_packages"]
     listed = [
         (work / name).read_text(encoding="utf-8").splitlines() for name in ("requirements.txt", "constraints.txt")
     ]
@@ -100,13 +101,22 @@ def _environment(home: Path, work: Path) -> str:
         _require(made, work, "making a virtual environment", f"On Debian, install python3-venv. {OWN_PACKAGES}")
         options = ["--quiet", "--no-input", "--no-cache-dir", "--disable-pip-version-check", "--only-binary=:all:"]
         installed = _run([python, "-m", "pip", "install", *options, "-rrequirements.txt", "-cconstraints.txt"], work)
-        advice = f"Check its network, and that they have wheels for its Python {sys.version.split()[0]}. {OWN_PACKAGES}"
-        _require(installed, work, "installing the pinned packages", advice)
+        _require(installed, work, "installing the pinned packages", f"{_cause(manifest.get('pythons'))} {OWN_PACKAGES}")
         (prefix / READY).touch()
     except BaseException:
         shutil.rmtree(prefix, ignore_errors=True)
         raise
     return python
+
+
+def _cause(pythons: list[str] | None) -> str:
+    """Why pip may have failed. It is tried on any Python, since a release may gain wheels."""
+    here = sys.version.split()[0]
+    if pythons:
+        oldest, newest = (tuple(map(int, version.split("."))) for version in pythons)
+        if not oldest <= sys.version_info[:2] <= newest:
+            return f"They are for Python {pythons[0]} to {pythons[1]}, and it has {here}. Name another with --python."
+    return f"Check its network, and that they have wheels for its Python {here}; --python names another."
 
 
 def _measure(python: str, work: Path, request: dict[str, Any]) -> None:

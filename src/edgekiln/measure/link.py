@@ -2,6 +2,7 @@
 
 To the device go the agent's source, the request as a line of JSON, and a tar stream of files. Back come the result on
 one line and, for the holdout, a tar stream of outputs. The remote shell sees only the path of a Python, quoted.
+A marker ends both streams, since `ssh` itself waits for any background job that a login script has started.
 """
 
 import contextlib
@@ -23,7 +24,14 @@ from edgekiln.console import say
 from edgekiln.errors import UserError
 from edgekiln.measure import agent
 
-SSH_OPTIONS = ("-T", "-oConnectTimeout=20", "-oServerAliveInterval=10", "-oServerAliveCountMax=3")
+SSH_OPTIONS = (
+    *("-T", "-oConnectTimeout=20", "-oServerAliveInterval=10", "-oServerAliveCountMax=3"),
+    # A command in the user's configuration, such as tmux, cannot stand beside this one.
+    "-oRemoteCommand=none",
+)
+END = "edgekiln-end: "
+# For `sh`, since the user's own shell may spell the exit status otherwise.
+THEN_END = f'"$@"; end="{END}$?"; echo "$end"; echo "$end" >&2'
 EXIT_OLD_PYTHON, EXIT_NO_COMMAND, EXIT_SSH = 4, (126, 127), 255
 # Any Python can run this, and any shell passes it on unchanged within single quotes.
 LOADER = (
@@ -54,7 +62,7 @@ class Device:
         if self.host is None:
             return command
         config = ["-F", str(self.ssh_config)] if self.ssh_config else []
-        return ["ssh", *config, *SSH_OPTIONS, "--", self.host, shlex.join(command)]
+        return ["ssh", *config, *SSH_OPTIONS, "--", self.host, shlex.join(["sh", "-c", THEN_END, "sh", *command])]
 
 
 @dataclass
@@ -64,6 +72,8 @@ class _Said:
     lines: deque[str]
     started: bool = False
     error: str = ""
+    status: int | None = None
+    """The remote command's, once it has ended."""
 
 
 def exchange(device: Device, request: Mapping[str, Any], files: Mapping[str, Path], outputs: Path) -> bytes:
@@ -78,18 +88,19 @@ def exchange(device: Device, request: Mapping[str, Any], files: Mapping[str, Pat
     process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
     assert process.stdin and process.stdout and process.stderr
     with ThreadPoolExecutor(2) as pool, process.stdout:
-        pool.submit(_listen, process.stderr, device.label, said)
+        listening = pool.submit(_listen, process, device.label, said)
         sending = pool.submit(_send, process.stdin, source + json.dumps(request).encode() + b"\n", files)
         try:
-            result = _receive(process.stdout, outputs)
-            process.wait()
+            result = _receive(process.stdout, outputs, request["holdout"])
+            listening.result()
+            status = process.wait() if said.status is None else said.status
         finally:
             _stop(process)
     with contextlib.suppress(BrokenPipeError):
         process.stdin.close()
     sending.result()
-    if process.returncode or result is None:
-        raise UserError(f"{_explain(device, process.returncode, said)}\nNothing was recorded.")
+    if status or result is None:
+        raise UserError(f"{_explain(device, status, said)}\nNothing was recorded.")
     return result
 
 
@@ -108,9 +119,17 @@ def _send(stream: IO[bytes], start: bytes, files: Mapping[str, Path]) -> None:
             raise
 
 
-def _listen(stream: IO[bytes], label: str, said: _Said) -> None:
-    with stream:
+def _listen(process: subprocess.Popen[bytes], label: str, said: _Said) -> None:
+    assert process.stderr
+    with process.stderr as stream:
         for line in (each.decode(errors="replace").strip() for each in stream):
+            if ended := re.fullmatch(rf"(.*){END}(\d+)", line):
+                said.lines.extend(filter(None, [ended[1]]))
+                said.status = int(ended[2])
+                if said.status:
+                    # The rest of the outputs will never come.
+                    process.terminate()
+                return
             if agent.PROGRESS in line:
                 said.started = True
                 said.lines.clear()
@@ -121,18 +140,20 @@ def _listen(stream: IO[bytes], label: str, said: _Said) -> None:
                 said.lines.append(line)
 
 
-def _receive(stream: IO[bytes], outputs: Path) -> bytes | None:
+def _receive(stream: IO[bytes], outputs: Path, with_outputs: bool) -> bytes | None:
     """A login script may print before the agent does."""
     marker = agent.RESULT.encode()
-    result = next((line.partition(marker)[2] for line in stream if marker in line), None)
+    last = next((line for line in stream if marker in line or END.encode() in line), b"")
+    result = last.partition(marker)[2] or None
     outputs.mkdir()
-    # The stream is empty with no holdout. One that is cut short shows in the exit status.
+    if not (result and with_outputs):
+        return result
+    # A stream that is cut short shows in the exit status.
     with contextlib.suppress(tarfile.TarError), tarfile.open(fileobj=stream, mode="r|") as archive:
         for member in archive:
             if re.fullmatch(r"\d+\.npz", member.name) and (content := member.isfile() and archive.extractfile(member)):
                 with (outputs / member.name).open("wb") as file:
                     shutil.copyfileobj(content, file)
-    stream.read()
     return result
 
 

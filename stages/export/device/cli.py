@@ -115,6 +115,7 @@ def _measurement(model: Model, runs: int | None) -> dict[str, Any]:
         "check_sqnr_db": min(each.sqnr_db for each in found if each.role != "inputs"),
         **figures,
         "device": machine.device_name(),
+        **machine.processor(),
         "system": machine.system_name(),
         "runtime": machine.runtime_name(model.manifest["runtime"]),
     }

@@ -20,6 +20,12 @@ def device_name() -> str:
     return board or (" ".join(named[1].split()) if named else platform.machine())
 
 
+def processor() -> dict[str, str]:
+    """ARM's cores have numbers in place of a name, and without them all servers would look alike."""
+    cores = re.findall(r"^CPU implementer\s*:\s*(\w+).*?^CPU part\s*:\s*(\w+)", _text("/proc/cpuinfo"), re.M | re.S)
+    return {"processor": " ".join(sorted({":".join(core) for core in cores}))} if cores else {}
+
+
 def system_name() -> str:
     system = f"macOS {platform.mac_ver()[0]}" if sys.platform == "darwin" else platform.system()
     return f"{system} {platform.machine()}, Python {platform.python_version()}"

@@ -35,6 +35,10 @@ class Deployment:
     """The runtime's Python packages that pip cannot fetch, so that the device must have them already."""
     highest_sqnr_db: ClassVar[float] = 50.0
     """The closest match that `run.py --check` asks for. It is lower where an emulator gives the known outputs."""
+    pythons: ClassVar[tuple[str, str]] = ("3.11", "3.14")
+    """The oldest and the newest Python for which all of the export's pinned packages have wheels."""
+    pins_below_python: ClassVar[str] = ""
+    """The Python from which on `pins` no longer apply, if there is one."""
 
     def __init__(self, provenance: Mapping[str, Any]) -> None:
         self.provenance = provenance

@@ -10,6 +10,10 @@ from stages.lib.samples.ignored import Ignored, is_litter
 from stages.lib.scoring.label_files import Sample
 
 Parts = tuple[str, ...]
+Rows = list[tuple[int, Parts]]
+"""Names, each with its index."""
+# Folders further up than this tell no two images apart, and indexing them would let one long name fill the memory.
+MAX_DEPTH = 32
 
 
 def parts(name: str) -> Parts:
@@ -25,25 +29,12 @@ def base_names(samples: list[Sample]) -> set[str]:
 
 def match_names(names: Sequence[str], source: Path, root: Path, samples: list[Sample]) -> dict[int, list[int]]:
     """For each sample that has any, the indices of the names that fit it best."""
-    by_base: dict[str, list[tuple[int, Parts]]] = defaultdict(list)
-    wanted = base_names(samples)
-    for index, name in enumerate(names):
-        if (split := parts(name)) and split[-1].casefold() in wanted:
-            by_base[split[-1].casefold()].append((index, split))
-
-    fits: dict[int, tuple[int, list[tuple[int, Parts]]]] = {}
+    endings, above = _Endings(names, base_names(samples)), len(parts(root.as_posix())) if root.is_dir() else None
+    fits: dict[int, tuple[int, Rows]] = {}
     for number, sample in enumerate(samples):
         path = parts(sample["path"])
-        depth = len(path) - len(parts(root.as_posix())) if root.is_dir() else 1
-        ranked = defaultdict(list)
-        for spelling, base in enumerate(_spellings(path[-1].casefold())):
-            for index, split in by_base.get(base, ()):
-                shared = _shared_depth(split, path)
-                if shared >= min(len(split), depth):
-                    exact = path[-shared:-1] == split[-shared:-1] and path[-1].startswith(split[-1])
-                    ranked[shared, -spelling, exact].append((index, split))
-        if ranked:
-            fits[number] = max(ranked)[0], ranked[max(ranked)]
+        if fit := endings.best_fit(path, 1 if above is None else len(path) - above):
+            fits[number] = fit
 
     # Where the file tells val/1.jpg from train/1.jpg, the second is no label for an image in val/.
     if any(shared > 1 for shared, _ in fits.values()):
@@ -82,15 +73,40 @@ def _spellings(base: str) -> list[str]:
     return list(dict.fromkeys([base, PurePosixPath(base).stem]))
 
 
-def _shared_depth(name: Parts, path: Parts) -> int:
-    depth = 1
-    while depth < min(len(name), len(path)) and name[-depth - 1].casefold() == path[-depth - 1].casefold():
-        depth += 1
-    return depth
+class _Endings:
+    """The names by each ending of their paths, so that an image is never compared with all that share its base name."""
+
+    def __init__(self, names: Sequence[str], wanted: set[str]) -> None:
+        self._rows: dict[tuple[Parts, bool], Rows] = defaultdict(list)
+        self._closest: dict[tuple[Parts, str, bool], Rows] = {}
+        for index, name in enumerate(names):
+            if (split := parts(name)) and split[-1].casefold() in wanted:
+                folded = tuple(part.casefold() for part in split[-MAX_DEPTH:])
+                for length in range(1, len(folded) + 1):
+                    self._rows[folded[-length:], False].append((index, split))
+                self._rows[folded, True].append((index, split))
+
+    def best_fit(self, path: Parts, depth: int) -> tuple[int, Rows] | None:
+        """How many parts of the path the best names share. One that shares fewer than `depth` must have no others."""
+        for shared in range(min(len(path), MAX_DEPTH), 0, -1):
+            for base in _spellings(path[-1].casefold()):
+                if rows := self._fitting(path[-shared:], base, whole=shared < min(depth, MAX_DEPTH)):
+                    return shared, rows
+        return None
+
+    def _fitting(self, ending: Parts, base: str, whole: bool) -> Rows:
+        """Those in the same letter case, if there are any."""
+        rows = self._rows.get(((*(part.casefold() for part in ending[:-1]), base), whole))
+        if rows and (ending, base, whole) not in self._closest:
+            same = [
+                row for row in rows if row[1][-len(ending) : -1] == ending[:-1] and ending[-1].startswith(row[1][-1])
+            ]
+            self._closest[ending, base, whole] = same or rows
+        return self._closest[ending, base, whole] if rows else []
 
 
 def _refuse_shared_names(
-    fits: dict[int, tuple[int, list[tuple[int, Parts]]]], names: Sequence[str], source: Path, samples: list[Sample]
+    fits: dict[int, tuple[int, Rows]], names: Sequence[str], source: Path, samples: list[Sample]
 ) -> None:
     owners: dict[int, str] = {}
     for number, (_, rows) in fits.items():

@@ -12,6 +12,7 @@ BOXES = "A row for each box: centre x, centre y, width and height, as fractions 
 class CoremlDeployment(Deployment):
     # The Neural Engine and the GPU also keep their sums in 16 bits, which the interpreter does not.
     highest_sqnr_db = 25.0
+    pythons = ("3.11", "3.13")
 
     @property
     def features(self) -> Features:
@@ -40,7 +41,24 @@ class CoremlDeployment(Deployment):
         return [
             "Core ML runs only on macOS, and chooses its own threads and processor.",
             "run.py's calls of coremltools follow its public source, and have not been run on a Mac.",
+            *([self._for_vision()] if any(each.color for each in self.features.inputs) else []),
         ]
+
+    def _for_vision(self) -> str:
+        preprocess = self.provenance["preprocess"]
+        if preprocess["resize"] == "stretch":
+            return "With Vision, set imageCropAndScaleOption to .scaleFill, since the scores are of stretched images."
+        if preprocess["resize"] == "letterbox":
+            return (
+                "With Vision, set imageCropAndScaleOption to .scaleFit. Vision pads in its own way, so to get what was "
+                "scored, letterbox the image yourself as `preprocess.steps` says."
+            )
+        if preprocess["short_side"] in (None, min(preprocess["size"])):
+            return "With Vision, set imageCropAndScaleOption to .centerCrop, since the scores are of cropped images."
+        return (
+            "With Vision, set imageCropAndScaleOption to .centerCrop. That keeps more of the image than was scored, so "
+            "first crop it as `preprocess.steps` says."
+        )
 
     def class_names(self) -> list[str]:
         return self.features.classes or []

@@ -17,6 +17,7 @@ class HailoDeployment(Deployment):
     runtime = "HailoRT"
     system_packages = ("hailort",)
     highest_sqnr_db = 20.0
+    pins_below_python = "3.13"
 
     def inputs(self, tensors: list[Port]) -> list[Port]:
         return self._ports("inputs", tensors)
@@ -28,16 +29,17 @@ class HailoDeployment(Deployment):
 
     def notes(self) -> list[str]:
         record = self.provenance["hailo"]
+        version = record["hailort_version"]
+        # Each major version serves other chips: HailoRT 5 does not support Hailo-8.
         return [
-            f"This needs a {record['arch']} and HailoRT {record['hailort_version']} or later, with its Python package, "
-            "which pip cannot fetch.",
+            f"This needs a {record['arch']} and HailoRT {version} or a later {version.partition('.')[0]}.x, with its "
+            "Python package, which pip cannot fetch.",
             "run.py's calls of HailoRT follow its public source, and have not been run on a device.",
         ]
 
     def pins(self) -> Mapping[str, str]:
-        """HailoRT 4 requires numpy 1, and this is the last OpenCV that takes it."""
-        is_old = self.provenance["hailo"]["hailort_version"].startswith("4.")
-        return {"numpy": "1.26.4", "opencv-python-headless": "4.11.0.86"} if is_old else {}
+        """HailoRT requires numpy 1 on each Python that numpy 1 runs on, and this is the last OpenCV that takes it."""
+        return {"numpy": "1.26.4", "opencv-python-headless": "4.11.0.86"}
 
     def _ports(self, side: str, tensors: list[Port]) -> list[Port]:
         by_name = {tensor.name: tensor for tensor in tensors}

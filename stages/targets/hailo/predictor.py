@@ -14,6 +14,8 @@ from stages.targets.hailo.network import Port
 
 HEF = "model.hef"
 TIMEOUT_MS = 10_000
+# With HailoRT's default group, a model takes the chip for itself, and a second one finds none.
+GROUP = "SHARED"
 
 
 class ChipPredictor(Predictor):
@@ -57,6 +59,7 @@ class HailoPredictor(ChipPredictor):
     def _open(self, hailort: Any) -> None:
         parameters = hailort.VDevice.create_params()
         parameters.scheduling_algorithm = hailort.HailoSchedulingAlgorithm.ROUND_ROBIN
+        parameters.group_id = GROUP
         with ExitStack() as held:
             device = held.enter_context(hailort.VDevice(parameters))
             self._model = device.create_infer_model(str(self.folder / HEF))

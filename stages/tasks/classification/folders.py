@@ -19,7 +19,8 @@ def read_folders(path: Path, task: Task, root: Path, samples: list[Sample], igno
     folders = sorted(entry.name for entry in root.iterdir() if entry.is_dir() and not is_litter(entry.name))
     folders = [name for name in folders if root / name not in ignored]
     homes = {number: file.relative_to(root).parts[0] for number, file in enumerate(files)}
-    homes = {number: home for number, home in homes.items() if home in folders}
+    known = set(folders)
+    homes = {number: home for number, home in homes.items() if home in known}
     if not homes:
         raise UserError(f"`labels: folders` needs one subfolder for each class, and the images lie directly in {root}.")
     if all(name.isascii() and name.isdigit() for name in folders):

@@ -12,6 +12,12 @@ from stages.lib.scoring.label_files import Labels, Sample
 from stages.tasks.detection.labels.objects import Labelled
 
 Encoded = dict[str, Any]
+# Of one object. The library holds five points for each pixel along an edge, and a whole image for each polygon.
+MAX_LENGTH, MAX_POLYGONS = 1_000_000, 2_000
+
+
+class _TooIntricate(Exception):
+    """The message says which limit an outline is over."""
 
 
 def check_outlined(path: Path, found: Labels) -> None:
@@ -30,6 +36,10 @@ def encoded_mask(found: Labelled, sample: Sample, path: Path) -> Encoded:
     size = sample["height"], sample["width"]
     try:
         encoded = _from_runs(outline, size) if isinstance(outline, dict) else _from_polygons(outline, size)
+    except _TooIntricate as reason:
+        raise UserError(
+            f"{path}: an object of {sample['path']} has {reason}. Simplify it, or give it as RLE."
+        ) from None
     except (TypeError, ValueError, KeyError, IndexError, OverflowError):
         raise UserError(
             f"{path}: an object of {sample['path']} needs polygons [[x, y, x, y, ...]] in pixels, or the RLE of a mask "
@@ -43,6 +53,11 @@ def _from_polygons(outline: Any, size: tuple[int, int]) -> Encoded:
     # The library walks along every edge, pixel by pixel.
     if not all((np.abs(polygon) <= 4 * max(size)).all() for polygon in polygons):
         raise ValueError
+    if len(polygons) > MAX_POLYGONS:
+        raise _TooIntricate(f"{len(polygons):,} polygons, and the limit is {MAX_POLYGONS:,}")
+    length = sum(np.abs(polygon - np.roll(polygon, 1, axis=0)).max(axis=1).sum() for polygon in polygons)
+    if length > MAX_LENGTH:
+        raise _TooIntricate(f"an outline of {length:,.0f} pixels in length, and the limit is {MAX_LENGTH:,}")
     drawn = [polygon.ravel().tolist() for polygon in polygons if len(polygon) > 2]
     if not drawn:
         return _from_runs({"size": size, "counts": [size[0] * size[1]]}, size)
