@@ -1,5 +1,4 @@
-from stages.calibrate.input_check import check_input
-from stages.lib.core.console import progress
+from stages.lib.core.console import progress, say
 from stages.lib.core.job import Job, run
 from stages.lib.core.parallel import ordered_map
 from stages.lib.graph import io
@@ -15,7 +14,9 @@ def main(job: Job) -> None:
     statistics = gatherer.gather(
         progress(feeds, len(samples), "calibrating"), [entry["path"] for entry in samples.entries]
     )
-    check_input(model.graph, samples.interface, statistics)
+    for name in (image["name"] for image in samples.interface["images"]):
+        if fed := statistics.get(name):
+            say(f"the input {name!r} ranged from {fed.low:.4g} to {fed.high:.4g}")
     statistics.save(job.out_folder(job.statistics_folder))
 
 

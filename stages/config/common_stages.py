@@ -19,9 +19,11 @@ from stages.lib.core.stage import (
 from stages.lib.core.target import Target
 from stages.plan.settings import PlanSettings
 from stages.prepare.settings import PrepareSettings
-from stages.report.settings import ModelEntry, ReportSettings, TargetEntry
+from stages.report.settings import ReportSettings
+from stages.verdict.settings import ModelEntry, TargetEntry
 
 DATA = "data"
+NOT_PLANNED = ("preprocess", "inputs", "open_axes", "task", "unconfirmed")
 PLAN = Stage("plan", [DATA], ["build/models/{model}/plan"])
 PREPARE = Stage("prepare", [SOURCE], [GRAPH])
 # Its output never changes. Stages depend on it only so that they wait for it, and none is rerun because of it.
@@ -36,9 +38,7 @@ def model_work(params: Params, name: str) -> list[Work]:
     targets = {key: target for key, target in sorted(params.targets.items()) if target.settings.model == name}
     exported = [spec for spec in (preprocess.function, model.task.function) if spec]
     plan = PlanSettings(
-        **{
-            key: value for key, value in vars(model).items() if key not in ("preprocess", "inputs", "open_axes", "task")
-        },
+        **{key: value for key, value in vars(model).items() if key not in NOT_PLANNED},
         image_inputs=model.image_inputs,
         alpha=preprocess.channels == 4,
         exif=preprocess.exif,
@@ -66,7 +66,10 @@ def _files_of_models(params: Params, *keys: str) -> dict[str, str]:
 
 
 def report_work(params: Params) -> Work:
-    models = {name: ModelEntry(task={"type": model.task.type}, metrics={}) for name, model in params.models.items()}
+    models = {
+        name: ModelEntry(task={"type": model.task.type}, metrics={}, unconfirmed=[*model.unconfirmed])
+        for name, model in params.models.items()
+    }
     for target in params.targets.values():
         models[target.settings.model].metrics.update(
             {metric.name: metric for metric in measured(target, params.gates.get(target.name, {}))}
@@ -75,6 +78,7 @@ def report_work(params: Params) -> Work:
         models=models,
         targets={name: _target_entry(target, params) for name, target in params.targets.items()},
         gates=params.gates,
+        page=params.page,
     )
     return Work(REPORT, [Step("stages.report")], settings.to_json())
 

@@ -8,7 +8,7 @@ from stages.lib.core.errors import suggest
 from stages.lib.core.metrics import Metric
 from stages.lib.core.settings import KeyProblem
 from stages.lib.core.target import Target
-from stages.report.settings import Gate, on_devices
+from stages.verdict.settings import Gate, on_devices
 
 
 def measured(target: Target[Any], gated: Iterable[str] = ()) -> list[Metric]:

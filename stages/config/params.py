@@ -21,7 +21,8 @@ from stages.lib.core.settings import Key, KeyProblem
 from stages.lib.core.target import Target, target_class
 from stages.lib.core.target_settings import TargetSettings
 from stages.lib.core.values import Name
-from stages.report.settings import Gate
+from stages.report.settings import PageSettings
+from stages.verdict.settings import Gate
 
 Finding = tuple[Key, str]
 Entries = dict[tuple[str, str], TargetSettings]
@@ -34,6 +35,7 @@ class Params:
     """In the order of the file."""
     gates: dict[str, dict[str, Gate]]
     exports: dict[str, ExportSettings]
+    page: PageSettings
 
     def warnings(self) -> Iterator[Finding]:
         for name, model in self.models.items():
@@ -46,7 +48,7 @@ class Params:
 
 @functools.cache
 def file_model() -> type[BaseModel]:
-    """`models`, one optional section for each folder under stages/targets/, `gates` and `export`."""
+    """`models`, one optional section for each folder under stages/targets/, `gates`, `export` and `report`."""
 
     def by_name(settings: Any, description: str | None, default: Any) -> tuple[Any, Any]:
         return validating(dict[Name, settings]), Field(default, description=description)
@@ -57,6 +59,7 @@ def file_model() -> type[BaseModel]:
     about_gates = "Bounds on each target's metrics, for `edgekiln check`."
     sections["gates"] = validating(dict[str, dict[str, Gate]]), Field({}, description=about_gates)
     sections["export"] = by_name(ExportSettings, "Targets whose export DVC keeps, for `dvc get`.", {})
+    sections["report"] = validating(PageSettings), Field({}, validate_default=True, description="What the page shows.")
     return create_model("Params", __config__=STRICT, **sections)
 
 
@@ -66,7 +69,7 @@ def validate(document: Document) -> Params:
         sections = dict(file_model().model_validate(document.content))
     except ValidationError as error:
         raise _error(document, list(explain(error, file_model()))) from None
-    models, gates, exports = (sections.pop(key) for key in ("models", "gates", "export"))
+    models, gates, exports, page = (sections.pop(key) for key in ("models", "gates", "export", "report"))
     entries: Entries = {
         (section, name): settings
         for section in document.content
@@ -77,7 +80,7 @@ def validate(document: Document) -> Params:
         for (section, name), settings in entries.items()
         if settings.model in models
     }
-    params = Params(models, targets, gates, exports)
+    params = Params(models, targets, gates, exports, page)
     problems = [
         *_name_clashes([("models", name) for name in models]),
         *_name_clashes(list(entries)),

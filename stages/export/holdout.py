@@ -12,7 +12,7 @@ from stages.lib.scoring.store import SampleStore
 FROM_DEVICE = "device"
 # A device gets no labels, since its outputs are scored here.
 FOR_FEEDING = ("path", "sha256", "region", PAIRED)
-NOT_OF_A_DEVICE = ("size_bytes", "source_id")
+NOT_OF_A_DEVICE = ("size_bytes", "float_size_bytes", "source_id")
 
 
 def list_holdout(job: Job) -> None:

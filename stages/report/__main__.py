@@ -6,9 +6,11 @@ from stages.report.settings import ReportSettings
 
 
 def main(job: Job) -> None:
-    """A failed gate fails no stage, or `dvc exp run` would throw the experiment away."""
-    models = load_models(ReportSettings.of(job), job.stale)
-    job.out_file("report/index.html").write_bytes(page(models).encode(errors="replace"))
+    """A failed verdict fails no stage, or `dvc exp run` would throw the experiment away."""
+    settings = ReportSettings.of(job)
+    models, asked = load_models(settings, job.stale, job.bases), settings.page.images
+    for name, with_images in (("index", asked is not False), ("shared", asked is True)):
+        job.out_file(f"report/{name}.html").write_bytes(page(models, with_images).encode(errors="replace"))
     say("The report is report/index.html.")
 
 

@@ -15,7 +15,7 @@ from stages.report.results import Target
 MOST_ROWS = 8
 
 
-def artifact(target: Target, opened: bool) -> Html:
+def artifact(target: Target, opened: bool, with_images: bool) -> Html:
     summary = tag(
         "summary",
         tag(f"span.dot.{target.color}"),
@@ -24,7 +24,7 @@ def artifact(target: Target, opened: bool) -> Html:
         status(target),
     )
     panels = [
-        gallery.worst(target),
+        gallery.worst(target) if with_images else None,
         *(each(target) for each in (_own, _tensors, _repairs, _classes, _outputs, _kept_float, _cut)),
     ]
     panels += [panel(each["title"], each["note"], bars(each["rows"], target.color)) for each in target.panels]

@@ -1,11 +1,11 @@
 """A model's artifacts as they ran on each device."""
 
 from stages.lib.core.metrics import LATENCY, headline
-from stages.report.devices import Device
 from stages.report.figures import written
 from stages.report.markup import Content, Html, join, panel, table, tag
 from stages.report.results import Model, Target
-from stages.report.settings import PEAK_MEMORY
+from stages.verdict.devices import Device
+from stages.verdict.settings import PEAK_MEMORY
 
 NOTE = (
     "Latency is the median by the wall clock, for head, body and tail, without preprocessing and decoding. "
@@ -14,7 +14,7 @@ NOTE = (
 
 
 def devices(model: Model) -> Content:
-    rows = [_row(model, target, device) for target in model.targets for device in target.devices.values()]
+    rows = [_row(model, target, device) for target in model.targets for device in target.verdict.devices.values()]
     header = ("Artifact", "Device", "Latency", "Float", "Peak memory", "Score", "Check")
     return panel("On devices", NOTE, table(header, rows, "devices"), wide=True) if rows else None
 

@@ -9,7 +9,7 @@ from stages.report.charts import Point, scatter
 from stages.report.figures import signed, written
 from stages.report.markup import Content, Html, join, panel, table, tag
 from stages.report.results import Model, Target
-from stages.report.verdicts import Verdict, float_value, gated_metric
+from stages.verdict.gates import Outcome, float_value, gated_metric
 
 BOUNDS = {
     "min": "at least {}",
@@ -54,7 +54,7 @@ def comparison(model: Model) -> Html:
     if runtimes := sorted({target.metrics["timed_in"] for target in model.targets if "timed_in" in target.metrics}):
         notes.append(f"In {' and '.join(runtimes)}, that is the saved file alone, without any head or tail.")
     notes += dict.fromkeys(target.caveat for target in model.targets if target.caveat)
-    header = ["Artifact", *(metric.title for metric in columns), "Gates"]
+    header = ["Artifact", *(metric.title for metric in columns), "Verdict"]
     return join(table(header, rows, "scores"), tag("p.note", " ".join(notes)))
 
 
@@ -82,7 +82,7 @@ def _cell(target: Target, declared: Metric, reference: dict[str, Any], is_headli
         beside = signed(value - target.metrics[f"float_{metric}"])
     if is_headline and target.metrics.get("margin") is not None:
         beside = f"{beside or ''} \N{PLUS-MINUS SIGN} {target.metrics['margin']:.2f}".replace("±0 ", "0 ").strip()
-    failed = any(verdict.metric == metric for verdict in target.failed)
+    failed = any(verdict.metric == metric for verdict in target.verdict.failed_gates)
     return join(_figure(declared, value, failed), tag("small", beside) if beside else None)
 
 
@@ -92,20 +92,18 @@ def _figure(metric: Metric, value: float | None, failed: bool = False) -> Html:
 
 def status(target: Target) -> Html:
     pills = [tag("span.pill.fail", fault) for fault in target.faults]
-    if target.failed:
-        pills.append(tag("span.pill.fail", f"{len(target.failed)} of {len(target.judged)} failed"))
-    elif target.judged:
-        pills.append(tag("span.pill.pass", "passed"))
-    return join(pills or tag("span.pill", "not judged" if target.verdicts else "no gates"))
+    if failed := len(target.verdict.failed_gates):
+        pills.append(tag("span.pill.fail", f"{failed} of {len(target.judged)} failed"))
+    return join(pills or (tag("span.pill.pass", "passed") if target.metrics else tag("span.pill", "not built")))
 
 
 def gates(model: Model) -> Content:
-    rows = [_gate_row(model, verdict) for target in model.targets for verdict in target.verdicts]
+    rows = [_gate_row(model, verdict) for target in model.targets for verdict in target.verdict.gates]
     header = ("Verdict", "Artifact", "Gate", "Measured")
     return panel("Gates", "", table(header, rows, "gates"), wide=True) if rows else None
 
 
-def _gate_row(model: Model, verdict: Verdict) -> list[Content]:
+def _gate_row(model: Model, verdict: Outcome) -> list[Content]:
     metric, (device, _, name) = gated_metric(model.metrics.values(), verdict.metric), verdict.metric.rpartition(".")
     title = metric.title if name == metric.name else f"The float model's {metric.title}"
     title += f" on {device}" if device else ""

@@ -9,14 +9,14 @@ from stages.report.artifact import artifact
 from stages.report.device_table import devices
 from stages.report.figures import counted
 from stages.report.markup import Content, Html, tag
-from stages.report.results import FAULTS, Model
+from stages.report.results import Model
 
 # Nothing may run or load, whatever a name holds.
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 MOST_OPENED = 3
 
 
-def page(models: list[Model]) -> str:
+def page(models: list[Model], with_images: bool) -> str:
     title = listing((model.name for model in models), 3) or "No targets"
     head = tag(
         "head",
@@ -26,19 +26,22 @@ def page(models: list[Model]) -> str:
         tag("title", f"{title} · edgekiln report"),
         tag("style", Html(Path(__file__).with_name("style.css").read_text(encoding="utf-8"))),
     )
-    body = tag("body", _header(models), tag("main", map(_model, models)))
+    body = tag("body", _header(models), tag("main", (_model(model, with_images) for model in models)))
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
 def _header(models: list[Model]) -> Html:
     targets = [target for model in models for target in model.targets]
     verdicts = [verdict for target in targets for verdict in target.judged]
-    pills = []
+    failing = sum(not target.verdict.passed for target in targets)
+    pills = [tag("span.pill.fail", f"{failing} of {counted(len(targets), 'artifact')} failed")] if failing else []
+    if targets and not failing:
+        pills.append(tag("span.pill.pass", f"{counted(len(targets), 'artifact')} passed"))
     for fault, count in Counter(fault for target in targets for fault in target.faults).items():
         pills.append(tag("span.pill.fail", f"{counted(count, 'artifact')} {fault}"))
     if failed := sum(not verdict.passed for verdict in verdicts):
         pills.append(tag("span.pill.fail", f"{failed} of {counted(len(verdicts), 'gate')} failed"))
-    elif verdicts:
+    elif verdicts and not failing:
         pills.append(tag("span.pill.pass", f"{counted(len(verdicts), 'gate')} passed"))
     summary = f"{counted(len(targets), 'artifact')} of {counted(len(models), 'model')}, each against its float source"
     links = (tag("a", model.name, href=f"#model-{model.name}") for model in models)
@@ -54,7 +57,7 @@ def _header(models: list[Model]) -> Html:
     )
 
 
-def _model(model: Model) -> Html:
+def _model(model: Model, with_images: bool) -> Html:
     details = model.fullest.details
     facts = [model.task_type, model.source.get("path")]
     if details:
@@ -63,7 +66,7 @@ def _model(model: Model) -> Html:
             counted(details["samples"], noun)
             + (f", {details['labelled']:,} labelled" if details["labelled"] else ", no labels")
         )
-    few = len(model.targets) <= MOST_OPENED
+    few, inputs = len(model.targets) <= MOST_OPENED, gallery.inputs(model) if with_images else None
     return tag(
         "section",
         tag("h2", model.name),
@@ -72,23 +75,21 @@ def _model(model: Model) -> Html:
             "div.card",
             overview.comparison(model),
             _alerts(model),
-            tag("div.panels", overview.trade_offs(model), devices(model), overview.gates(model), gallery.inputs(model)),
+            tag("div.panels", overview.trade_offs(model), devices(model), overview.gates(model), inputs),
         ),
-        (artifact(target, few or target.unfit) for target in model.targets),
+        (artifact(target, few or not target.verdict.passed, with_images) for target in model.targets),
         id=f"model-{model.name}",
     )
 
 
 def _alerts(model: Model) -> Content:
-    concerned: dict[tuple[str, str], list[str]] = {}
-    for notice in (notice for target in model.targets for notice in target.notices):
-        concerned.setdefault((notice.kind, notice.message), []).append(notice.target)
+    concerned: dict[tuple[bool, str], list[str]] = {}
+    for notice in (notice for target in model.targets for notice in target.verdict.notices):
+        concerned.setdefault((notice.fails, notice.message), []).append(notice.target)
     alerts = [
-        tag("li.fail" if kind in FAULTS else "li", tag("b", ", ".join(names)), ": ", _with_code(message))
-        for (kind, message), names in sorted(concerned.items(), key=lambda item: item[0][0] not in FAULTS)
+        tag("li.fail" if fails else "li", tag("b", ", ".join(names)), ": ", _with_code(message))
+        for (fails, message), names in sorted(concerned.items(), key=lambda item: not item[0][0])
     ]
-    warnings = dict.fromkeys(text for target in model.targets for text in target.details.get("warnings", []))
-    alerts += [tag("li", _with_code(text)) for text in warnings]
     return tag("ul.alerts", alerts) if alerts else None
 
 

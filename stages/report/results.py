@@ -7,19 +7,21 @@ from typing import Any
 
 from stages.lib.core.files import read_json
 from stages.lib.core.metrics import Metric, in_order
-from stages.lib.core.notices import Notice
-from stages.report.devices import Device, read_devices
-from stages.report.gates import notices, read_metrics
-from stages.report.settings import ReportSettings, TargetEntry
-from stages.report.verdicts import Verdict, verdicts
+from stages.verdict.base import Base
+from stages.verdict.gates import Outcome
+from stages.verdict.settings import TargetEntry, VerdictSettings
+from stages.verdict.verdict import Verdict, verdict
 
 COLORS = 8
+# A notice of any other kind that fails a target is a doubt that voids its score.
 FAULTS = {
     "collapsed": "collapsed",
     "stale": "out of date",
-    "unscored": "not scored",
     "loss": "lost accuracy",
-    "device_differs": "differs on a device",
+    "regression": "worse than the base",
+    "incomparable": "not comparable",
+    "no_base": "not comparable",
+    "unconfirmed": "unconfirmed",
 }
 
 
@@ -28,32 +30,25 @@ class Target:
     name: str
     entry: TargetEntry
     color: str
-    metrics: dict[str, Any]
-    verdicts: list[Verdict]
-    notices: list[Notice]
+    verdict: Verdict
     details: dict[str, Any]
     layers: dict[str, Any]
     provenance: dict[str, Any]
     panels: list[dict[str, Any]]
     """Bar charts that the target wrote itself: each has a `title`, a `note`, and `rows` of name, length and figure."""
-    devices: dict[str, Device]
 
     @property
-    def failed(self) -> list[Verdict]:
-        return [verdict for verdict in self.verdicts if verdict.passed is False]
+    def metrics(self) -> dict[str, Any]:
+        return self.verdict.metrics
 
     @property
-    def judged(self) -> list[Verdict]:
-        return [verdict for verdict in self.verdicts if verdict.passed is not None]
+    def judged(self) -> list[Outcome]:
+        return [gate for gate in self.verdict.gates if gate.passed is not None]
 
     @property
     def faults(self) -> list[str]:
-        """A word or two for each notice that its gates' verdicts must not hide."""
-        return list(dict.fromkeys(FAULTS[notice.kind] for notice in self.notices if notice.kind in FAULTS))
-
-    @property
-    def unfit(self) -> bool:
-        return bool(self.faults or self.failed)
+        """A word or two for each reason that it fails, other than its gates."""
+        return list(dict.fromkeys(FAULTS.get(each.kind, "not scored") for each in self.verdict.notices if each.fails))
 
     @property
     def kind(self) -> str:
@@ -85,22 +80,20 @@ class Model:
         return any(metric in target.metrics for target in self.targets)
 
 
-def load_models(settings: ReportSettings, stale: Mapping[str, str]) -> list[Model]:
+def load_models(
+    settings: VerdictSettings, stale: Mapping[str, str], bases: Mapping[str, Mapping[str, Any]]
+) -> list[Model]:
     """Those that have a target."""
     models = {
         name: Model(name, entry.task["type"], {each.name: each for each in in_order(entry.metrics.values())}, [])
         for name, entry in settings.models.items()
     }
     for name, entry in settings.targets.items():
-        siblings, metrics = models[entry.model].targets, read_metrics(entry)
+        siblings = models[entry.model].targets
         details, layers, provenance = (_result(name, part) for part in ("details", "layers", "provenance"))
-        gates = verdicts(settings, name, metrics)
-        called_out = notices(settings, name, metrics)
-        called_out += [Notice(name, "stale", stale[name])] if metrics and name in stale else []
-        color = f"c{len(siblings) % COLORS}"
+        judged = verdict(settings, name, stale.get(name), Base(**bases.get(name, {})))
         panels = _result(name, "panels").get("panels", [])
-        records = details, layers, provenance, panels, read_devices(name, metrics)
-        siblings.append(Target(name, entry, color, metrics, gates, called_out, *records))
+        siblings.append(Target(name, entry, f"c{len(siblings) % COLORS}", judged, details, layers, provenance, panels))
     return [model for model in models.values() if model.targets]
 
 

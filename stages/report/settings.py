@@ -1,62 +1,13 @@
-"""The gates, and what the targets and the tasks declare, as the report and `edgekiln check` get them."""
+"""The `report` section."""
 
-from collections.abc import Iterable
-from typing import Any
-
-from stages.lib.core.metrics import TIMINGS, Metric
-from stages.lib.core.settings import KeyProblem, Section
-
-PEAK_MEMORY = Metric(name="peak_memory_bytes", title="Peak memory", unit="bytes", is_cost=True, lower_is_better=True)
-LATENCY_P90 = Metric(name="latency_p90_ms", title="Slow runs' latency", unit="ms", is_cost=True, lower_is_better=True)
+from stages.lib.core.settings import Section
+from stages.verdict.settings import VerdictSettings
 
 
-def on_devices(declared: Iterable[Metric]) -> list[Metric]:
-    """The metrics that `edgekiln measure` can give a target that has these. A gate names one as LABEL.METRIC."""
-    return [*(metric for metric in declared if not metric.is_cost), *TIMINGS, LATENCY_P90, PEAK_MEMORY]
+class PageSettings(Section):
+    images: bool | None = None
+    """Whether the holdout's pictures are shown. Absent: they are in index.html, but not in shared.html."""
 
 
-class Gate(Section):
-    min: float | None = None
-    """The lowest value that passes."""
-    max: float | None = None
-    """The highest value that passes."""
-    max_drop: float | None = None
-    """How much worse than the float model's value the metric may be, in its own units."""
-    max_regression: float | None = None
-    """How much worse the metric may be than at the revision given to `edgekiln check --against`."""
-
-    def validate(self) -> None:
-        if not self.changed("min", "max", "max_drop", "max_regression"):
-            raise ValueError("a gate needs `min`, `max`, `max_drop` or `max_regression`.")
-        if self.min is not None and self.max is not None and self.min > self.max:
-            raise KeyProblem("min", "this is above `max`, so nothing could pass.")
-
-
-class ModelEntry(Section):
-    task: dict[str, str]
-    metrics: dict[str, Metric]
-    """Those of all its targets."""
-
-
-class TargetEntry(Section):
-    section: str
-    model: str
-    title: str
-    details: list[str]
-    advice: str
-    reproducible: bool
-    caveat: str
-    caveat_when: dict[str, Any]
-    metrics: list[str]
-    metric_files: list[str]
-    """The files that its stages write. Any other file of its name is left over from another kind of target."""
-
-
-class ReportSettings(Section):
-    models: dict[str, ModelEntry]
-    targets: dict[str, TargetEntry]
-    gates: dict[str, dict[str, Gate]]
-
-    def metrics_of(self, name: str) -> dict[str, Metric]:
-        target = self.targets[name]
-        return {metric: self.models[target.model].metrics[metric] for metric in target.metrics}
+class ReportSettings(VerdictSettings):
+    page: PageSettings

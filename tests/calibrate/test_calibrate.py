@@ -129,15 +129,9 @@ def test_filling_a_fixed_batch_skews_no_histogram(project):
     )
 
 
-def test_normalising_twice_is_called_out(project, capsys):
-    text = "g (float[1, 3, 8, 8] x) => (float[1, 4, 8, 8] y) { a = Sub(x, m)  b = Div(a, s)  y = Conv(b, w) }"
-    model = parse(text, m=np.float32(114), s=np.float32(58), w=(4, 3, 1, 1))
-    calibrate(project, model)
-    assert "normalised twice" in capsys.readouterr().err
-    calibrate(project, model, preprocess={"std": 1})
-    shown = capsys.readouterr().err
-    assert "the input 'x' ranged from" in shown
-    assert "twice" not in shown
+def test_the_range_of_the_input_is_shown(project, capsys):
+    calibrate(project, parse("g (float[1, 3, 8, 8] x) => (float[1, 4, 8, 8] y) { y = Conv(x, w) }", w=(4, 3, 1, 1)))
+    assert "the input 'x' ranged from 0" in capsys.readouterr().err
 
 
 def test_a_model_with_no_static_target_is_not_calibrated(project):

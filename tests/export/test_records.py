@@ -9,9 +9,9 @@ from edgekiln.errors import UserError as HostError
 from edgekiln.measure.records import parse_result, write_record
 from edgekiln.review.devices import device_rows
 from stages.lib.core.errors import UserError
-from stages.report.gates import review
-from stages.report.settings import ReportSettings
-from stages.report.verdicts import Base
+from stages.verdict.__main__ import review
+from stages.verdict.base import Base
+from stages.verdict.settings import VerdictSettings
 from tests.report.test_gates import configure
 from tests.support.scripted import write
 
@@ -87,9 +87,9 @@ def reviewed(project, record, gates=GATES, base=None):
     write(project, "metrics/int8.json", json.dumps(BUILT))
     if record:
         write(project, "metrics/devices/pi5/int8.json", json.dumps(record))
-    settings = ReportSettings.from_json(project.read_json("build/config/report.json")["settings"])
+    settings = VerdictSettings.from_json(project.read_json("build/config/report.json")["settings"])
     with chdir(project.root):
-        return review(settings, {"int8": base} if base else {})
+        return review(settings, {}, {"int8": base} if base else {})
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_a_gate_passes_only_on_a_current_and_checked_figure(project, record, pas
 def test_a_regression_is_from_the_same_devices_earlier_figure(project):
     base = Base("main", {"latency_ms": 100.0}, devices={"pi5": TIMED | {"latency_ms": 20.0, "threads": 1}})
     [verdict] = reviewed(project, TIMED, {"pi5.latency_ms": {"max_regression": 5}}, base)["verdicts"]
-    assert not verdict["passed"] and verdict["note"].startswith("10 worse than main, measured on another device, or")
+    assert not verdict["passed"] and verdict["note"].startswith("cannot be judged, since at main it was measured on")
 
 
 @pytest.mark.parametrize(

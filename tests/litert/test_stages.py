@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from stages.lib.core.errors import UserError
-from stages.report.gates import stated_warnings
 from stages.targets.litert import convert
 from stages.targets.litert.conversion import Converter
+from stages.verdict.verdict import stated_warnings
 from tests.litert.building import inside
 from tests.support.converted import artifacts, build, check_verify, tiny_project
 from tests.support.models import parse

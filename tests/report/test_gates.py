@@ -5,13 +5,14 @@ import pytest
 from edgekiln.cli import main
 from stages.lib.core.errors import UserError
 from stages.lib.core.metrics import AGREEMENT, LATENCY, SIZE
-from stages.report.verdicts import judge
 from stages.tasks.classification.settings import TOP1
 from stages.tasks.detection.settings import MAP
+from stages.verdict.base import Base
+from stages.verdict.gates import judge
 from tests.support.scripted import add_stages, write
 
 DECLARED = {metric.name: metric for metric in (TOP1, SIZE, AGREEMENT, LATENCY)}
-METRICS = {"size_bytes": 2500000, "top1": 23.48, "float_top1": 24.48, "agreement": 90.0, "sqnr_db": 20.0}
+METRICS = {"size_bytes": 2500000, "top1": 23.48, "float_top1": 24.48, "margin": 1.0, "agreement": 90.0, "sqnr_db": 20.0}
 SPEED = {"latency_ms": 12.0, "float_latency_ms": 10.0, "speedup": 0.833, "slowest_ops": "ConvInteger 80%, <b>|@x 9%"}
 
 
@@ -27,13 +28,15 @@ SPEED = {"latency_ms": 12.0, "float_latency_ms": 10.0, "speedup": 0.833, "slowes
     ],
 )
 def test_a_bound_is_met_at_its_very_value(metric, bound, passing, failing):
-    outcomes = [judge("t", DECLARED[metric], bound, limit, METRICS | SPEED).passed for limit in (passing, failing)]
+    outcomes = [
+        judge("t", DECLARED[metric], bound, limit, METRICS | SPEED, Base()).passed for limit in (passing, failing)
+    ]
     assert outcomes == [True, False]
 
 
 def test_what_was_not_measured_fails():
-    assert not judge("t", MAP, "min", 0, METRICS).passed
-    assert judge("t", MAP, "min", 0, {}).note.startswith("not built")
+    assert not judge("t", MAP, "min", 0, METRICS, Base()).passed
+    assert judge("t", MAP, "min", 0, {}, Base()).note.startswith("not built")
 
 
 def configure(project, gates, **target):
@@ -71,7 +74,9 @@ def test_a_gate_that_cannot_work_stops_configure(project, gates, message):
 
 @pytest.fixture
 def check(project, monkeypatch, capfd):
+    """The metrics are written here and not built, so the lock is left aside."""
     add_stages(project)
+    monkeypatch.setattr("edgekiln.review.gather.stale_targets", lambda *_: {})
     monkeypatch.chdir(project.root)
     for name in ("int8", "other", "body"):
         write(project, f"metrics/{name}.json", json.dumps(METRICS))
@@ -87,7 +92,7 @@ def check(project, monkeypatch, capfd):
 def test_check_goes_by_the_params_as_they_are_now(project, check):
     configure(project, {"int8": {"top1": {"max_drop": 1}, "size_bytes": {"max": 3000000}}})
     status, output = check()
-    assert (status, output.splitlines()[-1]) == (0, "2 of 2 gates passed.")
+    assert (status, output.splitlines()[-1]) == (0, "3 of 3 targets passed. 2 of 2 gates passed.")
 
     configure(project, {"int8": {"top1": {"max_drop": 0.5}, "size_bytes": {"max": 3000000}}})
     status, output = check()
@@ -110,11 +115,11 @@ def test_check_refuses_unknown_names_and_damaged_metrics(project, check):
 
 
 @pytest.mark.pipeline
-def test_a_collapse_is_called_out_with_no_gate(project, check):
+def test_a_collapse_fails_with_no_gate(project, check):
     configure(project, {})
     write(project, "metrics/int8.json", json.dumps(METRICS | {"collapsed": "no detections"}))
     status, output = check()
-    assert (status, "warning: int8: collapsed: no detections" in output) == (0, True)
+    assert (status, "FAIL: int8: collapsed: no detections" in output) == (1, True)
 
 
 @pytest.mark.pipeline
@@ -123,7 +128,7 @@ def test_markdown_has_verdicts_notices_and_scores(project, check):
     write(project, "metrics/int8.speed.json", json.dumps(SPEED))
     status, output = check("--md")
     assert status == 1
-    assert output.startswith("### edgekiln: 1 of 1 gates failed.\n\n| target | metric |")
+    assert output.startswith("### edgekiln: 1 of 3 targets failed. 1 of 1 gates failed.\n\n| target | metric |")
     assert "| int8 | speedup | 0.833 | 1 | min 1 | ❌ FAIL |" in output
-    assert "| int8 | 23.48 (float 24.48) | 90 | 20 | 2500000 | 12 (float 10) | 0.833 |" in output
+    assert "| int8 | 23.48 (float 24.48) | 90 | 20 | 2500000 | 12 (float 10) | 0.833 | 1 | ❌ FAIL |" in output
     assert r"ConvInteger 80%, \<b\>\|@" + "\N{WORD JOINER}x" in output

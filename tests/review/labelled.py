@@ -61,8 +61,8 @@ def edgekiln(project, *arguments):
 
 
 def stale(project):
-    """Why each target is called stale. It also checks that --strict fails just then, and plain `check` never."""
-    status, printed = edgekiln(project, "check", "--json", "--strict")
+    """Why each target is called stale. It also checks that `check` fails then."""
+    status, printed = edgekiln(project, "check", "--json")
     found = {each["target"]: each["message"] for each in json.loads(printed)["notices"] if each["kind"] == "stale"}
     assert status == bool(found), printed
     return found

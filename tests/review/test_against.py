@@ -1,28 +1,71 @@
-"""`check --against`, and the comment that it writes."""
+"""The comparison with the base, and the comment that `check` writes."""
 
 import json
+import re
 
 import pytest
 
+from edgekiln.review.base import Revision
 from edgekiln.review.markdown import as_text
 from tests.review.labelled import IMAGES, add_image, channel_picker, edgekiln
+from tests.support.project import Project
+
+
+def reasons(project, *options):
+    status, printed = edgekiln(project, "check", "--json", *options)
+    found = {name: [each["kind"] for each in v["reasons"]] for name, v in json.loads(printed)["targets"].items()}
+    assert status == any(found.values())
+    return found
 
 
 @pytest.mark.pipeline
-def test_damaged_weights_fail_against_their_base(labelled):
-    assert edgekiln(labelled, "check", "--against", "main")[1].endswith("2 of 2 gates passed.\n")
-    labelled.add_model("data/net.onnx", channel_picker((0, 2, 1)))
+def test_damaged_weights_fail_against_their_base(labelled, tmp_path):
+    labelled.run("git", "switch", "-qc", "retrain")
+    labelled.add_model("data/net.onnx", channel_picker((0, 1, 1)))
+    printed = edgekiln(labelled, "check", "--against", "main")[1]
+    assert "data has changed" in printed and "no change to its inputs" not in printed
     status, printed = edgekiln(labelled, "build")
-    assert (status, printed.splitlines()[-1]) == (0, "1 of 1 gates passed. 1 more was not judged.")
+    assert (status, printed.splitlines()[-1]) == (0, "2 of 2 targets failed. 1 of 2 gates failed.")
+    assert "top1 is clearly worse than at main" in (labelled.root / "report/index.html").read_text()
+    assert reasons(labelled) == {"a": ["gate"], "b": ["regression"]}
 
-    status, printed = edgekiln(labelled, "check", "--strict")
-    assert (status, "not judged  it needs `edgekiln check --against REV`" in printed) == (0, True)
-    status, comment = edgekiln(labelled, "check", "--md", "--against", "main")
-    assert (status, comment.splitlines()[0]) == (1, "### edgekiln: 1 of 2 gates failed.")
-    assert "| a | top1 | 33.33 | 100 | max_regression 5 | ❌ FAIL | 66.67 worse than main |" in comment
+    labelled.commit()
+    status, comment = edgekiln(labelled, "check", "--md")
+    assert (status, comment.splitlines()[0]) == (1, "### edgekiln: 2 of 2 targets failed. 1 of 2 gates failed.")
+    assert "| a | top1 | 66.67 | 100 | max_regression 5 | ❌ FAIL | 33.33 worse than main |" in comment
     assert "| b at main | 100 (float 100) |" in comment
-    assert "**b**: top1 is clearly worse than at main: 33.33, against 100." in comment
+    assert "❌ **b**: top1 is clearly worse than at main: 66.67, against 100." in comment
     assert "a: changed since main: weights." in comment
+
+    labelled.run("git", "clone", "-q", "--depth", "1", labelled.root.as_uri(), tmp_path / "shallow")
+    shallow = Project(tmp_path / "shallow")
+    shallow.run("git", "remote", "set-head", "origin", "--delete")
+    (shallow.root / "data").rmdir()
+    assert reasons(shallow) == {"a": ["no_base", "gate"], "b": ["no_base"]}
+    assert reasons(shallow, "--against", "HEAD") == {"a": [], "b": []}
+
+    labelled.params["gates"] = {"a": {"top1": {"min": 60}}, "b": {"top1": {"max_drop": 50}}}
+    labelled.write_params(labelled.params)
+    assert reasons(labelled) == {"a": [], "b": ["regression"]}
+
+
+@pytest.mark.pipeline
+def test_removing_the_hard_images_hides_no_regression(labelled):
+    labelled.add_model("data/net.onnx", channel_picker((0, 1, 1)))
+    for index in range(2, IMAGES, 3):
+        (labelled.root / f"data/val/p{index}.png").unlink()
+    assert edgekiln(labelled, "build")[0] == 0
+    assert labelled.metrics("b")["top1"] == 100
+    assert reasons(labelled) == {"a": ["gate"], "b": ["incomparable"]}
+
+
+@pytest.mark.pipeline
+def test_a_new_name_hides_no_regression(labelled):
+    labelled.add_model("data/net.onnx", channel_picker((0, 1, 1)))
+    labelled.params["quantize"]["c"] = labelled.params["quantize"].pop("b")
+    labelled.write_params(labelled.params)
+    assert edgekiln(labelled, "build", "c")[0] == 0
+    assert reasons(labelled, "c") == {"c": ["regression"]}
 
 
 @pytest.mark.pipeline
@@ -30,27 +73,62 @@ def test_other_images_and_settings_are_named(labelled):
     add_image(labelled, IMAGES)
     labelled.params["quantize"]["a"]["per_channel"] = False
     labelled.write_params(labelled.params)
-    assert edgekiln(labelled, "build", "evaluate@a")[0] == 0
+    assert edgekiln(labelled, "build", "a")[0] == 0
+    printed = edgekiln(labelled, "check")[1]
+    assert "a: changed since HEAD: holdout images or labels, settings. Its two rows were scored on diff" in printed
+    assert "FAIL     cannot be judged, since at HEAD it was scored on other images" in printed
+    assert "scored on different images, so compare scores only within one: a; b." in printed
+    del labelled.params["gates"]
+    labelled.write_params(labelled.params)
+    assert reasons(labelled, "a") == {"a": []}
     with (labelled.root / "docker/onnx/requirements.txt").open("a") as lock:
         lock.write("# edited\n")
-    printed = edgekiln(labelled, "check", "--against", "HEAD")[1]
-    assert (
-        "a: changed since HEAD: holdout images or labels, settings, toolchain. Its two rows were scored on diff"
-        in printed
-    )
-    assert "no worse than HEAD, scored on other images" in printed
-    assert "scored on different images, so compare scores only within one: a; b." in printed
+    assert "toolchain" in json.loads(edgekiln(labelled, "check", "--json")[1])["base"]["a"]["changed"]
+
+
+def repository(folder, branch):
+    project = Project(folder)
+    project.run("git", "init", "-q", "-b", branch)
+    assert Revision.usual(project.root) is None
+    return project
+
+
+def new_commit(project):
+    project.run("git", "commit", "-q", "--allow-empty", "-m", str(len(list(project.root.glob(".git/objects/*/*")))))
+    return project.run("git", "rev-parse", "HEAD").stdout.strip()
+
+
+@pytest.mark.parametrize("default", ["main", "master", "release/stable"])
+def test_the_base_is_the_merge_base_with_the_default_branch(tmp_path, default):
+    origin = repository(tmp_path / "origin", default)
+    new_commit(origin)
+    origin.run("git", "clone", "-q", ".", tmp_path / "clone")
+    clone = Project(tmp_path / "clone")
+    assert new_commit(clone) == Revision.usual(clone.root).commit
+
+    clone.run("git", "reset", "-q", "--hard", "HEAD~")
+    forked = new_commit(origin)
+    clone.run("git", "fetch", "-q")
+    clone.run("git", "switch", "-qc", "feature", f"origin/{default}")
+    new_commit(clone), new_commit(origin), clone.run("git", "fetch", "-q")
+    assert Revision.usual(clone.root).commit == forked
+    clone.run("git", "switch", "-q", "--detach")
+    assert Revision.usual(clone.root).commit == forked
 
 
 @pytest.mark.pipeline
 def test_metrics_of_format_1_still_compare(labelled):
     old = {"size_bytes": 300, "top1": 80.0, "float_top1": 81.0, "agreement": 99.0}
     (labelled.root / "metrics/a.json").write_text(json.dumps(old))
+    # Another pipeline plans the same images in other bytes.
+    lock = labelled.root / "dvc.lock"
+    lock.write_text(re.sub(r"(plan/\w+\.json\s+hash: md5\s+md5: )\w+", r"\g<1>" + "f" * 32, lock.read_text()))
     labelled.commit()
-    labelled.run("git", "checkout", "-q", "HEAD~1", "--", "metrics")
+    labelled.run("git", "checkout", "-q", "HEAD~1", "--", "metrics", "dvc.lock")
     status, printed = edgekiln(labelled, "check", "a", "--json", "--against", "HEAD")
     review = json.loads(printed)
     assert (status, review["verdicts"][1]["baseline"], review["base"]["a"]["same_images"]) == (0, 80, True)
+    assert review["base"]["a"]["changed"] == []
 
 
 @pytest.mark.pipeline

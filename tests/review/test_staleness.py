@@ -1,5 +1,6 @@
-"""`check --strict` passes only scores that a rebuild would give again."""
+"""`check` passes only scores that a rebuild would give again."""
 
+import os
 import random
 import shutil
 
@@ -26,7 +27,7 @@ def test_a_clone_that_has_pulled_nothing_is_judged_by_the_lock(labelled, tmp_pat
     found = stale(clone)
     assert set(found) == {"a", "b"} and "of plan@net have changed" in found["a"]
     status, printed = edgekiln(clone, "check")
-    assert (status, "warning: a: its scores may be out of date" in printed) == (0, True)
+    assert (status, "FAIL: a, b: its scores are out of date" in printed) == (1, True)
 
 
 def test_a_build_that_fails_at_prepare_leaves_stale_scores(labelled):
@@ -43,9 +44,9 @@ def test_building_a_sibling_does_not_refresh_a_target(labelled, tmp_path):
     write_labels(labelled, wrong=9)
     status, printed = edgekiln(labelled, "build", "b")
     assert (status, printed.splitlines()[1].split()[:4]) == (0, ["b", "70", "(float", "70)"])
+    labelled.commit()
     assert list(stale(labelled)) == ["a"]
     assert "1 artifact out of date" in report(labelled)
-    labelled.commit()
     assert "a" in stale(clone_of(labelled, tmp_path / "clone"))
 
 
@@ -53,8 +54,9 @@ def test_a_target_that_moves_to_another_section_keeps_none_of_its_scores(labelle
     params = labelled.params
     params["cut"] = {"b": {"model": params["quantize"].pop("b")["model"]}}
     labelled.write_params(params)
-    assert stale(labelled) == {"b": "its scores may be out of date: dvc.lock has no record of cut@b. Run `dvc repro`."}
+    assert stale(labelled) == {"b": "its scores are out of date: dvc.lock has no record of cut@b. Run `dvc repro`."}
     assert edgekiln(labelled, "build")[0] == 0
+    labelled.commit()
     assert (labelled.root / "metrics/b.speed.json").exists()
     assert "latency_ms" not in edgekiln(labelled, "check", "b")[1]
     assert (labelled.root / "report/index.html").read_text().count("speed of float") == 1
@@ -69,14 +71,35 @@ def test_an_edit_by_hand_is_noticed(labelled, path):
     assert list(stale(labelled)) == (["a", "b"] if path.startswith("stages") else ["a"])
 
 
-def test_a_collapse_fails_only_the_strict_check(labelled):
+def test_a_collapse_fails_with_no_gate(labelled):
     collapsed = channel_picker()
     collapsed.graph.initializer[0].raw_data = bytes(36)
     labelled.params["quantize"]["b"] = {"model": "net", "from": labelled.add_model("data/dead.onnx", collapsed)}
     labelled.write_params(labelled.params)
-    assert "warning: b: collapsed: constant output" in edgekiln(labelled, "build", "b")[1]
-    assert [edgekiln(labelled, "check", name, "--strict")[0] for name in "ab"] == [0, 1]
-    assert edgekiln(labelled, "check")[0] == 0
+    assert "FAIL: b: collapsed: constant output" in edgekiln(labelled, "build", "b")[1]
+    assert [edgekiln(labelled, "check", name)[0] for name in "ab"] == [0, 1]
+    assert edgekiln(labelled, "check")[0] == 1
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_an_artifact_with_other_bytes_fails_whatever_dvc_believes(labelled, recorded):
+    path = labelled.root / "artifacts/a/model.onnx"
+    before = path.stat()
+    path.chmod(0o644)
+    path.write_bytes(path.read_bytes()[::-1])
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns + recorded * 10**9))
+    if recorded:
+        labelled.dvc("commit", "--force", "quantize@a", "evaluate@a", "benchmark@a")
+    assert stale(labelled)["a"].startswith("the files in artifacts/a are not those that were built and scored.")
+
+
+def test_scores_that_a_failed_stage_took_away_fail_but_a_new_target_only_under_strict(labelled):
+    labelled.params["quantize"]["new"] = {"model": "net", "mode": "fp16"}
+    labelled.write_params(labelled.params)
+    assert [edgekiln(labelled, "check", "new", *option)[0] for option in ([], ["--strict"])] == [0, 1]
+    for path in labelled.root.glob("metrics/b.*"):
+        path.unlink()
+    assert "metrics/b.json is not what evaluate@b wrote" in stale(labelled)["b"]
 
 
 def test_without_a_lock_nothing_is_known(labelled):
@@ -122,7 +145,7 @@ def test_after_any_edits_and_builds_a_pass_means_that_a_rebuild_agrees(labelled,
     def judge():
         expected = None
         for name in "ab":
-            passed = edgekiln(labelled, "check", name, "--strict")[0] == 0
+            passed = edgekiln(labelled, "check", name)[0] == 0
             outcomes.add(passed)
             if passed:
                 expected = expected or rebuilt_metrics(labelled, tmp_path / "fresh")

@@ -71,6 +71,10 @@ def details(project):
     return project.read_json("build/results/t/details.json")
 
 
+def doubts(project):
+    return [each["message"] for each in project.metrics("t").get("doubts", [])]
+
+
 def add_stages(project):
     """Enough of the pipeline for `edgekiln check`, without the seconds that DVC takes."""
     shutil.copytree(REPOSITORY / "stages", project.root / "stages", dirs_exist_ok=True)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from stages.lib.core.errors import UserError
-from tests.support.scripted import details, evaluate, write
+from tests.support.scripted import details, doubts, evaluate, write
 
 TASK = {"type": "classification"}
 
@@ -67,7 +67,7 @@ def test_answers_that_vary_but_are_not_floats_are_a_collapse(project):
 def test_a_float_model_with_one_answer_points_at_normalisation(project):
     metrics = evaluate(project, logits([3] * 8), task=TASK)
     assert "collapsed" not in metrics
-    assert "may normalise its input itself" in details(project)["warnings"][0]
+    assert "may normalise its input itself" in doubts(project)[0]
     assert details(project)["inputs"][0]["range"][1] < 0.03
 
 

@@ -9,7 +9,7 @@ from stages.lib.core.job import Job
 from stages.lib.core.predictor import Decoded
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring import scoring
-from tests.support.scripted import HEIGHT, SIDE, WIDTH, details, evaluate, write
+from tests.support.scripted import HEIGHT, SIDE, WIDTH, details, doubts, evaluate, write
 
 CATEGORIES = {3: "cat", 7: "dog", 90: "owl"}
 LETTERBOX = {"resize": "letterbox"}
@@ -138,7 +138,7 @@ def test_each_format_finds_the_labelled_boxes_through_the_letterbox(project, for
         "owl": 100,
     }
     assert details(project)["worst"][0]["name"] == "data/val/1.png"
-    assert details(project)["warnings"] == []
+    assert doubts(project) == []
 
 
 def test_raw_maps_beside_the_decoded_rows_leave_no_doubt(project):
@@ -249,7 +249,7 @@ def test_category_ids_can_be_the_classes_themselves(project):
     sparse = {0: "cat", 2: "owl"}
     labels = coco(project, [[(*row[:4], row[4] // 2, 1) for row in SCENES[0]]], sparse)
     assert detect(project, yolov5(SCENES[:1]), labels=labels, format="yolov5")["map"] == 50
-    assert "has 2 classes and the model has 3" in details(project)["warnings"][0]
+    assert "has 2 classes and the model has 3" in doubts(project)[0]
     for setting in ("direct", [0, 5, 2]):
         assert detect(project, yolov5(SCENES[:1]), labels=labels, format="yolov5", category_ids=setting)["map"] == 100
 

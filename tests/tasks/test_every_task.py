@@ -9,8 +9,9 @@ import pytest
 
 from stages.lib.core.errors import UserError
 from stages.lib.core.plugins import task_names
-from stages.report.settings import ReportSettings
-from stages.report.verdicts import verdicts
+from stages.verdict.base import Base
+from stages.verdict.gates import judge_gates
+from stages.verdict.settings import VerdictSettings
 from tests.support.project import REPOSITORY
 from tests.support.scripted import details, evaluate, write
 from tests.tasks import outputs as scripted
@@ -20,8 +21,8 @@ PICTURES = {"answers", "boxes", "masks", "keypoints", "neighbours", "strings"}
 
 
 def passed(project):
-    settings = ReportSettings.from_json(project.read_json("build/config/report.json")["settings"])
-    return {verdict.metric: verdict.passed for verdict in verdicts(settings, "t", project.metrics("t"))}
+    settings = VerdictSettings.from_json(project.read_json("build/config/report.json")["settings"])
+    return {verdict.metric: verdict.passed for verdict in judge_gates(settings, "t", project.metrics("t"), {}, Base())}
 
 
 @pytest.mark.parametrize("case", TASKS)

@@ -4,7 +4,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from stages.lib.core.errors import UserError
 from stages.tasks.image.scorer import ssim
-from tests.support.scripted import details, evaluate
+from tests.support.scripted import details, doubts, evaluate
 
 PICTURES = np.random.default_rng(0).uniform(0.2, 0.8, (2, 3, 16, 20))
 
@@ -29,7 +29,7 @@ def test_identical_outputs_give_finite_figures(project):
 
 def test_a_wrong_range_is_pointed_out(project):
     evaluate(project, {"y": PICTURES * 255}, {"y": PICTURES * 200}, task={"type": "image"})
-    assert "100% of the float model's values lie well outside `task.range` [0, 1]" in details(project)["warnings"][0]
+    assert "100% of the float model's values lie well outside `task.range` [0, 1]" in doubts(project)[0]
 
 
 def test_an_output_that_is_no_picture_is_refused(project):

@@ -6,7 +6,7 @@ from stages.lib.core.errors import UserError
 from stages.lib.graph.difference import Difference
 from stages.lib.scoring.comparison import _difference
 from tests.support.models import classifier, parse
-from tests.support.scripted import details, evaluate, write
+from tests.support.scripted import details, doubts, evaluate, write
 
 VALUES = np.random.default_rng(0).random((6, 30, 5))
 
@@ -66,7 +66,7 @@ def test_comparing_sorted_rows_element_by_element_is_warned_of(project):
     }
     project.write_params({"models": {"m": model}, "quantize": {"t": {"model": "m", "from": "data/m.onnx"}}})
     project.build()
-    assert "set `task.type: detection`" in details(project)["warnings"][0]
+    assert "set `task.type: detection`" in doubts(project)[0]
 
 
 def test_results_do_not_depend_on_the_number_of_threads(project, monkeypatch):

@@ -32,7 +32,7 @@ def test_the_float_score(project, monkeypatch, name):
     metrics = comparison.metrics()
     print(name, metrics)
     assert metrics[f"float_{job.task.metrics[0].name}"] == pytest.approx(FLOAT_SCORES[name], abs=0.5)
-    assert (metrics["agreement"], metrics["max_abs_diff"], comparison.scorer.doubts()) == (100, 0, [])
+    assert (metrics["agreement"], metrics["max_abs_diff"], comparison.scorer.misfits()) == (100, 0, [])
 
 
 def test_a_gate_fails_whole_graph_int8_and_passes_the_cut_one(project):

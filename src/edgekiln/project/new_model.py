@@ -1,6 +1,7 @@
-"""What `init` and `add` write into params.yaml for a model: its settings, its first targets and a gate."""
+"""What `init` and `add` write into params.yaml for a model: its settings and its first targets."""
 
 import json
+import re
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -20,8 +21,14 @@ from edgekiln.project.params_edit import with_entry
 from edgekiln.project.params_file import flow, model_lines, print_trials
 from edgekiln.project.pipeline import SCHEMA
 from edgekiln.project.sources import Sources
+from edgekiln.review.gather import require_verdict
 
 SUGGEST = "stages.tools.suggest"
+GATES = """
+# `edgekiln check` fails any target that has clearly lost accuracy. A gate sets another limit, or one on size or speed.
+# gates:
+#   {example}
+"""
 
 
 @dataclass(frozen=True)
@@ -34,9 +41,10 @@ class NewModel:
 
     def added_to(self, text: str, pipeline: Path) -> tuple[str, Config]:
         """The text of params.yaml with this model in it, and how the pipeline in that folder resolves it."""
-        settings, tools = self.sources.settings, _with_suggestions(pipeline)
-        self._check_kinds(tools)
-        facts = inspect_model(tools, self.sources, self.size)
+        settings = self.sources.settings
+        require_verdict(pipeline)
+        self._check_kinds(pipeline)
+        facts = inspect_model(pipeline, self.sources, self.size)
         if facts.get("problem"):
             say(f"warning: `dvc repro` will stop at this, so fix it first: {facts['problem']}")
         if facts.get("labels_problem"):
@@ -54,8 +62,8 @@ class NewModel:
             say(f"warning: `labels` is commented out in params.yaml, since it cannot be used yet:\n  {error}")
             return resolved
 
-    def _check_kinds(self, tools: Path) -> None:
-        known = _suggestions(tools, has_images="images" in self.sources.settings)["targets"] if self.kinds else {}
+    def _check_kinds(self, pipeline: Path) -> None:
+        known = _suggestions(pipeline, has_images="images" in self.sources.settings)["targets"] if self.kinds else {}
         for kind in self.kinds:
             if kind not in known:
                 raise UserError(f"--target: there is no kind of target {kind!r}. {did_you_mean(kind, known)}")
@@ -67,7 +75,7 @@ class NewModel:
     ) -> tuple[str, Config]:
         guess, settings = facts["guess"], self.sources.settings
         suggested = _suggestions(
-            _with_suggestions(pipeline),
+            pipeline,
             has_images="images" in settings,
             has_samples="images" in settings or "holdout" in settings,
             scored=facts.get("samples") and (facts["samples"] if "holdout" in settings else facts["samples"] // 5 or 1),
@@ -83,10 +91,12 @@ class NewModel:
             line = f"{flow(name)}: {flow({'model': self.name, **first['settings']})}{note}"
             text = with_entry(text, kind, [line], first["about"])
             scored += [name] if first["is_scored"] else []
-        if scored:
-            about = "`edgekiln check` fails when a target misses one of these limits. Set them to what you need."
-            text = with_entry(text, "gates", [f"{flow(scored[0])}: {flow(suggested['gate'])}"], about)
-        return text, resolve(text, pipeline)
+        if scored and not re.search(r"^(# )?gates:", text, re.MULTILINE):
+            text += GATES.format(example=f"{flow(scored[0])}: {flow(suggested['gate'])}")
+        config = resolve(text, pipeline)
+        if scored and suggested["warning"]:
+            say(f"warning: {suggested['warning']}")
+        return text, config
 
 
 def empty_params(name: str) -> str:
@@ -105,11 +115,6 @@ def resolve(text: str, pipeline: Path) -> Config:
         Path(folder, "docker").symlink_to(pipeline / "docker")
         Path(folder, "params.yaml").write_bytes(text.encode())
         return read_config(Path(folder))
-
-
-def _with_suggestions(pipeline: Path) -> Path:
-    """An older pipeline cannot suggest targets, so the bundled one does."""
-    return pipeline if (code_root(pipeline) / SUGGEST.replace(".", "/")).is_dir() else bundled.pipeline_root()
 
 
 def _suggestions(pipeline: Path, **facts: Any) -> dict[str, Any]:

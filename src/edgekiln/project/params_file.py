@@ -30,12 +30,6 @@ def guessed_lines(facts: dict[str, Any], indent: str) -> list[str]:
     notes = {key: f"GUESS: {' '.join(text.split())}" for key, text in guess.get("notes", {}).items()}
     values = {section: guess.get(section) or {} for section in ("preprocess", "inputs", "task")}
     findings = guess.get("findings", {})
-    # The pipeline of version 0.1 leaves its best trial for the host to apply.
-    if "findings" not in guess and (trials := facts.get("trials")) and (best := trials[0])["score"]:
-        values["preprocess"] = best["preprocess"]
-        findings["preprocess"] = (
-            f"The best of {len(trials)} choices on your labels: {best['metric']} {best['score']:.1f}."
-        )
     for section, keys in values.items():
         own = [
             section,

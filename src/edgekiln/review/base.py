@@ -1,4 +1,4 @@
-"""A project as it was committed at a git revision, for `edgekiln check --against`."""
+"""The base: the project as it was committed at a git revision, which each target's verdict compares it with."""
 
 import json
 import subprocess
@@ -12,6 +12,43 @@ from edgekiln.programs import capture
 from edgekiln.review import devices
 from edgekiln.review.lock import Entry, content_of, read_lock, read_yaml
 
+USUAL_DEFAULTS = ("main", "master", "trunk", "develop")
+SHALLOW = (
+    "this clone is too shallow to hold the merge base with the default branch. Fetch that branch with its history "
+    "(on GitHub, set `fetch-depth: 0`), or name a base with `--against`."
+)
+# The keys of a model that decide what its float pipeline answers, besides the weights.
+MODEL_KEYS = ("preprocess", "inputs", "task")
+
+
+class NoBase(Exception):
+    """There is a base, but not in this clone."""
+
+
+def _git(project: Path, *arguments: str) -> str:
+    """Empty if it fails."""
+    done = capture(["git", *arguments], project)
+    return "" if done.returncode else done.stdout.strip()
+
+
+def _commit(project: Path, name: str) -> str:
+    return _git(project, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
+
+
+def _default_branch(project: Path) -> tuple[str, list[str]]:
+    """Its name, and its refs here and on the remotes. A remote's HEAD names it, or else it has a usual name."""
+    listed = _git(project, "for-each-ref", "--format=%(refname) %(symref)", "refs/heads", "refs/remotes")
+    refs = {ref: target for ref, _, target in (line.partition(" ") for line in listed.splitlines())}
+
+    def branch(ref: str) -> str:
+        return ref.split("/", 2 if ref.startswith("refs/heads/") else 3)[-1]
+
+    heads = sorted((ref for ref in refs if refs[ref]), key=lambda ref: ref != "refs/remotes/origin/HEAD")
+    for name in (*(branch(refs[ref]) for ref in heads), *USUAL_DEFAULTS, _git(project, "config", "init.defaultBranch")):
+        if own := [ref for ref in refs if branch(ref) == name]:
+            return name, own
+    return "", []
+
 
 @dataclass(frozen=True)
 class Revision:
@@ -21,13 +58,26 @@ class Revision:
 
     @classmethod
     def find(cls, project: Path, name: str) -> "Revision":
-        found = capture(["git", "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}"], project)
-        if found.returncode:
+        if not (commit := _commit(project, name)):
             raise UserError(
                 f"--against: git knows no revision {name!r} here. Name a branch, a tag or a commit. "
                 "In a shallow clone, fetch it first."
             )
-        return cls(project, name, found.stdout.strip())
+        return cls(project, name, commit)
+
+    @classmethod
+    def usual(cls, project: Path) -> "Revision | None":
+        """The merge base with the default branch, which on that branch is HEAD. None before the first commit."""
+        if not (head := _commit(project, "HEAD")):
+            return None
+        name, refs = _default_branch(project)
+        if _git(project, "symbolic-ref", "--quiet", "HEAD") in refs:
+            return cls(project, "HEAD", head)
+        if refs and (commit := _git(project, "merge-base", head, *refs)):
+            return cls(project, name if commit == _commit(project, name) else commit[:7], commit)
+        if _git(project, "rev-parse", "--is-shallow-repository") == "true":
+            raise NoBase(SHALLOW)
+        return cls(project, "HEAD", head)
 
     def read(self, path: str) -> bytes | None:
         shown = subprocess.run(
@@ -41,51 +91,81 @@ class Revision:
 
 @dataclass(frozen=True)
 class _Side:
-    """One target, then or now."""
+    """One model's project, then or now."""
 
-    metrics: dict[str, Any]
+    model: str
     lock: dict[str, Entry]
     params: dict[str, Any]
 
-    def planned(self, model: str, file: str) -> str | None:
+    def planned(self, file: str) -> str | None:
         """The hash of a file of the model's plan, as a stage read it."""
-        path = f"build/models/{model}/plan/{file}"
+        path = f"build/models/{self.model}/plan/{file}"
         return next((entry.inputs[path] for entry in self.lock.values() if path in entry.inputs), None)
 
-    def settings(self, section: str, name: str) -> Any:
+    def settings(self, section: str, name: str) -> dict[str, Any]:
         entries = self.params.get(section)
-        return entries.get(name) if isinstance(entries, dict) else None
+        found = entries.get(name) if isinstance(entries, dict) else None
+        return {key: value for key, value in found.items() if key != "unconfirmed"} if isinstance(found, dict) else {}
+
+    @property
+    def sources(self) -> tuple[str | None, dict[str, Any]]:
+        """What the model's plan was made from: the hash of data/, and the model's settings."""
+        plan = self.lock.get(f"plan@{self.model}")
+        return plan.inputs.get("data") if plan else None, self.settings("models", self.model)
+
+    def siblings(self) -> list[str]:
+        sections = (entries for entries in self.params.values() if isinstance(entries, dict))
+        return [
+            str(name)
+            for entries in sections
+            for name, entry in entries.items()
+            if isinstance(entry, dict) and entry.get("model") == self.model
+        ]
 
 
 def compare(revision: Revision, jobs: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """For each target: its `metrics` at the revision, whether they are of the `same_images`, and what has `changed`."""
+    """For each target, the fields of the pipeline's `Base`."""
     project = revision.project
     locks = read_lock(revision.read("dvc.lock")), read_lock(content_of(project / "dvc.lock"))
     params = read_yaml(revision.read("params.yaml")), read_yaml(content_of(project / "params.yaml"))
     code_differs, found = revision.differs("stages", ARCHIVE), {}
+
+    def committed(*paths: str) -> dict[str, Any]:
+        return _metrics({path: revision.read(path) for path in paths}, f" at {revision.name}")
+
     for name, target in jobs["report"]["settings"]["targets"].items():
         files, model = target["metric_files"], target["model"]
-        then = _Side(
-            _metrics({path: revision.read(path) for path in files}, f" at {revision.name}"), locks[0], params[0]
+        then, now = (_Side(model, *side) for side in zip(locks, params, strict=True))
+        own, current = committed(*files), _metrics({path: content_of(project / path) for path in files}, "")
+        others = [] if own else [committed(f"metrics/{other}.json") for other in then.siblings()]
+        sibling = max(others, key=lambda each: each.get("holdout_id") == current.get("holdout_id"), default={})
+        same_weights, same_images, same_calibration = (
+            _same(then, now, (own or sibling).get(key), current.get(key), file, code_differs)
+            for key, file in (("source_id", "source.json"), ("holdout_id", "holdout.json"), ("", "calibration.json"))
         )
-        now = _Side(_metrics({path: content_of(project / path) for path in files}, ""), locks[1], params[1])
-        same_images = _same(then, now, "holdout_id", model, "holdout.json")
-        own_steps = (
-            step for job in jobs.values() if job.get("section") and job["name"] == name for step in job["steps"]
-        )
+        steps = (step for job in jobs.values() if job.get("section") and job["name"] == name for step in job["steps"])
         changes = {
-            "weights": _same(then, now, "source_id", model, "source.json") is False,
+            "weights": same_weights is False,
             "holdout images or labels": same_images is False,
-            "calibration images": then.planned(model, "calibration.json") != now.planned(model, "calibration.json"),
+            "calibration images": not same_calibration and bool(then.planned("calibration.json")) and not code_differs,
             "settings": any(
                 then.settings(*key) != now.settings(*key) for key in ((target["section"], name), ("models", model))
             ),
-            "toolchain": revision.differs(*{f"docker/{step['toolchain']['name']}" for step in own_steps}),
+            "toolchain": revision.differs(*{f"docker/{step['toolchain']['name']}" for step in steps}),
             "the pipeline's code": code_differs,
         }
-        changed = [what for what, has_changed in changes.items() if has_changed and then.metrics]
-        found[name] = {"metrics": then.metrics, "same_images": same_images, "changed": changed}
-        found[name]["devices"] = _device_metrics(revision, name, then.metrics.get("artifact_id", ""))
+        # On the same images, a new `scoring_id` is also what shows an edit to one of the user's functions.
+        rescored = bool(same_images) and not code_differs and own.get("scoring_id") != current.get("scoring_id")
+        fed_otherwise = any(then.sources[1].get(key) != now.sources[1].get(key) for key in MODEL_KEYS)
+        found[name] = {
+            "revision": revision.name,
+            "metrics": own,
+            "sibling": sibling,
+            "same_images": same_images,
+            "model_changed": same_weights is False or fed_otherwise or (rescored and "scoring_id" in own),
+            "changed": [what for what, has_changed in changes.items() if has_changed and own],
+            "devices": _device_metrics(revision, name, own.get("artifact_id", "")),
+        }
     return found
 
 
@@ -98,12 +178,14 @@ def _device_metrics(revision: Revision, name: str, artifact_id: str) -> dict[str
     return {label: record for label, record in records.items() if record.get("artifact_id") == artifact_id}
 
 
-def _same(then: _Side, now: _Side, key: str, model: str, planned: str) -> bool | None:
-    """Metrics of format 1 have no ids, but the lock has the hash of the plan that they came from."""
-    if key in then.metrics and key in now.metrics:
-        return bool(then.metrics[key] == now.metrics[key])
-    before, after = then.planned(model, planned), now.planned(model, planned)
-    return before == after if before and after else None
+def _same(
+    then: _Side, now: _Side, old_id: str | None, new_id: str | None, planned: str, code_differs: bool
+) -> bool | None:
+    """Whether a part of the model's plan is the same. Another pipeline may describe the same files in other bytes."""
+    same_sources = bool(then.sources[0]) and then.sources == now.sources
+    if old_id and new_id:
+        return old_id == new_id or (code_differs and same_sources)
+    return True if same_sources or (then.planned(planned) and then.planned(planned) == now.planned(planned)) else None
 
 
 def _metrics(files: dict[str, bytes | None], where: str) -> dict[str, Any]:

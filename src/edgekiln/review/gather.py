@@ -1,4 +1,4 @@
-"""Judges the metrics with the project's own code, and adds what only the host can know."""
+"""Has the project's own code give the verdicts, and tells it what only the host can know."""
 
 import json
 import subprocess
@@ -9,11 +9,10 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from edgekiln import released
 from edgekiln.errors import UserError, did_you_mean
 from edgekiln.packed import code_root
-from edgekiln.review.base import Revision, compare
-from edgekiln.review.staleness import stale_targets
+from edgekiln.review.base import NoBase, Revision, compare
+from edgekiln.review.staleness import WorkspaceHash, job_files, stale_targets
 from edgekiln.run.configure import configure_job, resolve_params
 from edgekiln.run.job import CONFIG
 from edgekiln.run.scratch import temporary_scratch
@@ -22,12 +21,13 @@ from edgekiln.run.step import check_status, host_variables
 if TYPE_CHECKING:
     from edgekiln.dvc_adapter import Repository
 
-FORMAT = 1
+FORMAT = 2
 Review = dict[str, Any]
 
 
 def full_review(project: Path, against: str | None = None) -> Review:
     """By params.yaml and the files as they are now. It changes nothing."""
+    require_verdict(project)
     revision = None if against is None else Revision.find(project, against)
     with temporary_scratch(configure_job(project)) as scratch, ExitStack() as stack:
         resolve_params(project, scratch)
@@ -43,14 +43,35 @@ def full_review(project: Path, against: str | None = None) -> Review:
         def workspace_hash(path: str) -> str | None:
             return repository().hash_of(project / path) if (project / path).exists() else None
 
-        bases = _bases(revision, jobs) if revision else {}
-        review = _with_stale(_judge(project, jobs, bases, against), stale_targets(project, jobs, workspace_hash))
-    return review | ({"against": against, "base": bases} if revision else {})
+        return _judge(project, jobs, circumstances(project, jobs, revision, workspace_hash)) | {"against": against}
 
 
 def review_after_build(project: Path) -> Review:
     """By the job files that the build has just used. DVC has just hashed the sources, so that is not done again."""
-    return _with_stale(_judge(project, project, {}, None), stale_targets(project, project))
+    require_verdict(project)
+    return _judge(project, project, circumstances(project, project)) | {"against": None}
+
+
+def circumstances(
+    project: Path, jobs: Path, revision: Revision | None = None, workspace_hash: WorkspaceHash = lambda path: None
+) -> dict[str, Any]:
+    """What a verdict needs beside the metrics: why scores are `stale`, and the `bases`. Both are by target."""
+    records = {label: json.loads(content) for label, content in job_files(jobs).items()}
+    try:
+        revision = revision or Revision.usual(project)
+        bases = compare(revision, records) if revision else {}
+    except NoBase as reason:
+        bases = {name: {"unreachable": str(reason)} for name in records["report"]["settings"]["targets"]}
+    return {"stale": stale_targets(project, jobs, workspace_hash), "bases": bases}
+
+
+def require_verdict(project: Path) -> None:
+    if not (code_root(project) / "stages/verdict").is_dir():
+        raise UserError(
+            "this project's pipeline is from edgekiln 0.2 or earlier, so nothing vouches for its artifacts: it gives "
+            "no verdict, and the default INT8 recipe of 0.2 can save a corrupt model. Run `edgekiln upgrade`, then "
+            "`dvc repro`."
+        )
 
 
 def only(review: Review, names: Iterable[str]) -> Review:
@@ -59,29 +80,16 @@ def only(review: Review, names: Iterable[str]) -> Review:
         if name not in review["metrics"]:
             raise UserError(f"params.yaml has no target {name!r}. {did_you_mean(name, review['metrics'])}")
     by_name = {
-        key: {name: review[key][name] for name in kept} for key in ("metrics", "devices", "base") if key in review
+        key: {name: review[key][name] for name in kept if name in review[key]}
+        for key in ("targets", "metrics", "devices", "base")
     }
     listed = {key: [each for each in review[key] if each["target"] in kept] for key in ("verdicts", "notices")}
     return review | by_name | listed
 
 
-def _bases(revision: Revision, jobs: Path) -> dict[str, dict[str, Any]]:
-    records = {str(path): json.loads(path.read_bytes()) for path in (jobs / CONFIG).rglob("*.json")}
-    records["report"] = records.pop(str(jobs / CONFIG / "report.json"))
-    if records["report"]["protocol"] == released.PROTOCOL:
-        raise UserError("--against needs a newer pipeline than this project has. Run `edgekiln upgrade`.")
-    return compare(revision, records)
-
-
-def _judge(project: Path, jobs: Path, bases: dict[str, dict[str, Any]], against: str | None) -> Review:
-    module = released.module_in(code_root(project), "stages.report.gates")
-    given = {
-        name: {"revision": against, "metrics": base["metrics"], "same_images": base["same_images"]}
-        | ({"devices": base["devices"]} if base["devices"] else {})
-        for name, base in bases.items()
-    }
+def _judge(project: Path, jobs: Path, given: dict[str, Any]) -> Review:
     done = subprocess.run(
-        [sys.executable, "-m", module, str(jobs / CONFIG / "report.json")],
+        [sys.executable, "-m", "stages.verdict", str(jobs / CONFIG / "report.json")],
         cwd=project,
         env=host_variables(project),
         input=json.dumps(given).encode(),
@@ -91,11 +99,4 @@ def _judge(project: Path, jobs: Path, bases: dict[str, dict[str, Any]], against:
     review: Review = json.loads(done.stdout)
     if review.pop("format") != FORMAT:
         raise UserError("this project's stages are newer than this edgekiln. Install a newer edgekiln.")
-    return {"summary": list(released.SUMMARY_METRICS), "devices": {name: {} for name in review["metrics"]}} | review
-
-
-def _with_stale(review: Review, stale: dict[str, str]) -> Review:
-    built = (name for name in stale if review["metrics"][name])
-    return review | {
-        "notices": review["notices"] + [{"target": name, "kind": "stale", "message": stale[name]} for name in built]
-    }
+    return review | {"base": {name: base for name, base in given["bases"].items() if "unreachable" not in base}}

@@ -4,7 +4,7 @@ import re
 
 from edgekiln.review.devices import device_rows
 from edgekiln.review.gather import Review
-from edgekiln.review.tables import Row, headline, result_notes, result_rows, verdict_rows
+from edgekiln.review.tables import Row, grouped_notices, headline, result_notes, result_rows, verdict_rows
 
 MARKS = {"pass": "✅ pass", "FAIL": "❌ FAIL"}
 # An underscore between two letters or digits is no markup, and metric names are full of them.
@@ -19,10 +19,14 @@ def markdown(review: Review) -> str:
     parts = [f"### edgekiln: {headline(review)}"]
     if rows := verdict_rows(review):
         parts.append(_table([(*row[:5], MARKS.get(row[5], row[5]), row[6]) for row in rows]))
-    if notices := review["notices"]:
-        parts.append("\n".join(f"- ⚠️ **{as_text(each['target'])}**: {as_text(each['message'])}" for each in notices))
+    if notices := sorted(grouped_notices(review), key=lambda each: not each[0]):
+        lines = (f"- {'❌' if fails else '⚠️'} **{as_text(names)}**: {as_text(text)}" for fails, names, text in notices)
+        parts.append("\n".join(lines))
     if rows := result_rows(review):
-        parts += [_table(rows), *map(as_text, result_notes(review))]
+        parts += [
+            _table([(*row[:-1], MARKS.get(row[-1], row[-1])) for row in rows]),
+            *map(as_text, result_notes(review)),
+        ]
     if rows := device_rows(review["devices"], review["summary"]):
         parts.append(_table(rows))
     return "\n\n".join(parts)

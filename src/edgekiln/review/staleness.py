@@ -4,6 +4,7 @@ A score is current if dvc.lock holds an unbroken chain of hashes from today's in
 that cannot be checked counts as broken.
 """
 
+import hashlib
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -25,22 +26,62 @@ REBUILD = "Run `dvc repro`."
 def stale_targets(project: Path, jobs: Path, workspace_hash: WorkspaceHash = lambda path: None) -> dict[str, str]:
     """Why each such target is out of date. `jobs` holds build/config for params.yaml as it is now."""
     chain = _Chain(project, jobs, workspace_hash)
-    reasons = {name: chain.fault_of(name) for name in chain.records["report"]["settings"]["targets"]}
-    return {name: f"its scores may be out of date: {reason}" for name, reason in reasons.items() if reason}
+    found = {}
+    for name in filter(chain.was_built, chain.records["report"]["settings"]["targets"]):
+        if chain.is_damaged(name):
+            found[name] = (
+                f"the files in artifacts/{name} are not those that were built and scored. "
+                f"`edgekiln build {name}` restores them; add `--push` if they came like this from the remote."
+            )
+        elif reason := chain.fault_of(name):
+            found[name] = f"its scores are out of date: {reason}"
+    return found
+
+
+def job_files(jobs: Path) -> dict[str, bytes]:
+    """By DVC's name for the stage."""
+    paths = (jobs / CONFIG).rglob("*.json")
+    files = {"@".join(path.relative_to(jobs / CONFIG).with_suffix("").parts): path for path in paths}
+    return {label: files[label].read_bytes() for label in sorted(files)}
+
+
+def _hashes_in(folder: Path, algorithm: str) -> Hashes:
+    """Of the bytes themselves. DVC remembers a pulled file by the hash that it should have had."""
+    found = {}
+    for path in (path for path in folder.rglob("*") if path.is_file() and not path.name.startswith(".")):
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False))
+        found[path.relative_to(folder).as_posix()] = digest.hexdigest()
+    return found
 
 
 class _Chain:
     def __init__(self, project: Path, jobs: Path, workspace_hash: WorkspaceHash) -> None:
         self._project, self._workspace_hash = project, workspace_hash
         self._lock = read_lock(content_of(project / "dvc.lock"))
-        files = {
-            "@".join(path.relative_to(jobs / CONFIG).with_suffix("").parts): path
-            for path in (jobs / CONFIG).rglob("*.json")
-        }
-        self._job_files = {label: files[label].read_bytes() for label in sorted(files)}
+        self._job_files = job_files(jobs)
         self.records: dict[str, Any] = {label: json.loads(content) for label, content in self._job_files.items()}
         self._producers = {path: label for label, record in self.records.items() for path in record["outputs"]}
         self._listings: dict[str, Hashes | None] = {}
+
+    def was_built(self, target: str) -> bool:
+        """Also where a failed stage has taken its scores away."""
+        own = (label for label, record in self.records.items() if record.get("section") and record["name"] == target)
+        return any(label in self._lock for label in own) or (self._project / f"metrics/{target}.json").exists()
+
+    def is_damaged(self, target: str) -> bool:
+        """The lock is not enough: `dvc commit` records whatever is there."""
+        path = f"artifacts/{target}"
+        entry = self._lock.get(self._producers.get(path, ""))
+        if entry is None or not (present := _hashes_in(self._project / path, "md5")):
+            return False
+        if folder_md5(present) != entry.outputs.get(path):
+            return True
+        try:
+            built = json.loads((self._project / path / "provenance.json").read_bytes())["files"]
+        except (OSError, ValueError, KeyError):
+            return True
+        return not built.items() <= _hashes_in(self._project / path, "sha256").items()
 
     def fault_of(self, target: str) -> str | None:
         """The first broken link, in the order of the stages."""
@@ -70,14 +111,9 @@ class _Chain:
             if any(digest != entry.inputs.get(path) for digest in hashes):
                 return f"{path} has changed since {label} ran. {REBUILD}"
         for path in self.records[label]["outputs"]:
-            if self._is_not_as_written(path, entry.outputs.get(path)):
+            if path.startswith("metrics/") and md5(content_of(self._project / path) or b"") != entry.outputs.get(path):
                 return f"{path} is not what {label} wrote. {REBUILD}"
         return None
-
-    def _is_not_as_written(self, path: str, written: str | None) -> bool:
-        if path.startswith("metrics/"):
-            return (content := content_of(self._project / path)) is None or md5(content) != written
-        return path.startswith("artifacts/") and self._workspace_hash(path) not in (None, written)
 
     def _differs_for_others(self, label: str, job: str, target: str) -> bool:
         """Whether a plan's job has changed only in what other targets ask of it. That takes the old job file."""
@@ -114,9 +150,7 @@ class _Chain:
 
     def _listing(self, folder: str, digest: str | None) -> Hashes | None:
         """The files of an output. The lock has only the folder's hash, so a listing is proved against that."""
-        root = self._project / folder
-        here = (path for path in root.rglob("*") if path.is_file() and not path.name.startswith("."))
-        in_workspace = {path.relative_to(root).as_posix(): md5(path.read_bytes()) for path in here}
+        in_workspace = _hashes_in(self._project / folder, "md5")
         named = self.records[self._producers[folder]]["settings"].get("files", {})
         from_readers = {f"files/{name}.json": NO_NAMED_FILES for name in named} | {
             path.removeprefix(f"{folder}/"): read

@@ -30,26 +30,57 @@ def print_devices(review: Review) -> None:
 
 
 def print_notices(review: Review) -> None:
-    for notice in review["notices"]:
-        print(f"warning: {notice['target']}: {notice['message']}")
+    for fails, names, message in grouped_notices(review):
+        print(f"{'FAIL' if fails else 'warning'}: {names}: {message}")
+
+
+def print_verdicts(review: Review) -> None:
+    print_notices(review)
+    print(headline(review))
 
 
 def print_after_build(review: Review) -> None:
     print_results(review)
-    print_notices(review)
-    if review["verdicts"]:
-        failed = any(verdict["passed"] is False for verdict in review["verdicts"])
-        print(headline(review) + (" `edgekiln check` has the figures." if failed else ""))
+    print_verdicts(review)
+
+
+def grouped_notices(review: Review) -> list[tuple[bool, str, str]]:
+    """Whether each fails, the targets that it concerns, and its message. Those that fail come last."""
+    concerned: dict[tuple[bool, str], list[str]] = {}
+    for fails, key in ((False, "notes"), (True, "reasons")):
+        for name, verdict in review["targets"].items():
+            for each in verdict[key]:
+                concerned.setdefault((fails, each["message"]), []).append(name)
+    return [(fails, ", ".join(names), message) for (fails, message), names in concerned.items()]
 
 
 def headline(review: Review) -> str:
-    outcomes = [verdict["passed"] for verdict in review["verdicts"]]
-    if not outcomes:
-        return "No gates are set. Add some under `gates` in params.yaml."
-    failed, open_count = outcomes.count(False), outcomes.count(None)
-    judged = len(outcomes) - open_count
-    text = f"{failed} of {judged} gates failed." if failed else f"{judged} of {judged} gates passed."
-    return text + (f" {open_count} more {'was' if open_count == 1 else 'were'} not judged." if open_count else "")
+    judged = {name: each["passed"] for name, each in review["targets"].items() if each["built"] or not each["passed"]}
+    if not judged:
+        return "No target is built yet, so nothing was checked."
+    text = _count(list(judged.values()), "targets")
+    if unbuilt := len(review["targets"]) - len(judged):
+        text += f" {unbuilt} more {'is' if unbuilt == 1 else 'are'} not built."
+    outcomes = [gate["passed"] for gate in review["verdicts"]]
+    if decided := [passed for passed in outcomes if passed is not None]:
+        text += f" {_count(decided, 'gates')}"
+    if waiting := outcomes.count(None):
+        text += f" {waiting} {'gate has' if waiting == 1 else 'gates have'} no base yet."
+    return text
+
+
+def _count(outcomes: list[bool], what: str) -> str:
+    failed = outcomes.count(False)
+    return f"{failed or len(outcomes)} of {len(outcomes)} {what} {'failed' if failed else 'passed'}."
+
+
+def compared_bases(review: Review) -> dict[str, dict[str, Any]]:
+    """Those worth showing: all if a base was asked for, and otherwise those whose metrics have changed."""
+    return {
+        name: base
+        for name, base in review["base"].items()
+        if review["against"] or (base["metrics"] and base["metrics"] != review["metrics"][name])
+    }
 
 
 def verdict_rows(review: Review) -> list[Row]:
@@ -69,14 +100,21 @@ def verdict_rows(review: Review) -> list[Row]:
 def result_rows(review: Review) -> list[Row]:
     """With a header, or empty. A target's figures at the base revision are in the row under its own."""
     named: dict[str, dict[str, Any]] = {}
+    bases, verdicts = (
+        compared_bases(review),
+        {name: VERDICTS[each["passed"]] for name, each in review["targets"].items()},
+    )
     for name, metrics in review["metrics"].items():
         named |= {name: metrics} if metrics else {}
-        if (base := review.get("base", {}).get(name)) and base["metrics"]:
-            named[f"{name} at {review['against']}"] = base["metrics"]
+        if (base := bases.get(name)) and base["metrics"]:
+            named[f"{name} at {base['revision']}"] = base["metrics"]
     keys = (*review["summary"], "samples", "margin")
     columns = [key for key in keys if any(key in metrics for metrics in named.values())]
-    rows = [(name, *(_beside_float(metrics, key) for key in columns)) for name, metrics in named.items()]
-    return [("target", *columns), *rows] if rows else []
+    rows = [
+        (name, *(_beside_float(metrics, key) for key in columns), verdicts.get(name, ""))
+        for name, metrics in named.items()
+    ]
+    return [("target", *columns, "verdict"), *rows] if rows else []
 
 
 def result_notes(review: Review) -> list[str]:
@@ -91,14 +129,18 @@ def result_notes(review: Review) -> list[str]:
     if len(by_holdout) > 1:
         groups = "; ".join(", ".join(names) for names in by_holdout.values())
         notes.append(f"These groups were scored on different images, so compare scores only within one: {groups}.")
-    for name, base in review.get("base", {}).items():
-        notes.append(f"{name}: {_since(base, review['against'])}")
+    for name, base in compared_bases(review).items():
+        is_stale = any(each["kind"] == "stale" for each in review["targets"][name]["reasons"])
+        notes.append(f"{name}: {_since(base, is_stale)}")
     return notes
 
 
-def _since(base: dict[str, Any], revision: str) -> str:
+def _since(base: dict[str, Any], is_stale: bool) -> str:
+    revision = base["revision"]
     if not base["metrics"]:
         return f"{revision} has no metrics for it."
+    if is_stale:
+        return f"its row is out of date, so it does not show what has changed since {revision}."
     changed = f"changed since {revision}: {', '.join(base['changed'])}."
     images = {
         True: "",

@@ -28,9 +28,9 @@ def run_job(project: Path, job: Job) -> None:
 def _record_for_steps(project: Path, job: Job) -> dict[str, Any]:
     """A container sees neither dvc.lock nor .dvcignore, so a stage that needs either is told what it says."""
     if job.needs.review:
-        from edgekiln.review.staleness import stale_targets
+        from edgekiln.review.gather import circumstances
 
-        return job.record | {"stale": stale_targets(project, project)}
+        return job.record | circumstances(project, project)
     if not job.needs.data or not (project / "data").is_dir():
         return job.record
     from edgekiln.ignore import ignored_paths

@@ -104,6 +104,9 @@ jobs:
       pull-requests: write
     steps:
       - uses: actions/checkout@v6
+        with:
+          # Each target is compared with what it was before the change.
+          fetch-depth: 0
       - name: Set up
         env:
           GH_TOKEN: ${{ github.token }}
@@ -115,15 +118,22 @@ jobs:
           docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<< "$GH_TOKEN"
       - name: Build
         run: edgekiln build --pull --push
+      # This page has none of the holdout's pictures, unless params.yaml has `report: {images: true}`.
       - name: Keep the report
         uses: actions/upload-artifact@v7
         with:
           name: report
           path: |
-            **/report/index.html
+            **/report/shared.html
             **/dvc.lock
       - name: Gate
-        run: edgekiln check --md | tee "$RUNNER_TEMP/comment.md" "$GITHUB_STEP_SUMMARY"
+        env:
+          BASE: ${{ github.event.pull_request.base.sha || github.event.before }}
+        run: |
+          # A branch's first push has no commit before it, and a forced one may have dropped that commit.
+          against=()
+          if git cat-file -e "${BASE:-}^{commit}" 2>/dev/null; then against=(--against "$BASE"); fi
+          edgekiln check --md "${against[@]}" | tee "$RUNNER_TEMP/comment.md" "$GITHUB_STEP_SUMMARY"
       - name: Comment
         if: ${{ !cancelled() && github.event_name == 'pull_request' }}
         env:

@@ -40,6 +40,8 @@ class Job:
     """For `plan`: what .dvcignore hides under data/."""
     stale: dict[str, str] = field(default_factory=dict)
     """For `report`: why a target's scores are out of date, by its name."""
+    bases: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For `report`: each target as it was at the base revision."""
     kept_memo: str = ""
     """The folder of the stage's memo, which is there if an earlier job or step has written it."""
     memo_bytes: int = 0

@@ -19,6 +19,8 @@ class Metric(Section):
     """For a comparison with the float model: what that model would score against itself."""
     poor_below: float | None = None
     """For a comparison with the float model: a value that no sound artifact has been seen to fall under."""
+    is_indirect: bool = False
+    """Whether the answers themselves can be far from float's while this figure is good."""
     meaning: str = ""
     """A sentence for the report."""
     is_cost: bool = False
@@ -43,7 +45,7 @@ AGREEMENT = Metric(
     name="agreement",
     title="Agreement",
     of_float=100.0,
-    poor_below=70.0,
+    poor_below=80.0,
     meaning="Agreement takes the float model's answers as the truth.",
     in_summary=True,
 )
@@ -76,10 +78,14 @@ DIFFERENCES = (SQNR, COSINE, MAX_ABS_DIFF)
 TIMINGS = (LATENCY, SPEEDUP)
 
 
+def accuracies(declared: Iterable[Metric], measured: Container[str]) -> list[Metric]:
+    """The measures of accuracy that there is a figure for, the most telling first."""
+    return [each for each in in_order(declared) if each.name in measured and not (each.is_cost or each.is_own)]
+
+
 def headline(declared: Iterable[Metric], measured: Container[str]) -> Metric | None:
-    """The most telling measure of accuracy that there is a figure for. `margin` belongs to this one."""
-    accuracies = (metric for metric in in_order(declared) if not (metric.is_cost or metric.is_own))
-    return next((metric for metric in accuracies if metric.name in measured), None)
+    """`margin` belongs to this one."""
+    return next(iter(accuracies(declared, measured)), None)
 
 
 def in_order(metrics: Iterable[Metric]) -> list[Metric]:

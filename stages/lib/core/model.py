@@ -33,6 +33,8 @@ def _numbers(value: Any) -> Any:
 class Model(Section):
     onnx: DataPath
     """The float model. Its external data files are found and tracked."""
+    unconfirmed: list[Literal["preprocess", "task", "inputs", "images"]] = field(default_factory=list)
+    """The keys whose values are only a guess. The model's targets fail until you check them and delete this."""
     images: SampleFiles | None = None
     """Calibration samples: a folder, of any depth, of images or .npy/.npz files, or a .txt list of files.
     A model with several image inputs takes a folder for each, by input name, and their files are paired by name."""

@@ -1,15 +1,32 @@
-"""What is called out with no gate. A stage says these when it measures, and `check` and the report say them again."""
+"""What a target's own metrics show with no gate. A stage says these when it measures, and they reach the verdict."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from stages.lib.core.metrics import Metric, headline
+from stages.lib.core.metrics import SQNR, Metric, accuracies, headline
 
 # With fewer labelled images than this, one image moves a score by over five points.
 ENOUGH_LABELLED = 20
 # The loss that the default INT8 recipe is designed to stay within: half a point, or 2% of the score if that is more.
 SMALL_LOSS, SMALL_SHARE = 0.5, 0.02
+# A holdout that cannot rule out the loss of this share of a score is too small to vouch for an artifact.
+LARGE_SHARE = 0.1
+# A figure in decibels has clearly fallen once the error has doubled.
+CLEAR_DB = 3.0
+# Where no task gives a score, the raw outputs alone must vouch for an artifact, so they must be closer to float's.
+LEAST_SQNR_ALONE = 15.0
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A reason to distrust a score. It is stored beside the score, under `doubts`."""
+
+    kind: str
+    message: str
+    voids: bool = False
+    """Whether the score then shows nothing, so that the target fails."""
 
 
 @dataclass(frozen=True)
@@ -17,32 +34,23 @@ class Notice:
     target: str
     kind: str
     message: str
+    fails: bool = False
 
 
-def score_notices(target: str, metrics: dict[str, Any], declared: Iterable[Metric], advice: str) -> list[Notice]:
-    """`advice` is what the target suggests for an artifact that has lost accuracy."""
-    found = []
+def score_notices(
+    target: str, metrics: dict[str, Any], declared: Iterable[Metric], advice: str, accepted: Container[str] = ()
+) -> list[Notice]:
+    """`advice` is what to try after a loss of accuracy. `accepted` names the metrics whose loss a gate limits."""
+    declared, found = list(declared), []
     if "collapsed" in metrics:
-        found.append(
-            Notice(target, "collapsed", f"collapsed: {metrics['collapsed']}. Do not ship it. {advice}".strip())
-        )
-    elif loss := _clear_loss(metrics, headline(declared, metrics)):
-        found.append(Notice(target, "loss", f"it has clearly lost accuracy: {loss}. {advice}".strip()))
+        message = f"collapsed: {metrics['collapsed']}. Do not ship it. {advice}"
+        found.append(Notice(target, "collapsed", message.strip(), fails=True))
+    elif loss := _clear_loss(metrics, declared, accepted):
+        found.append(Notice(target, "loss", f"it has clearly lost accuracy: {loss}. {advice}".strip(), fails=True))
     if "unscored" in metrics:
-        found.append(Notice(target, "unscored", f"it could not be scored: {metrics['unscored']}"))
-    if shared := metrics.get("calibrated_on"):
-        message = (
-            f"{shared} of its {metrics['samples']} holdout samples were also calibrated on, which flatters its scores. "
-            "Remove them from the model's `images` or `holdout`."
-        )
-        found.append(Notice(target, "overlap", message))
-    if "labelled" in metrics and metrics["labelled"] < max(ENOUGH_LABELLED, metrics["samples"] / 2):
-        message = (
-            f"its scores against labels rest on only {metrics['labelled']} labelled image(s), of {metrics['samples']} "
-            "in the holdout. Label more images before you rely on those scores or their gates."
-        )
-        found.append(Notice(target, "few_labels", message))
-    return found
+        found.append(Notice(target, "unscored", f"it could not be scored: {metrics['unscored']}", fails=True))
+    found += [Notice(target, each["kind"], each["message"], each["voids"]) for each in metrics.get("doubts", ())]
+    return found + [Notice(target, kind, message) for kind, message in _call_outs(metrics, declared)]
 
 
 def is_clear(drop: float, reference: float, margin: float) -> bool:
@@ -50,15 +58,69 @@ def is_clear(drop: float, reference: float, margin: float) -> bool:
     return drop > max(SMALL_LOSS, SMALL_SHARE * abs(reference), margin)
 
 
-def _clear_loss(metrics: dict[str, Any], metric: Metric | None) -> str | None:
-    if metric is None:
-        return None
-    value, margin, reference = metrics[metric.name], metrics.get("margin") or 0, metrics.get(f"float_{metric.name}")
-    if reference is not None and is_clear(metric.worse_by(value, reference), reference, margin):
-        return f"{metric.name} is {value:g}, and the float model's is {reference:g}"
-    if metric.poor_below is not None and value + margin < metric.poor_below:
-        return f"{metric.name} against the float model is only {value:g}"
+def has_fallen(metric: Metric, value: float, reference: float, margin: float) -> bool:
+    return is_clear(metric.worse_by(value, reference), reference, max(margin, CLEAR_DB if metric.unit == "dB" else 0))
+
+
+def sampling_margin(score: float, count: int) -> float:
+    """How far a score from 0 to 100 may move on other images of the same kind: Agresti and Coull's 95% interval."""
+    share = (min(max(score, 0), 100) / 100 * count + 2) / (count + 4)
+    return 196 * math.sqrt(share * (1 - share) / (count + 4))
+
+
+def _clear_loss(metrics: dict[str, Any], declared: list[Metric], accepted: Container[str]) -> str | None:
+    """Asks the most telling metric first, and each next one for as long as the holdout leaves a large loss open."""
+    main = headline(declared, metrics)
+    for metric in accuracies(declared, metrics):
+        value, reference = metrics[metric.name], metrics.get(f"float_{metric.name}")
+        floor = LEAST_SQNR_ALONE if metric is main and metric.name == SQNR.name else metric.poor_below
+        if metric is not main and floor is None:
+            continue
+        if metric is main:
+            margin = metrics.get("margin") or 0
+        else:
+            margin = 0 if metric.unit else sampling_margin(value, metrics.get("samples", 0))
+        if metric.name in accepted:
+            settled = True
+        elif reference is not None:
+            if has_fallen(metric, value, reference, margin):
+                return f"{metric.name} is {value:g}, and the float model's is {reference:g}"
+            settled = value - margin >= (1 - LARGE_SHARE) * reference > 0
+        elif floor is not None and value + margin < floor:
+            return f"{metric.name} against the float model is only {value:g}"
+        else:
+            settled = floor is not None and value - margin >= floor and not metric.is_indirect
+        if settled and not (metric.needs_labels and _has_few_labels(metrics)):
+            return None
     return None
+
+
+def _has_few_labels(metrics: dict[str, Any]) -> bool:
+    return "labelled" in metrics and metrics["labelled"] < max(ENOUGH_LABELLED, metrics["samples"] / 2)
+
+
+def _call_outs(metrics: dict[str, Any], declared: list[Metric]) -> Iterator[tuple[str, str]]:
+    if shared := metrics.get("calibrated_on"):
+        message = (
+            f"{shared} of its {metrics['samples']} holdout samples were also calibrated on, which flatters its scores. "
+            "Remove them from the model's `images` or `holdout`."
+        )
+        yield "overlap", message
+    if _has_few_labels(metrics):
+        message = (
+            f"its scores against labels rest on only {metrics['labelled']} labelled image(s), of {metrics['samples']} "
+            "in the holdout. Label more images before you rely on those scores or their gates."
+        )
+        yield "few_labels", message
+    elif (main := headline(declared, metrics)) and "samples" in metrics:
+        reference = metrics.get(f"float_{main.name}", main.of_float) or metrics[main.name]
+        margin = metrics.get("margin")
+        if metrics["samples"] < 2 or (margin or 0) > max(SMALL_LOSS, LARGE_SHARE * abs(reference)):
+            unseen = "any loss" if margin is None else f"a loss of {margin:g} in {main.name}"
+            message = f"with {metrics['samples']} sample(s), the holdout is too small to judge it: {unseen} could be "
+            yield "small_holdout", message + "chance. Add images to the holdout."
+    if metrics.get("float_size_bytes") and (ratio := round(metrics["size_bytes"] / metrics["float_size_bytes"], 2)) > 1:
+        yield "larger", f"it is larger than the float model ({ratio:g} times its size)."
 
 
 def speed_notices(target: str, metrics: dict[str, Any]) -> list[Notice]:

@@ -34,11 +34,11 @@ def main(job: Job) -> None:
         seen += len(some)
         if not scorer.float_failure():
             break
-    refuse_misfit(scorer, scorer.doubts())
+    refuse_misfit(scorer, scorer.misfits())
     if (score := scorer.float_score()) is not None:
         say(f"The float model scores {job.task.metrics[0].name} {score:g} on {seen} of the labelled samples.")
-    for doubt in scorer.doubts():
-        warn(doubt)
+    for misfit in scorer.misfits():
+        warn(misfit)
     # As the host writes it for a model with no labels, so that adding labels rebuilds nothing.
     (job.out_folder(FLOAT_CHECKED.format(model=job.model)) / "none").touch()
 

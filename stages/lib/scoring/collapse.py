@@ -30,7 +30,7 @@ class CollapseWatch:
         self._reference, self._candidate = Variation(), Variation()
         self._by_channel = by_channel
         self._bounds: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-        self._count = self._not_finite = 0
+        self._count = self._not_finite = self.float_not_a_number = 0
 
     def add(self, reference: Arrays, candidate: Arrays) -> None:
         if not reference:
@@ -39,6 +39,7 @@ class CollapseWatch:
         self._reference.add(reference)
         self._candidate.add(candidate)
         self._not_finite += any(not _finite(value) and _finite(reference[name]) for name, value in candidate.items())
+        self.float_not_a_number += any(not _finite(value) and np.isnan(value).any() for value in reference.values())
         if self._by_channel and self._count <= CHANNEL_SAMPLES:
             for name, value in reference.items():
                 if value.ndim >= 3 and value.size and value.shape == candidate[name].shape:

@@ -15,6 +15,7 @@ from stages.lib.graph.difference import Difference
 from stages.lib.samples.functions import load_function
 from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.collapse import CollapseWatch
+from stages.lib.scoring.mixups import Mixups
 from stages.lib.scoring.outputs import Arrays, check_names, first_row
 from stages.lib.scoring.scorer import Scorer, Setup
 
@@ -63,6 +64,7 @@ class Comparison:
         self._names = [output["name"] for output in samples.interface["outputs"]]
         self.scorer = make_scorer(task, samples, labelled, picks_rows)
         self.watch = CollapseWatch(by_channel=self.scorer.watches_channels and not picks_rows)
+        self._mixups = None if picks_rows else Mixups()
         self.count = 0
         self._differences: dict[str, Difference] = {}
 
@@ -86,6 +88,8 @@ class Comparison:
         self.count += 1
         self.scorer.record(measured.by_task)
         self.watch.add(measured.reference, measured.candidate)
+        if self._mixups:
+            self._mixups.add(measured.reference, measured.candidate)
         for name, difference in measured.differences.items():
             self._differences.setdefault(name, Difference()).merge(difference)
 
@@ -115,7 +119,7 @@ class Comparison:
         return None if self.scorer.setup.samples.synthetic else self.scorer.unscored()
 
     def collapse(self) -> str | None:
-        return self.watch.verdict() or self.scorer.collapse()
+        return self.watch.verdict() or self.scorer.collapse() or (self._mixups.found() if self._mixups else None)
 
 
 def _difference(name: str, reference: np.ndarray, candidate: np.ndarray) -> Difference:

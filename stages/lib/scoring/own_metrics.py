@@ -20,7 +20,18 @@ from stages.lib.scoring.scorer import Setup
 
 Figures = dict[str, float]
 # The keys of a metrics file that say what was scored, and how it went.
-RESERVED = ("samples", "labelled", "margin", "collapsed", "unscored", "calibrated_on", "speedup", "latency_ms", "cpu")
+RESERVED = (
+    "samples",
+    "labelled",
+    "margin",
+    "collapsed",
+    "unscored",
+    "doubts",
+    "calibrated_on",
+    "speedup",
+    "latency_ms",
+    "cpu",
+)
 
 
 class OwnMetrics:

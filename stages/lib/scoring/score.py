@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.console import warn
 from stages.lib.core.files import read_json, sha256
 from stages.lib.core.job import Job, run
+from stages.lib.core.notices import Doubt
 from stages.lib.core.predictor import Arrays
 from stages.lib.graph import io
 from stages.lib.graph.chain import Chain
@@ -33,11 +33,17 @@ def score_body(
 ) -> None:
     """`files` and `metrics` are the predictor's."""
     folder = job.artifact_folder
-    for name, built in read_json(folder / "provenance.json")["files"].items():
-        if (path := folder / name).is_file() and sha256(path) != built:
-            warn(f"{path} has changed since it was built, and is scored as it is. `dvc checkout --force` restores it.")
+    doubts = [
+        Doubt("damaged", f"{path} is not the file that was built. `edgekiln build {job.name}` restores it.", voids=True)
+        for name, built in read_json(folder / "provenance.json")["files"].items()
+        if (path := folder / name).is_file() and sha256(path) != built
+    ]
     size = sum(_size_bytes(folder / name) for name in files)
-    score(job, samples, lambda sample: chain.after(sample.feeds, run_body(sample)), size_bytes=size, extra=metrics)
+
+    def run_artifact(sample: Sample) -> Arrays:
+        return chain.after(sample.feeds, run_body(sample))
+
+    score(job, samples, run_artifact, size_bytes=size, extra=metrics, doubts=doubts)
 
 
 def _size_bytes(path: Path) -> int:

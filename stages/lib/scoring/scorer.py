@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from stages.lib.core.errors import UserError
+from stages.lib.core.notices import Doubt
 from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.decoding import Decoding
 from stages.lib.scoring.outputs import Arrays
@@ -13,6 +14,8 @@ M = TypeVar("M")
 
 # Fewer labelled images than this can all be wrong by bad luck.
 ENOUGH_LABELLED = 20
+# A class that float finds in fewer images than this may be a near tie, which any noise tips.
+ENOUGH_OF_A_CLASS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,14 +32,15 @@ class Setup(Decoding):
             f"{classes} classes (0 to {classes - 1}). Check that the labels are this model's. {self._remedy(classes)}"
         )
 
-    def class_count_doubt(self, classes: int | None) -> str | None:
+    def class_count_doubt(self, classes: int | None) -> Doubt | None:
         """Classes that are numbered by rank all shift if one is missing."""
         ranked = (self.labels or {}).get("ranked")
         if self.labels is None or not ranked or classes is None or ranked == classes:
             return None
-        return (
+        return Doubt(
+            "class_count",
             f"{self.labels['path']} has {ranked} classes and the model has {classes}, "
-            f"so numbering them in sorted order may be wrong. {self._remedy(classes)}"
+            f"so numbering them in sorted order may be wrong. {self._remedy(classes)}",
         )
 
     def _remedy(self, classes: int) -> str:
@@ -112,17 +116,21 @@ class Scorer(ABC, Generic[M]):
         """How the artifact has stopped doing its job, if it has."""
         return None
 
-    def doubts(self) -> list[str]:
-        """Signs that the settings or the labels do not fit the model."""
+    def doubts(self) -> list[Doubt]:
+        """Signs, other than `unscored`, that the settings or the labels do not fit the model."""
         return []
+
+    def misfits(self) -> list[str]:
+        """All those signs, in words."""
+        return list(filter(None, [*(doubt.message for doubt in self.doubts()), self.unscored()]))
 
     def float_failure(self) -> str | None:
         """The float model's score, if it is too low to be anything but a mistake."""
         return None
 
 
-def refuse_misfit(scorer: Scorer[Any], doubts: list[str]) -> None:
+def refuse_misfit(scorer: Scorer[Any], misfits: list[str]) -> None:
     """Raises UserError where scores against the labels would mean nothing."""
     if scorer.setup.labels and (failure := scorer.float_failure()):
-        causes = " ".join(doubts) or "Check `preprocess`, `task`, and that the labels number the classes as it does."
+        causes = " ".join(misfits) or "Check `preprocess`, `task`, and that the labels number the classes as it does."
         raise UserError(f"{scorer.setup.labels['path']} does not fit the float model, which scores {failure}. {causes}")

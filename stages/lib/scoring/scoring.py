@@ -1,22 +1,24 @@
 """Scores an artifact on the holdout, and writes its metrics, its plots, and the details that the report shows."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import onnx_ir as ir
 
 from stages.lib.core.console import progress, say, warn
-from stages.lib.core.files import write_json
+from stages.lib.core.files import read_json, write_json
 from stages.lib.core.job import Job
 from stages.lib.core.metrics import DIFFERENCES
-from stages.lib.core.notices import score_notices
+from stages.lib.core.notices import Doubt, score_notices
 from stages.lib.core.parallel import ordered_map
 from stages.lib.core.plugins import task_module
 from stages.lib.graph.io import load
 from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.baseline import Baseline
 from stages.lib.scoring.comparison import Comparison, Measurement
+from stages.lib.scoring.feeding import feeding_faults
 from stages.lib.scoring.identity import identity
 from stages.lib.scoring.outputs import Arrays
 from stages.lib.scoring.own_metrics import Figures, OwnMetrics
@@ -35,11 +37,13 @@ def score(
     *,
     size_bytes: int,
     extra: dict[str, Any] | None = None,
+    doubts: Sequence[Doubt] = (),
 ) -> None:
     """`run_artifact` gives the source's outputs, and is called from several threads. `extra` joins the metrics."""
-    source = job.graph_folder / "model.onnx"
-    picks_rows = has_row_picker(load(source))
-    comparison = Comparison(job.task, samples, labelled=True, picks_rows=picks_rows)
+    source = load(job.graph_folder / "model.onnx")
+    comparison = Comparison(job.task, samples, labelled=True, picks_rows=has_row_picker(source))
+    faults = [] if samples.synthetic else list(feeding_faults(source, samples))
+    del source
     baseline, own = Baseline(job, samples), OwnMetrics(comparison.scorer.setup)
 
     def measure(index: int) -> tuple[Measurement, Figures]:
@@ -59,11 +63,12 @@ def score(
         if comparison.count <= INPUTS_SHOWN and (shown := _shown(measured.sample, samples)):
             inputs.append(shown)
 
-    doubts = _doubts(job, samples, comparison)
+    doubts = [*doubts, *_doubts(job, samples, comparison, faults)]
     metrics = {"size_bytes": size_bytes, **comparison.metrics(), **(extra or {})}
     own_figures = own.metrics([*metrics, *(metric.name for metric in job.task.metrics)])
     metrics |= own_figures
     say(f"{job.name}: " + ", ".join(f"{key} {value}" for key, value in metrics.items()))
+    metrics["float_size_bytes"] = read_json(job.graph_folder / "source.json")["size_bytes"]
     metrics |= identity(job, samples)
     if samples.plan.get("labels"):
         metrics["labelled"] = sum(task_module(job.task.type, "labels").KEY in entry for entry in samples.entries)
@@ -73,6 +78,8 @@ def score(
         metrics["unscored"] = unscored
     if collapse := comparison.collapse():
         metrics["collapsed"] = collapse
+    if doubts:
+        metrics["doubts"] = list(map(asdict, doubts))
     for notice in score_notices(job.name, metrics, (*job.task.metrics, *DIFFERENCES), job.advice):
         warn(f"{job.name}: {notice.message}")
     examples = [
@@ -88,7 +95,6 @@ def score(
         "samples": len(samples),
         "synthetic": samples.synthetic,
         "labelled": (samples.plan.get("labels") or {}).get("labelled", 0),
-        "warnings": doubts,
         "outputs": comparison.outputs(),
         "classes": comparison.scorer.classes(),
         "classes_note": comparison.scorer.classes_note(),
@@ -108,18 +114,22 @@ def _shown(sample: Sample, samples: Samples) -> dict[str, Any] | None:
     return picture and {"name": sample.name, **picture}
 
 
-def _doubts(job: Job, samples: Samples, comparison: Comparison) -> list[str]:
-    """Warns of them, or stops where the labelled score would be meaningless."""
-    doubts = comparison.scorer.doubts()
+def _doubts(job: Job, samples: Samples, comparison: Comparison, feeding: list[str]) -> list[Doubt]:
+    """It stops where the labelled score would be meaningless."""
     if samples.synthetic:
-        doubts = [f"Scored on synthetic inputs. Set `models.{job.model}.holdout` to learn how it does on real ones."]
-    elif comparison.watch.float_is_constant:
-        doubts.append("The float model's output is the same for every image. Check `preprocess.mean` and `std`.")
-    refuse_misfit(comparison.scorer, doubts)
-    doubts = [doubt for doubt in doubts if doubt != comparison.unscored()]
-    for doubt in doubts:
-        warn(f"{job.name}: {doubt}")
-    return doubts
+        message = f"Scored on synthetic inputs, which say nothing of real ones. Set `models.{job.model}.holdout`."
+        return [Doubt("synthetic", message, voids=True)]
+    # Where there are labels, float's own score shows whether it is fed rightly.
+    found = [Doubt("feeding", fault, voids=not samples.plan.get("labels")) for fault in feeding]
+    if comparison.watch.float_is_constant:
+        message = "The float model's output is the same for every image. Check `preprocess.mean` and `std`."
+        found.append(Doubt("constant", message, voids=True))
+    if count := comparison.watch.float_not_a_number:
+        message = f"The float model gives NaN on {count} of {len(samples)} images. Check its weights and `preprocess`."
+        found.append(Doubt("float_nan", message, voids=True))
+    refuse_misfit(comparison.scorer, [*comparison.scorer.misfits(), *(doubt.message for doubt in found)])
+    left_out = [Doubt("left_out", message) for message in samples.plan.get("warnings", ())]
+    return comparison.scorer.doubts() + found + left_out
 
 
 def _write(job: Job, metrics: dict[str, Any], details: dict[str, Any]) -> None:

@@ -1,15 +1,17 @@
 """Task `classification`: top-1, top-5, and the share of equal answers."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from stages.lib.core.notices import Doubt
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.margins import share_margin
 from stages.lib.scoring.outputs import Arrays
-from stages.lib.scoring.scorer import ENOUGH_LABELLED, Scorer, Setup
+from stages.lib.scoring.scorer import ENOUGH_LABELLED, ENOUGH_OF_A_CLASS, Scorer, Setup
 from stages.tasks.classification.results import likeliest, probabilities
 
 
@@ -30,6 +32,9 @@ class ClassificationScorer(Scorer[Answers]):
         self._answers: Counter[int] = Counter()
         self._labels: Counter[int] = Counter()
         self._offsets: Counter[int] = Counter()
+        self._confusions: Counter[tuple[int, int]] = Counter()
+        self._sure: Counter[int] = Counter()
+        self._agreed: Counter[int] = Counter()
 
     def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> Answers:
         label = sample.entry.get("label") if self.setup.labels else None
@@ -45,8 +50,11 @@ class ClassificationScorer(Scorer[Answers]):
         self._equal += expected[0] == given[0]
         self._float_answers[expected[0]] += 1
         self._answers[given[0]] += 1
+        self._sure[expected[0]] += bool(measured.reference[expected[0]] > 2 * measured.reference[expected[1]])
+        self._agreed[expected[0]] += expected[0] == given[0]
         if measured.label is not None:
             self._labelled += 1
+            self._confusions[measured.label, expected[0]] += 1
             self._labels[measured.label] += 1
             self._lost += expected[0] == measured.label != given[0]
             self._offsets[expected[0] - measured.label] += 1
@@ -88,16 +96,24 @@ class ClassificationScorer(Scorer[Answers]):
             return "the same class for every image"
         if self._count >= 20 and self._equal <= self._count / 20:
             return f"float's class on only {self._equal} of {self._count} images"
+        for index, images in self._sure.items():
+            if images >= ENOUGH_OF_A_CLASS and not self._agreed[index]:
+                return f"it misses {self.setup.class_name(index)!r}, which float finds in {images} images"
         return None
 
-    def doubts(self) -> list[str]:
-        found = [self.setup.class_count_doubt(self._classes), self._offset_doubt()]
-        if self._count >= 8 and len(self._float_answers) == 1:
-            found.append(
-                f"The float model answers {self.setup.class_name(next(iter(self._float_answers)))!r} for every image. "
-                "Check `preprocess.mean` and `std`: the graph may normalise its input itself."
-            )
+    def doubts(self) -> list[Doubt]:
+        void = self._one_answer() or self._offset_doubt() or self._exchange() or self._chance()
+        found = [self.setup.class_count_doubt(self._classes), Doubt("misfit", void, voids=True) if void else None]
         return [doubt for doubt in found if doubt]
+
+    def _one_answer(self) -> str | None:
+        if self._count < 8 or len(self._float_answers) > 1:
+            return None
+        return (
+            f"The float model answers {self.setup.class_name(next(iter(self._float_answers)))!r} for every image, "
+            "so an artifact that sees nothing would agree with it. Check `preprocess.mean` and `std`: the graph may "
+            "normalise its input itself. If the holdout really has one class, add images of others."
+        )
 
     def _offset_doubt(self) -> str | None:
         for offset, count in self._offsets.most_common(1):
@@ -108,6 +124,36 @@ class ClassificationScorer(Scorer[Answers]):
                     f"Set `task.label_offset: {total}`."
                 )
         return None
+
+    def _exchange(self) -> str | None:
+        """A weak model takes one class for another. It does not also take that other one for a third, or the first."""
+        taken_for = {
+            label: answer
+            for (label, answer), count in self._confusions.items()
+            if label != answer and count >= max(4, 0.75 * self._labels[label])
+        }
+        for label, answer in taken_for.items():
+            if answer in taken_for:
+                first, second, third = map(self.setup.class_name, (label, answer, taken_for[answer]))
+                return (
+                    f"The float model takes most images of {first!r} for {second!r}, and most of {second!r} for "
+                    f"{third!r}, so its classes seem to be in another order than the labels'. "
+                    "List the model's class names, in its order, in `task.classes`, or correct the labels."
+                )
+        return None
+
+    def _chance(self) -> str | None:
+        """Cohen's kappa is low, and within what the same answers would score on shuffled labels."""
+        if self._labelled < ENOUGH_LABELLED or len(self._labels) < 2:
+            return None
+        lucky = sum(count * self._labels[answer] for (_, answer), count in self._confusions.items()) / self._labelled
+        gain = self._right["float_top1"] - lucky
+        if gain > min(0.2 * (self._labelled - lucky), 3 * math.sqrt(lucky * (1 - lucky / self._labelled))):
+            return None
+        return (
+            f"The float model's top-1 of {self.float_score():g} is no better than chance on these labels. "
+            "Check `preprocess`, the weights, and that the labels number the classes as the model does."
+        )
 
     def float_failure(self) -> str | None:
         if not self._labelled:

@@ -1,13 +1,15 @@
 """Task `detection`: COCO mAP against labels, and agreement with the float model's confident detections."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from stages.lib.core.notices import Doubt
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.outputs import Arrays
-from stages.lib.scoring.scorer import ENOUGH_LABELLED, Scorer, Setup
+from stages.lib.scoring.scorer import ENOUGH_LABELLED, ENOUGH_OF_A_CLASS, Scorer, Setup
 from stages.tasks.detection.average_precision import BOXES, Overlap
 from stages.tasks.detection.boxes import Detections, iou
 from stages.tasks.detection.decoder import ONE_ROW_PER_OBJECT, Decoder
@@ -20,6 +22,8 @@ from stages.tasks.detection.tally import Objects, Tally
 FEW, MANY = 2, 20
 # An AP at the loosest threshold that no wrong decoder reaches.
 PROOF_OF_DECODING = 20
+# Noise moves a few scores across the threshold of confidence, but does not change their number this many times.
+OTHER_SCALE = 3
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class DetectionScorer(Scorer[ImageDetections]):
         self._classes: int | None = None
         self._levels: set[float] = set()
         self._float_levels: set[float] = set()
+        self._found_in: Counter[int] = Counter()
+        self._sure: Counter[str] = Counter()
 
     def overlaps(self) -> tuple[Overlap, Overlap]:
         """For the headline metric, and for `agreement`."""
@@ -90,6 +96,9 @@ class DetectionScorer(Scorer[ImageDetections]):
         self.tally.add(measured.truth, measured.reference, measured.candidate)
         self._plausibility.add(measured.on_input)
         self._classes = measured.on_input.classes
+        sure = self.shown(measured)
+        self._found_in.update(set(sure["float"].labels.tolist()))
+        self._sure.update({side: len(found) for side, found in sure.items()})
         for levels, objects in ((self._levels, measured.candidate), (self._float_levels, measured.reference)):
             if len(levels) < MANY:
                 levels.update(objects.found.scores.tolist())
@@ -150,6 +159,22 @@ class DetectionScorer(Scorer[ImageDetections]):
             return "every detection scores " + " or ".join(f"{level:.3g}" for level in sorted(self._levels))
         if expected >= MANY and (agreement := self.metrics().get("agreement", 100)) <= 5:
             return f"an agreement of only {agreement:g} with float"
+        return None if self.unscored() else self._partial_collapse()
+
+    def _partial_collapse(self) -> str | None:
+        """What a mean of average precisions hides: it ignores the scale of scores, and averages over the classes."""
+        fewer, more = sorted((self._sure["float"], self._sure["artifact"]))
+        if more >= MANY and more > OTHER_SCALE * fewer + MANY / 2:
+            return f"{self._sure['artifact']} confident detections, where float has {self._sure['float']}"
+        for label, precision in self.tally.by_class("agreement").items():
+            if self._found_in[label] >= ENOUGH_OF_A_CLASS and precision.by_threshold.max() <= 5:
+                return (
+                    f"it misses {self.setup.class_name(label)!r}, which float finds in {self._found_in[label]} images"
+                )
+        if self.decoder.extra_name:
+            of_boxes = self.tally.mean("agreement", Overlap(thresholds=(0.5,))) or 0
+            if self._sure["float"] >= MANY and of_boxes < (self.tally.mean("agreement") or 0) / 2:
+                return f"its boxes have an agreement of only {of_boxes:g} with float's"
         return None
 
     def fault(self) -> str | None:
@@ -162,17 +187,18 @@ class DetectionScorer(Scorer[ImageDetections]):
             return "The float model detects nothing but in the padding. Check `preprocess` and `task`."
         return fault if fault and (self.tally.mean("float", loosest=True) or 0) < PROOF_OF_DECODING else None
 
-    def doubts(self) -> list[str]:
-        found = [self.setup.class_count_doubt(self._classes), self.unscored()]
+    def doubts(self) -> list[Doubt]:
+        found = [self.setup.class_count_doubt(self._classes)]
         truth, named = self.tally.truth.counts, self.tally.reference.counts
         unseen = sum(count for label, count in truth.items() if label not in named)
         if self._classes is None and named and unseen > truth.total() / 2:
-            found.append("Most labelled boxes are of classes that the model never names: they may be out of its range.")
+            message = "Most labelled boxes are of classes that the model never names: they may be out of its range."
+            found.append(Doubt("unnamed_classes", message))
         return [doubt for doubt in found if doubt]
 
     def float_failure(self) -> str | None:
         score, count = self.tally.mean("float", loosest=True), sum(self.tally.labelled)
-        if score is not None and score < (5 if self.doubts() else 0.5 if count >= ENOUGH_LABELLED else 0):
+        if score is not None and score < (5 if self.misfits() else 0.5 if count >= ENOUGH_LABELLED else 0):
             return f"{self.loosest_title} {score:.1f} on {count} labelled images"
         return None
 

@@ -114,8 +114,5 @@ class EmbeddingScorer(Scorer[Pair]):
             return "The float model gives every image the same vector. Check `preprocess` and `task.outputs`."
         return None
 
-    def doubts(self) -> list[str]:
-        return list(filter(None, [self.unscored()]))
-
 
 SCORER = EmbeddingScorer

@@ -1,5 +1,7 @@
 """The metrics of `task: {type: embedding}`, which has no keys of its own."""
 
+from dataclasses import replace
+
 from stages.lib.core.metrics import AGREEMENT
 from stages.lib.core.task import Task
 
@@ -7,7 +9,7 @@ from stages.lib.core.task import Task
 class EmbeddingTask(Task):
     """The output is one vector, for search or re-identification. Vectors are compared by their cosine."""
 
-    metrics = (AGREEMENT,)
+    metrics = (replace(AGREEMENT, is_indirect=True),)
 
 
 TASK = EmbeddingTask

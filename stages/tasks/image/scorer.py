@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from stages.lib.core.errors import UserError
+from stages.lib.core.notices import Doubt
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.margins import Mean
 from stages.lib.scoring.outputs import Arrays
@@ -105,14 +106,15 @@ class ImageScorer(Scorer[PicturePair]):
             "pictures": {name: data_uri(as_picture(value * 255, self.setup.color)) for name, value in pictures.items()},
         }
 
-    def doubts(self) -> list[str]:
+    def doubts(self) -> list[Doubt]:
         share = self._clipped / self._count
         if share < 0.2:
             return []
-        return [
+        message = (
             f"{share:.0%} of the float model's values lie well outside `task.range` [{self._low:g}, {self._high:g}]. "
             "They are clipped, which flatters PSNR and SSIM: set the range that the model writes."
-        ]
+        )
+        return [Doubt("clipped", message, voids=True)]
 
 
 SCORER = ImageScorer

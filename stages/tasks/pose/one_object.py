@@ -117,11 +117,8 @@ class OneObjectScorer(Scorer[Points]):
     def _float_score(self) -> float | None:
         return self._tally.mean("float", loosest=True) if self._tally else None
 
-    def doubts(self) -> list[str]:
-        return list(filter(None, [self.unscored()]))
-
     def float_failure(self) -> str | None:
         score, count = self._float_score(), len(self._tally.labelled) if self._tally else 0
-        if score is not None and score < (5 if self.doubts() else 0.5 if count >= ENOUGH_LABELLED else 0):
+        if score is not None and score < (5 if self.misfits() else 0.5 if count >= ENOUGH_LABELLED else 0):
             return f"keypoint AP50 {score:.1f} on {count} labelled images"
         return None

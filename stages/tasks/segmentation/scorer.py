@@ -1,17 +1,19 @@
 """Task `segmentation`: the mean IoU of the classes, against labels and against the float model."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import cv2
 import numpy as np
 
+from stages.lib.core.notices import Doubt
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.margins import RESAMPLINGS, Bootstrap, resampled_margin
 from stages.lib.scoring.mask_file import read_masks
 from stages.lib.scoring.outputs import Arrays
 from stages.lib.scoring.pictures import painted
-from stages.lib.scoring.scorer import ENOUGH_LABELLED, Scorer, Setup
+from stages.lib.scoring.scorer import ENOUGH_LABELLED, ENOUGH_OF_A_CLASS, Scorer, Setup
 from stages.tasks.segmentation.decoder import ClassMap, class_map
 
 CLASSES_NAMED = 5
@@ -73,6 +75,7 @@ class SegmentationScorer(Scorer[Maps]):
         self._bootstrap = Bootstrap()
         self._classes: int | None = None
         self._first = 0
+        self._covering: Counter[int] = Counter()
 
     def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> Maps:
         expected = class_map(reference, self.setup)
@@ -96,6 +99,8 @@ class SegmentationScorer(Scorer[Maps]):
         weights = self._bootstrap.weights(1)
         for side, counts in measured.counts.items():
             self._sums[side].add(counts, weights)
+        areas = measured.counts["agreement"][:, 0]
+        self._covering.update(np.flatnonzero(areas >= 0.01 * areas.sum()).tolist())
         self._classes, self._first = measured.reference.classes, int(measured.reference.is_probability)
 
     def _means(self, side: str) -> np.ndarray:
@@ -147,6 +152,9 @@ class SegmentationScorer(Scorer[Maps]):
             return "the same class for every pixel"
         if both.sum() <= 0.05 * expected.sum():
             return f"float's class on only {both.sum() / expected.sum():.1%} of the pixels"
+        for index, images in self._covering.items():
+            if images >= ENOUGH_OF_A_CLASS and both[index] <= 0.05 * expected[index]:
+                return f"it misses {self.setup.class_name(index)!r}, which float finds in {images} images"
         return None
 
     def unscored(self) -> str | None:
@@ -155,14 +163,14 @@ class SegmentationScorer(Scorer[Maps]):
         name = self.setup.class_name(int(present[0]))
         return f"The float model answers {name!r} for every pixel of every image. Check `preprocess` and `task`."
 
-    def doubts(self) -> list[str]:
-        return list(filter(None, [self.setup.class_count_doubt(self._classes), self.unscored()]))
+    def doubts(self) -> list[Doubt]:
+        return list(filter(None, [self.setup.class_count_doubt(self._classes)]))
 
     def float_failure(self) -> str | None:
         """A model that sees nothing still gets most of the background right, so that class is left out."""
         sums = self._sums["float"]
         score = sums.means(1)[0]
-        if score < (5 if self.doubts() else 0.5 if sums.images >= ENOUGH_LABELLED else 0):
+        if score < (5 if self.misfits() else 0.5 if sums.images >= ENOUGH_LABELLED else 0):
             return f"mIoU {score:.1f}, leaving class 0 aside, on {sums.images} labelled images"
         return None
 

@@ -1,5 +1,6 @@
 """Task `tensors`: the outputs are compared as they are, or as `task.function` turns them."""
 
+from stages.lib.core.notices import Doubt
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.outputs import Arrays
 from stages.lib.scoring.scorer import Scorer
@@ -21,13 +22,14 @@ class TensorScorer(Scorer[None]):
     def metrics(self) -> dict[str, float]:
         return {}
 
-    def doubts(self) -> list[str]:
+    def doubts(self) -> list[Doubt]:
         if not self.setup.picks_rows or self.setup.function:
             return []
-        return [
+        message = (
             "The model picks rows by score (TopK or NMS), so comparing outputs element by element overstates the "
             "error. For a detector, set `task.type: detection`, which matches the rows first."
-        ]
+        )
+        return [Doubt("picked_rows", message)]
 
 
 SCORER = TensorScorer

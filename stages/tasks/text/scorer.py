@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stages.lib.core.errors import UserError
+from stages.lib.core.notices import Doubt
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.margins import share_margin
 from stages.lib.scoring.outputs import Arrays
@@ -101,11 +102,9 @@ class TextScorer(Scorer[Lines]):
             return "The float model reads the same text in every image. Check `preprocess` and `task.blank`."
         return None
 
-    def doubts(self) -> list[str]:
-        found = [self.unscored()]
-        if self._counts["other_case"] > self._counts["labelled"] / 5:
-            found.append("Many of the float model's lines differ from the labels only in case. Set `task.ignore_case`.")
-        return list(filter(None, found))
+    def doubts(self) -> list[Doubt]:
+        message = "Many of the float model's lines differ from the labels only in case. Set `task.ignore_case`."
+        return [Doubt("case", message)] if self._counts["other_case"] > self._counts["labelled"] / 5 else []
 
     def float_failure(self) -> str | None:
         rate, count = self.metrics().get("float_cer", 0), self._counts["labelled"]

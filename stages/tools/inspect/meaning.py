@@ -105,7 +105,7 @@ def _doubt(best: Trial) -> str | None:
     """Why the best trial settles nothing."""
     figure = f"{best.metric} {best.score:.1f}"
     if best.score < LEAST_SCORE or best.scorer.unscored() or best.scorer.float_failure():
-        return " ".join([f"The best scores {figure}.", *best.scorer.doubts()])
+        return " ".join([f"The best scores {figure}.", *best.scorer.misfits()])
     if best.score <= (blind := best.scorer.blind_score()):
         return f"The best scores {figure}, and one answer for every image would score {blind:.1f}."
     return None
@@ -121,7 +121,7 @@ def _settle(guess: Guess, finalists: list[Trial], count: int) -> None:
         if rival.score >= best.score * (1 - CHANCE):
             section = "preprocess" if rival.reading is best.reading else "task"
             guess.notes[section] = f"this scores about the same: {rival.name(best)} ({rival.score:.1f})"
-    guess.warnings += best.scorer.doubts()
+    guess.warnings += best.scorer.misfits()
 
 
 def _guess_without_labels(guess: Guess, subject: Subject, readings: list[Reading]) -> None:

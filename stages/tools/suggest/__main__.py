@@ -9,20 +9,23 @@ from typing import Any
 
 from stages.lib.core.first_entry import ModelFacts
 from stages.lib.core.metrics import AGREEMENT, SQNR
+from stages.lib.core.notices import sampling_margin
 from stages.lib.core.plugins import target_names
 from stages.lib.core.target import target_class
 from stages.lib.core.task import task_class
 
-# Starting points that a sound INT8 model meets and a broken one misses. The user is told to adjust them.
-MAX_DROP = 2
-MIN_AGREEMENT = 80
-MIN_SQNR_DB = 15
 # If 4% of the answers change, the 95% interval on a drop reaches this many points, over the root of the images.
 CHANCE = 40
+# With fewer images than these, chance hides over five points of a score, or decides a figure in decibels.
+ENOUGH_FOR_SCORES, ENOUGH_FOR_DECIBELS = 64, 8
 
 
 def suggestions(facts: ModelFacts) -> dict[str, Any]:
-    return {"targets": {section: _target(section, facts) for section in target_names()}, "gate": _gate(facts)}
+    return {
+        "targets": {section: _target(section, facts) for section in target_names()},
+        "gate": _gate(facts),
+        "warning": _too_small(facts),
+    }
 
 
 def _target(section: str, facts: ModelFacts) -> dict[str, Any]:
@@ -33,18 +36,24 @@ def _target(section: str, facts: ModelFacts) -> dict[str, Any]:
 
 
 def _gate(facts: ModelFacts) -> dict[str, Any]:
-    """On the most telling metric that can be measured. With no images, the model is scored on noise."""
-    metrics = task_class(facts.task).metrics if facts.task and facts.has_samples else ()
-    # On few images, chance moves a score further, and so does each single image.
-    count = facts.scored or math.inf
-    chance = max(round(CHANCE / math.sqrt(count)), math.ceil(100 / count))
-    if facts.has_labels and (labelled := [metric for metric in metrics if metric.needs_labels]):
-        return {labelled[0].name: {"max_drop": min(max(MAX_DROP, chance), 50)}}
-    if any(metric.name == AGREEMENT.name for metric in metrics):
-        return {AGREEMENT.name: {"min": max(min(MIN_AGREEMENT, 100 - 2 * chance), 50)}}
-    if limited := [metric for metric in metrics if metric.poor_below is not None]:
-        return {limited[0].name: {"min": limited[0].poor_below}}
-    return {SQNR.name: {"min": MIN_SQNR_DB}}
+    """An example. A real one would add nothing: the verdict already fails a loss that the holdout can resolve."""
+    metrics = task_class(facts.task).metrics if facts.task else ()
+    main = next((metric for metric in metrics if facts.has_labels or not metric.needs_labels), SQNR)
+    return {main.name: {"max_drop": 3} if main.needs_labels else {"min": main.poor_below}}
+
+
+def _too_small(facts: ModelFacts) -> str | None:
+    if not facts.has_samples:
+        return "with no images, artifacts are scored on noise, and `edgekiln check` fails them. Set `holdout`."
+    has_scores = any(metric.name == AGREEMENT.name for metric in (task_class(facts.task).metrics if facts.task else ()))
+    if not facts.scored or facts.scored >= (ENOUGH_FOR_SCORES if has_scores else ENOUGH_FOR_DECIBELS):
+        return None
+    points = max(CHANCE / math.sqrt(facts.scored), sampling_margin(100, facts.scored))
+    hidden = f"a loss of about {points:.0f} points" if has_scores else "a loss on other images"
+    return (
+        f"a holdout of {facts.scored} image(s) is too small to judge an artifact: {hidden} can pass unseen. "
+        "A few hundred images are better."
+    )
 
 
 if __name__ == "__main__":
