@@ -43,7 +43,7 @@ def _tensors(target: Target) -> Content:
     rows = [(_cause(row), row["share"], f"{row['share']:.1%}") for row in target.layers["tensors"][:MOST_ROWS]]
     check = target.layers["check"]
     note = (
-        f"Each rounding's share of the noise at the last layers, where the SQNR was {check['sqnr_db']} dB "
+        f"Each rounding's share of the noise at the last layers, where the simulated SQNR was {check['sqnr_db']} dB "
         f"on {counted(check['samples'], 'calibration sample')}."
     )
     return panel("The tensors that lose most", note, bars(rows, target.color))

@@ -94,7 +94,7 @@ def repository(folder, branch):
 
 
 def new_commit(project):
-    project.run("git", "commit", "-q", "--allow-empty", "-m", str(len(list(project.root.glob(".git/objects/*/*")))))
+    project.run("git", "commit", "-q", "--allow-empty", "-m", project.root.name)
     return project.run("git", "rev-parse", "HEAD").stdout.strip()
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from stages.lib.scoring.outputs import Arrays
 
-SAMPLES, MOST_CHANNELS, VALUES_OF_A_SAMPLE = 32, 4096, 8192
+SAMPLES, MOST_CHANNELS, VALUES_OF_A_SAMPLE = 16, 4096, 8192
 # A channel follows another if their squared distance is this many times less than both that from its own float
 # channel and the other's variance, and if it is the nearer of the two for nine in ten of at least eight values.
 NEARER, SHARE, LEAST_VALUES = 10, 0.9, 8
