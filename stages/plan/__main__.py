@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.console import warn
+from stages.lib.core.console import recorded_warnings, warn
 from stages.lib.core.errors import UserError
 from stages.lib.core.files import describe, files_of, write_json
 from stages.lib.core.job import Job, run
@@ -29,7 +29,7 @@ def main(job: Job) -> None:
         }
         write_json(out / "files" / f"{target}.json", entries)
 
-    calibration, holdout = _pick_both(settings, ignored)
+    calibration, holdout, left_out = _pick_both(settings, ignored)
     for minimum in settings.sample_minimums.values():
         if (count := len(calibration.samples)) < minimum.count:
             raise UserError(
@@ -39,12 +39,14 @@ def main(job: Job) -> None:
     masks.write_none()
     if settings.labels:
         root = Path(_first_folder(settings.holdout or settings.images or "", settings))
-        labels = attach_labels(settings.labels, job.task, root, holdout.samples, ignored, masks)
+        with recorded_warnings() as of_labels:
+            labels = attach_labels(settings.labels, job.task, root, holdout.samples, ignored, masks)
+        left_out += of_labels
     # Calibration never decodes, so an edit to the user's decoder must leave its plan as it is.
     feeding = {entry["path"]: entry for key, entry in functions.items() if key.startswith("preprocess.")}
     every = {entry["path"]: entry for entry in functions.values()}
     write_json(out / "calibration.json", vars(calibration) | {"functions": feeding, "labels": None})
-    write_json(out / "holdout.json", vars(holdout) | {"functions": every, "labels": labels})
+    write_json(out / "holdout.json", vars(holdout) | {"functions": every, "labels": labels, "warnings": left_out})
     exported = [entry for key, entry in functions.items() if key.endswith(".function")]
     write_json(out / "private.json", private_files(settings, exported, ignored))
 
@@ -85,9 +87,11 @@ def _hashes(sample: dict[str, Any]) -> tuple[str, ...]:
     return tuple(file["sha256"] for file in files_of(sample))
 
 
-def _pick_both(settings: PlanSettings, ignored: Ignored) -> tuple[Picked, Picked]:
+def _pick_both(settings: PlanSettings, ignored: Ignored) -> tuple[Picked, Picked, list[str]]:
+    """The calibration samples, the holdout, and the warnings about the holdout."""
     images, image_partners = _find(settings.images, "images", settings, ignored)
-    holdout, holdout_partners = _find(settings.holdout, "holdout", settings, ignored)
+    with recorded_warnings() as unpaired:
+        holdout, holdout_partners = _find(settings.holdout, "holdout", settings, ignored)
     # The holdout ignores `seed`, so that runs with different seeds are scored on the same images.
     held_out = ranked(holdout or images, "holdout")
     if images and not holdout:
@@ -105,7 +109,9 @@ def _pick_both(settings: PlanSettings, ignored: Ignored) -> tuple[Picked, Picked
         return pick(candidates, wanted, purpose, partners=partners, **reading)
 
     calibration = choose(ranked(images, settings.seed), image_partners, settings.samples, "calibration")
-    evaluation = choose(held_out, holdout_partners if holdout else image_partners, settings.holdout_samples, "holdout")
+    with recorded_warnings() as unread:
+        partners = holdout_partners if holdout else image_partners
+        evaluation = choose(held_out, partners, settings.holdout_samples, "holdout")
     if images:
         seen = set(map(_hashes, calibration.samples))
         shared = [sample for sample in evaluation.samples if _hashes(sample) in seen]
@@ -113,7 +119,7 @@ def _pick_both(settings: PlanSettings, ignored: Ignored) -> tuple[Picked, Picked
             sample[CALIBRATED_ON] = True
         if shared:
             warn(f"{len(shared)} holdout sample(s) are also calibrated on, which flatters the scores.")
-    return calibration, evaluation
+    return calibration, evaluation, unpaired + unread
 
 
 if __name__ == "__main__":

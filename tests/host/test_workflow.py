@@ -1,6 +1,8 @@
 """The steps of a project's GitHub Actions workflow that need no build."""
 
 import json
+import os
+import re
 import shutil
 import subprocess
 
@@ -8,6 +10,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from edgekiln.bundled import template
+from edgekiln.project.workflow import WORKFLOW, upgraded_workflow
 from tests.support.needs import need
 
 JOBS = YAML(typ="safe").load(template("workflow.yml"))["jobs"]
@@ -49,3 +52,30 @@ def test_micromamba_is_installed_before_the_images_are_built():
 def test_a_project_with_no_targets_skips_the_matrix_and_still_assembles():
     assert "!= '[]'" in JOBS["target"]["if"]
     assert "!failure()" in JOBS["assemble"]["if"] and "models" in JOBS["assemble"]["needs"]
+
+
+def step(name):
+    return next(each for each in JOBS["assemble"]["steps"] if name in (each.get("name"), each.get("uses")))
+
+
+@pytest.mark.parametrize(("base", "options"), [("HEAD", "--against HEAD"), ("0" * 40, ""), ("", "")])
+def test_the_gate_names_the_base_that_the_checkout_fetched_and_fails_with_check(tmp_path, base, options):
+    assert JOBS["assemble"]["steps"][0]["with"] == {"fetch-depth": 0}
+    (tmp_path / "edgekiln").write_text('#!/bin/sh\necho "$@"; exit 1')
+    (tmp_path / "edgekiln").chmod(0o755)
+    script = f"git init -q; git commit -q --allow-empty -m first; {step('Gate')['run']}"
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "RUNNER_TEMP": ".", "GITHUB_STEP_SUMMARY": "log", "BASE": base}
+    assert subprocess.run(["bash", "-eo", "pipefail", "-c", script], cwd=tmp_path, env=os.environ | env).returncode
+    assert (tmp_path / "comment.md").read_text().strip() == f"check --md {options}".strip()
+
+
+def test_a_released_workflow_is_upgraded_and_keeps_the_users_edits(tmp_path):
+    new = template("workflow.yml").replace("ubuntu-24.04", "self-hosted")
+    gate = '\n        run: edgekiln check --md | tee "$RUNNER_TEMP/comment.md" "$GITHUB_STEP_SUMMARY"'
+    old = re.sub(r'(?s)(?<=- name: Gate).*?SUMMARY"', gate, re.sub(r"\n +with:\n.*\n +fetch-depth: 0", "", new))
+    (tmp_path / WORKFLOW).parent.mkdir(parents=True)
+    (tmp_path / WORKFLOW).write_text(old.replace("shared.html", "index.html"))
+    assert upgraded_workflow(tmp_path) == {WORKFLOW: new.encode()}
+    (tmp_path / WORKFLOW).write_text(new)
+    assert upgraded_workflow(tmp_path) == {}
+    assert step("Keep the report")["with"]["path"].split() == ["**/report/shared.html", "**/dvc.lock"]

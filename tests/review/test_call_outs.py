@@ -95,6 +95,7 @@ def test_a_gate_on_one_labelled_image_is_called_out(tmp_path):
     write(project, "data/labels.csv", "p0.png,0\n")
     project.build("a")
     assert "rest on only 1 labelled image(s), of 30" in called_out(project, "a")["few_labels"]
+    assert "has nothing for 29 of 30 holdout images" in called_out(project, "a")["left_out"]
 
 
 def test_holdout_images_that_were_calibrated_on_are_called_out(tmp_path):

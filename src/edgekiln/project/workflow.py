@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 from edgekiln.bundled import template
@@ -32,3 +33,19 @@ def workflow_files(project: Path) -> Files:
         )
     text = template("workflow.yml").replace("working-directory: .\n", f"working-directory: {folder}\n")
     return {os.path.relpath(top / WORKFLOW, project): text.encode()}
+
+
+def upgraded_workflow(project: Path) -> Files:
+    """Nothing, unless the workflow still uploads the holdout's pictures, or gates with no base. Other edits stay."""
+    path = (git_top(project) or project) / WORKFLOW
+    if not path.is_file():
+        return {}
+    before, new = path.read_bytes(), template("workflow.yml").encode()
+    after = before.replace(b"**/report/index.html", b"**/report/shared.html")
+    for old, wanted in (
+        (rb"(pull-requests: write\s+steps:\s+- uses: \S+)(?=\s+- )", rb"\n +with:\n.*\n +fetch-depth: 0"),
+        (rb"(- name: Gate)\s+run: edgekiln check --md \| tee \S+ \S+", rb"(?s)(?<=- name: Gate).*?STEP_SUMMARY\""),
+    ):
+        [lines] = re.findall(wanted, new)
+        after = re.sub(old, rb"\1" + lines, after)
+    return {} if after == before else {os.path.relpath(path, project): after}

@@ -3,9 +3,11 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
+_RECORDS: list[list[str]] = []
 
 
 def say(message: str) -> None:
@@ -14,6 +16,18 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     say(f"warning: {message}")
+    for record in _RECORDS:
+        record.append(message)
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    """What is warned of meanwhile, for a stage that stores it beside the figures that it concerns."""
+    _RECORDS.append([])
+    try:
+        yield _RECORDS[-1]
+    finally:
+        _RECORDS.pop()
 
 
 def progress(items: Iterable[T], total: int, label: str, every_seconds: float = 3.0) -> Iterator[T]:
