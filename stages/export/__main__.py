@@ -7,8 +7,9 @@ from typing import Any
 
 from stages.export import known
 from stages.export import run as script
+from stages.export.device.check import AS_EXPORTED
 from stages.export.device.model import MANIFEST, Processing
-from stages.export.expected import write_tensors
+from stages.export.expected import Expected, Run
 from stages.export.holdout import list_holdout
 from stages.export.manifest import processing_entries
 from stages.export.parts import ONNX_RUNTIME, describe_parts
@@ -76,9 +77,9 @@ def main(job: Job) -> None:
         **entries,
         **of_run,
         "float": twin,
-        "files": _hashes(out),
     }
-    write_json(out / MANIFEST, manifest)
+    write_json(out / AS_EXPORTED, manifest)
+    write_json(out / MANIFEST, manifest | {"files": _hashes(out)})
     packages.write(out, needed, deployment)
     _copy(ROOT.parent, (file for file in settings.code if not file.endswith((SCHEMA, *OF_STEPS))), out)
     (out / OF_STEPS[0]).write_text(PACKAGE, encoding="utf-8")
@@ -114,10 +115,13 @@ def _open_axes(provenance: dict[str, Any]) -> list[str]:
 
 def _add_known_run(job: Job, out: Path, entries: dict[str, Any], deployment: Deployment) -> dict[str, Any]:
     """Writes known/, and gives the entries of the manifest that come from running the artifact."""
-    (out / "known").mkdir()
-    processing = known.processing_of(job, entries)
-    sample, body = known.known_input(job, processing, out / "known"), SampleStore(job.work).read("outputs", 0)
-    outputs = Chain.load(job.artifact_folder).after(sample.feeds, body)
+    shutil.copytree(job.work / known.FOLDER, out / "known")
+    processing, chain, runs = known.processing_of(job, entries), Chain.load(job.artifact_folder), []
+    for index, each in enumerate(known.known_samples(job, processing)):
+        given = SampleStore(job.work).take("outputs", index)
+        runs.append(Run(each, given, chain.after(each.feeds, given)))
+    sample, body, outputs = runs[0].sample, runs[0].body_outputs, runs[0].outputs
+    expected = Expected(job, out, runs, deployment.highest_sqnr_db)
     write_json(out / "known/results.json", processing.results(sample, outputs))
     notes = []
     if sample.name.endswith(".npz") and (job.preprocess.function or entries["source"]["image"]):
@@ -132,7 +136,8 @@ def _add_known_run(job: Job, out: Path, entries: dict[str, Any], deployment: Dep
             "input": f"known/{Path(sample.name).name}",
             "paired": [f"known/{Path(file['path']).name}" for file in files_of(sample.entry)[1:]],
             "results": "known/results.json",
-            "tensors": write_tensors(job, out, sample.feeds, body, outputs, deployment.highest_sqnr_db),
+            "tensors": expected.tensors(),
+            "decoded": expected.decoded(processing),
             "notes": notes,
         },
     }

@@ -1,57 +1,110 @@
-"""The known tensors, and how closely a device must reproduce each."""
+"""The known tensors and results, and how closely a device must reproduce each.
 
-from collections.abc import Collection
+Each limit is measured: from how far the artifact is from float, and how far it strays on noisy copies of the input.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from stages.export.device.check import sqnr_db
+from stages.export.device.check import distance_between
+from stages.export.device.model import Processing
 from stages.export.known import write_arrays
+from stages.lib.convert.compare import AS_ACCURATE, FLOAT, Finding, Tolerance, compare
+from stages.lib.core.files import write_json
 from stages.lib.core.job import Job
 from stages.lib.core.predictor import Arrays, Decoded
 from stages.lib.graph import io
 from stages.lib.graph.runtime import Session
+from stages.lib.samples.samples import Sample
 from stages.lib.scoring.scoring import has_row_picker
 
 # A resize that rounds the other way on some pixels stays well above this.
 INPUT_DB = 40.0
-# Another CPU rounds an INT8 network differently. Two such runs can lie 3 dB further from each other than each does
-# from float, and as much again is allowed for chance.
-ROUNDING_DB = 6.0
-LOWEST_DB = 15.0
-# One in ten may differ, of class numbers or indices. Sorted rows get as little, since one more row shifts them all.
-COARSE_DB = 10.0
+# What is asked of an artifact that computes in float32, and at most of any other.
+FLOAT_DB, ROUNDED_DB = 50.0, 30.0
+# A device may be this many times as far off as the furthest run that was seen, which is 6 dB.
+MARGIN, MARGIN_DB = 2.0, 6.0
+# An artifact counts as float32 if it uses no more than this share of the tolerance for float32.
+FLOAT_SHARE = 0.05
 
 
-def write_tensors(
-    job: Job, folder: Path, feeds: Arrays, body: Arrays, outputs: Arrays, highest_db: float
-) -> dict[str, Any]:
-    """The manifest's `known.tensors`. `folder` is the export, and `highest_db` is the most that is ever asked."""
-    reference, picks_rows = _float_tensors(job, feeds, body)
+@dataclass(frozen=True)
+class Run:
+    sample: Sample
+    body_outputs: Arrays
+    outputs: Arrays
 
-    def least(name: str, array: np.ndarray, any_order: bool) -> float:
-        if array.dtype.kind in "bi" or (any_order and name not in reference):
-            return COARSE_DB
-        from_float = sqnr_db(reference[name], array, any_order) if name in reference else highest_db
-        return float(round(np.clip(from_float - ROUNDING_DB, LOWEST_DB, highest_db)))
 
-    def record(role: str, arrays: Arrays, limits: dict[str, float], any_order: bool) -> dict[str, Any]:
-        write_arrays(folder / f"known/{role}.npz", arrays)
-        return {role: {"file": f"known/{role}.npz", "sorted": any_order, "min_sqnr_db": limits}}
+class Expected:
+    """Writes into the export's `folder`. The first of `runs` is the known input's. No limit is above `highest_db`."""
 
-    def of_network(role: str, arrays: Arrays, any_order: bool) -> dict[str, Any]:
-        compared = {name: array for name, array in arrays.items() if not any_order or array.dtype.kind == "f"}
-        limits = {name: least(name, array, any_order) for name, array in (compared or arrays).items()}
-        return record(role, arrays, limits, any_order)
+    def __init__(self, job: Job, folder: Path, runs: Sequence[Run], highest_db: float) -> None:
+        self._job, self._folder, self._runs, self._highest_db = job, folder, runs, highest_db
+        self._float, self._picks_rows = _float_tensors(job, runs[0].sample.feeds, runs[0].body_outputs)
+        self._least_share = 10 ** (-min(highest_db, ROUNDED_DB) / 20)
 
-    tensors = record("inputs", feeds, dict.fromkeys(feeds, INPUT_DB), False)
-    tail = job.artifact_folder / "tail.onnx"
-    if body.keys() != outputs.keys():
-        tensors |= of_network("body_outputs", body, picks_rows and not has_row_picker(io.load(tail)))
-    if isinstance(outputs, Decoded):
-        reference.clear()
-    return tensors | of_network("outputs", outputs, picks_rows or isinstance(outputs, Decoded))
+    def tensors(self) -> dict[str, Any]:
+        """The manifest's `known.tensors`."""
+        known = self._runs[0]
+        records = {"inputs": self._record("inputs", known.sample.feeds, False)}
+        records["inputs"]["min_sqnr_db"] = dict.fromkeys(known.sample.feeds, INPUT_DB)
+        if isinstance(known.outputs, Decoded):
+            # These are results, and a box near the threshold comes and goes, so they are compared as results.
+            return records | {"outputs": self._record("outputs", known.outputs, True)}
+        if known.body_outputs.keys() != known.outputs.keys():
+            picks_rows = self._picks_rows and not has_row_picker(io.load(self._job.artifact_folder / "tail.onnx"))
+            records["body_outputs"] = self._of_network("body_outputs", picks_rows)
+        return records | {"outputs": self._of_network("outputs", self._picks_rows)}
+
+    def decoded(self, processing: Processing) -> dict[str, Any]:
+        """The manifest's `known.decoded`."""
+        decoding, known = processing.for_checking(), self._runs[0]
+        runs = [*self._runs, replace(known, outputs=self._float)]
+        expected, *others = (processing.results(run.sample, run.outputs, decoding) for run in runs)
+        file = "known/results.json" if decoding == processing.decoding else "known/candidates.json"
+        write_json(self._folder / file, expected)
+        furthest = max(distance_between(expected, each, decoding) for each in others)
+        return {"file": file, "max_distance": round(self._least_share + MARGIN * furthest, 3)}
+
+    def _record(self, role: str, arrays: Arrays, picks_rows: bool) -> dict[str, Any]:
+        write_arrays(self._folder / f"known/{role}.npz", arrays)
+        return {"file": f"known/{role}.npz", "sorted": picks_rows, "min_sqnr_db": {}, "tolerance": None, "float": None}
+
+    def _of_network(self, role: str, picks_rows: bool) -> dict[str, Any]:
+        known, *noisy = (getattr(run, role) for run in self._runs)
+        exact, picked = {name: self._float.get(name, known[name]) for name in known}, list(known) if picks_rows else []
+        record = self._record(role, known, picks_rows)
+        as_float = compare([exact], [known], FLOAT, picked=picked)
+        if self._highest_db >= FLOAT_DB and all(_used(each) <= FLOAT_SHARE for each in as_float):
+            # Where a graph rounds or compares floats, the last bit moves a few values by a whole step.
+            tolerance = replace(FLOAT, stray_values=1e-3, stray_rows=AS_ACCURATE.stray_rows)
+            limits = dict.fromkeys(known, FLOAT_DB)
+        else:
+            tolerance = replace(AS_ACCURATE, share=self._least_share)
+            seen = [each for run in noisy for each in compare([known], [run], tolerance, exact=[exact], picked=picked)]
+            if any(each.fault for each in seen):
+                # Even the number of its rows is a matter of rounding, so only the results can be compared.
+                return record
+            tolerance = _widened(tolerance, max(map(_used, seen)))
+            limits = dict.fromkeys(known, min(self._highest_db, ROUNDED_DB))
+            for each in (*seen, *as_float):
+                limits[each.output] = min(limits[each.output], float(round(each.difference.sqnr_db - MARGIN_DB)))
+            record["float"] = self._record(f"float_{role}", exact, picks_rows)["file"]
+        limits = {name: least for name, least in limits.items() if known[name].dtype.kind == "f" and not picks_rows}
+        return record | {"min_sqnr_db": limits, "tolerance": asdict(tolerance)}
+
+
+def _used(finding: Finding) -> float:
+    """How much of its limit an error takes up."""
+    return float("inf") if finding.fault else finding.error and finding.error / (finding.limit or 1e-30)
+
+
+def _widened(tolerance: Tolerance, used: float) -> Tolerance:
+    """Until the runs that were seen leave a third of it unused."""
+    factor = max(1.0, 1.5 * used)
+    return replace(tolerance, share=round(tolerance.share * factor, 4), rounding=round(tolerance.rounding * factor, 2))
 
 
 def _float_tensors(job: Job, feeds: Arrays, inner: Collection[str]) -> tuple[Arrays, bool]:

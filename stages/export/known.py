@@ -1,62 +1,69 @@
-"""The known input and its outputs. The input is drawn here, so that none of the user's images leaves in an export.
+"""The known input. It is drawn here, so that none of the user's images leaves in an export.
 
-As a step, this writes what the target's own predicting step reads.
+As a step, this writes what the target's own predicting step reads: the known input, and then copies of it with a
+little noise. Those make an INT8 network round otherwise, as another CPU does, and so show how far a sound run strays.
 """
 
 import functools
+import math
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
+import onnx_ir as ir
+from PIL import Image
 
 from stages.export.device.model import Processing
+from stages.export.drawing import Drawing, dithered, most_telling
 from stages.export.functions import load_exported
 from stages.export.manifest import processing_entries
 from stages.lib.core.errors import UserError
 from stages.lib.core.files import checked_bytes, read_json
 from stages.lib.core.job import Job, run
+from stages.lib.core.plugins import task_module
+from stages.lib.graph import io
 from stages.lib.graph.chain import Chain
-from stages.lib.graph.probes import probe_feeds
+from stages.lib.graph.probes import constant_feeds, probe_feeds
+from stages.lib.graph.runtime import Session
 from stages.lib.samples.arrays import is_array_file
 from stages.lib.samples.decode import decode_image
 from stages.lib.samples.functions import RefusedRead
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.store import SampleStore
 
+FOLDER = "known"
 # Not square, and no common input size, so that a port's resizing and padding are put to the test.
 HEIGHT, WIDTH = 300, 400
-SHAPES = 24
+NOISY_COPIES = 4
+# The search for a telling image stops at this many multiplications, which is some ten seconds on one core.
+SEARCH_BUDGET, FEWEST_TRIES, MOST_TRIES = 3e11, 8, 400
 
 
 def main(job: Job) -> None:
     processing = processing_of(job, processing_entries(job))
-    sample = known_input(job, processing, job.work)
-    pixels = processing.pixels(sample, read_json(job.artifact_folder / "provenance.json"))
-    SampleStore(job.work).write("inputs", 0, Chain.load(job.artifact_folder).before(sample.feeds) | pixels)
+    _write_input(job, processing)
+    provenance, chain = read_json(job.artifact_folder / "provenance.json"), Chain.load(job.artifact_folder)
+    for index, sample in enumerate(known_samples(job, processing)):
+        SampleStore(job.work).write("inputs", index, chain.before(sample.feeds) | processing.pixels(sample, provenance))
 
 
 def processing_of(job: Job, entries: Mapping[str, Any]) -> Processing:
     return Processing(entries, functools.partial(load_exported, job))
 
 
-def known_input(job: Job, processing: Processing, folder: Path) -> Sample:
-    """Writes input.png, input2.png and so on or, where the model cannot be fed those, input.npz."""
-    pictures = [folder / f"input{index + 1 if index else ''}.png" for index in range(len(processing.image_names))]
-    arrays, size = folder / "input.npz", _size(job)
-    for index, picture in enumerate(pictures):
-        _drawing(*size, max(3, job.preprocess.channels), index).save(picture)
-    try:
-        return processing.load_files(pictures)
-    except RefusedRead:
-        raise
-    except UserError:
-        for picture in pictures:
-            picture.unlink()
-    write_arrays(arrays, probe_feeds(read_json(job.graph_folder / "interface.json")))
-    return processing.load_files([arrays])
+def known_samples(job: Job, processing: Processing) -> Iterator[Sample]:
+    """The input that this step wrote, and then its noisy copies."""
+    files = sorted((job.work / FOLDER).iterdir(), key=lambda file: (len(file.name), file.name))
+    yield (sample := processing.load_files(files))
+    constants = constant_feeds(read_json(job.graph_folder / "interface.json"))
+    for seed in range(NOISY_COPIES):
+        if is_array_file(sample.name):
+            yield replace(sample, feeds={name: dithered(each, seed) for name, each in sample.feeds.items()} | constants)
+        else:
+            yield processing.load_frames([dithered(np.asarray(Image.open(file)), seed) for file in files])
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
@@ -67,6 +74,52 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
                 np.lib.format.write_array(member, np.asarray(array, order="C"), allow_pickle=False)
 
 
+def _write_input(job: Job, processing: Processing) -> None:
+    """input.png, input2.png and so on or, where the model cannot be fed those, input.npz."""
+    (folder := job.work / FOLDER).mkdir()
+    size, channels = _size(job), max(3, job.preprocess.channels)
+    first, *others = (
+        Drawing.random(np.random.default_rng(seed), channels) for seed in range(len(processing.image_names))
+    )
+    paired = [each.pixels(*size) for each in others]
+
+    def fed(drawing: Drawing) -> Sample:
+        return processing.load_frames([drawing.pixels(*size), *paired])
+
+    try:
+        fed(first)
+    except RefusedRead:
+        raise
+    except UserError:
+        write_arrays(folder / "input.npz", probe_feeds(read_json(job.graph_folder / "interface.json")))
+        return
+    if rate := getattr(task_module(job.task.type, "results"), "confidence", None):
+        model = io.load(job.graph_folder / "model.onnx")
+        session, tries = Session(model), int(np.clip(SEARCH_BUDGET / _multiplications(model), FEWEST_TRIES, MOST_TRIES))
+
+        def confidence(drawing: Drawing) -> float:
+            sample = fed(drawing)
+            return float(rate(processing.for_decoder(session.run(sample.feeds)), processing.for_checking()))
+
+        first = most_telling(first, confidence, tries)
+    for index, pixels in enumerate([first.pixels(*size), *paired]):
+        Image.fromarray(pixels).save(folder / f"input{index + 1 if index else ''}.png")
+
+
+def _multiplications(model: ir.Model) -> int:
+    """Roughly, with a hundred for each value that a layer writes."""
+
+    def sides(value: ir.Value | None) -> list[int]:
+        return [side if isinstance(side, int) else 1 for side in (value and value.shape) or ()]
+
+    def for_each_output(node: ir.Node) -> int:
+        if node.op_type in ("Conv", "ConvTranspose"):
+            return 100 + math.prod(sides(node.inputs[1])[1:])
+        return 100 + math.prod(sides(node.inputs[0])[-1:]) if node.op_type in ("MatMul", "Gemm") else 0
+
+    return 1 + sum(math.prod(sides(node.outputs[0])) * for_each_output(node) for node in model.graph)
+
+
 def _size(job: Job) -> tuple[int, int]:
     """The user's own preprocessing may take only images of the size that it was written for."""
     holdout = read_json(job.plan_folder / "holdout.json")
@@ -75,18 +128,6 @@ def _size(job: Job) -> tuple[int, int]:
         return HEIGHT, WIDTH
     height, width, _ = decode_image(checked_bytes(first), job.preprocess.exif).shape
     return height, width
-
-
-def _drawing(height: int, width: int, channels: int, seed: int) -> Image.Image:
-    random = np.random.default_rng(seed)
-    colours = random.integers(0, 256, (3, 4, channels), np.uint8)
-    image = Image.fromarray(colours).resize((width, height), Image.Resampling.BICUBIC)
-    draw = ImageDraw.Draw(image)
-    for index in range(SHAPES):
-        centre, reach = random.random(2), random.uniform(0.02, 0.15, 2)
-        box = (np.concatenate([centre - reach, centre + reach]) * [width, height, width, height]).round().tolist()
-        (draw.ellipse if index % 2 else draw.rectangle)(box, tuple(random.integers(0, 256, channels).tolist()))
-    return image
 
 
 if __name__ == "__main__":

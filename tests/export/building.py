@@ -50,6 +50,12 @@ def manifest(folder):
     return json.loads((folder / "manifest.json").read_text())
 
 
+def edit_manifest(folder, edit):
+    content = manifest(folder)
+    edit(content)
+    (folder / "manifest.json").write_text(json.dumps(content))
+
+
 def run_py(folder, *arguments, python=None, status=0, env=None):
     command = [python] if python else [sys.executable, "-c", WITHOUT_EDGEKILN]
     done = subprocess.run(

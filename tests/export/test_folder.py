@@ -10,16 +10,10 @@ from PIL import Image
 
 from stages.lib.core.errors import UserError
 from stages.lib.core.plugins import task_module, task_names
-from tests.export.building import exported, manifest, results, run_py
+from tests.export.building import edit_manifest, exported, manifest, results, run_py
 from tests.support.converted import tiny_project
 from tests.support.models import parse
 from tests.support.scripted import scripted_model
-
-
-def edit_manifest(folder, edit):
-    content = manifest(folder)
-    edit(content)
-    (folder / "manifest.json").write_text(json.dumps(content))
 
 
 def test_the_known_input_gives_the_known_results_and_is_no_photo_of_the_users(export, export_once):

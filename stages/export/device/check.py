@@ -1,5 +1,6 @@
-"""Whether the known input gives the known outputs."""
+"""Whether the known input gives the known outputs and results, with the settings that were scored."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,24 +8,33 @@ from typing import Any
 
 import numpy as np
 
-from stages.export.device.model import Model
+from stages.export.device.model import MANIFEST, Model
+from stages.lib.convert.compare import Tolerance, compare
 from stages.lib.core.errors import UserError
-from stages.lib.core.files import sha256
-from stages.lib.core.predictor import Arrays
+from stages.lib.core.files import read_json, sha256
+from stages.lib.core.plugins import task_module
+from stages.lib.core.predictor import Arrays, Decoded
+from stages.lib.core.task import load_task
 from stages.lib.graph.difference import MAX_DB, Difference
 from stages.lib.samples.samples import Sample
+from stages.lib.scoring.decoding import Decoding
+from stages.lib.scoring.distance import distance_of_values
+
+AS_EXPORTED = "known/manifest.json"
+# The decoder is given the stored outputs, so only the last bits of its own arithmetic can differ.
+DECODER_DISTANCE = 0.01
 
 
 @dataclass(frozen=True)
 class Finding:
-    role: str
-    name: str
-    sqnr_db: float
-    min_sqnr_db: float
+    subject: str
+    figures: str
+    passed: bool
+    sqnr_db: float | None = None
+    """Of an output of the network."""
 
-    @property
-    def passed(self) -> bool:
-        return self.sqnr_db >= self.min_sqnr_db
+    def __str__(self) -> str:
+        return f"{'ok  ' if self.passed else 'FAIL'}  {self.subject}: {self.figures}"
 
 
 def check_files(folder: Path, manifest: Mapping[str, Any]) -> None:
@@ -41,30 +51,87 @@ def known_sample(model: Model) -> Sample:
 
 
 def findings(model: Model) -> Iterator[Finding]:
-    known, sample = model.manifest["known"], known_sample(model)
+    exported, sample = read_json(model.folder / AS_EXPORTED), known_sample(model)
+    yield from _of_manifest(exported, model.manifest)
     body = model.network.run_body(sample.feeds, model.pixels(sample))
-    outputs = model.network.run_tail(sample.feeds, body)
-    # Its results are not compared, since the thresholds in the manifest are the user's to change. It must only run.
-    model.processing.results(sample, outputs)
-    given = {"inputs": model.load_known().feeds, "body_outputs": body, "outputs": outputs}
-    for role, record in known["tensors"].items():
-        expected = _read(model.folder / record["file"])
-        for name, least in record["min_sqnr_db"].items():
-            sqnr = sqnr_db(expected[name], given[role][name], record["sorted"])
-            yield Finding(role, name, round(sqnr, 1), least)
+    given = {"inputs": model.load_known().feeds, "body_outputs": body}
+    given["outputs"] = model.network.run_tail(sample.feeds, body)
+    of_tensors = [
+        finding
+        for role, record in exported["known"]["tensors"].items()
+        for finding in _of_tensors(model.folder, role, record, given[role])
+    ]
+    yield from of_tensors
+    try:
+        yield from _of_results(model, exported, sample, given["outputs"])
+    except UserError as error:
+        yield Finding("results", str(error), False, -MAX_DB)
 
 
-def sqnr_db(expected: np.ndarray, given: np.ndarray, any_order: bool) -> float:
-    """`any_order` is for rows that a TopK or an NMS picks: the least change of a score swaps them, or drops one."""
-    if any_order:
-        size = max(expected.size, given.size)
-        expected, given = (np.sort(np.pad(each.ravel(), (0, size - each.size))) for each in (expected, given))
-    if expected.shape != given.shape:
-        return -MAX_DB
-    if expected.dtype.kind in "bi" and expected.size:
-        # These are class numbers or indices, so each wrong one is a whole error, however near it lies.
-        return Difference(signal=expected.size, noise=float(np.count_nonzero(expected != given))).sqnr_db
-    return Difference().add(expected, given).sqnr_db
+def distance_between(expected: Mapping[str, Any], given: Mapping[str, Any], decoding: Decoding) -> float:
+    """Of two results: 0 if they are the same, and about 1 if they have nothing in common."""
+    distance = float(
+        getattr(task_module(decoding.task.type, "results"), "distance", distance_of_values)(expected, given)
+    )
+    return distance if math.isfinite(distance) else 1.0
+
+
+def _of_manifest(exported: Mapping[str, Any], manifest: Mapping[str, Any]) -> Iterator[Finding]:
+    """The thresholds are the user's to change."""
+    keys = load_task(exported["decoding"]["settings"]).scoring_keys
+    for key in _changed(exported, {key: value for key, value in manifest.items() if key != "files"}, MANIFEST):
+        if key.partition(": decoding.settings.")[2] in keys:
+            yield Finding(key, "it was changed, and the scores are for the earlier value", True)
+        else:
+            yield Finding(key, f"it was changed, and {AS_EXPORTED} has the value that was scored", False)
+
+
+def _changed(before: Any, now: Any, where: str) -> Iterator[str]:
+    if isinstance(before, dict) and isinstance(now, dict):
+        for key in before:
+            yield from _changed(before[key], now.get(key), f"{where}{': ' if where == MANIFEST else '.'}{key}")
+    elif before != now:
+        yield where
+
+
+def _of_tensors(folder: Path, role: str, record: Mapping[str, Any], given: Arrays) -> Iterator[Finding]:
+    expected, limits = _read(folder / record["file"]), record["min_sqnr_db"]
+    what = role.replace("_", " ").removesuffix("s")
+    if role == "inputs":
+        for name, least in limits.items():
+            fits = expected[name].shape == given[name].shape
+            sqnr = round(Difference().add(expected[name], given[name]).sqnr_db if fits else -MAX_DB, 1)
+            yield Finding(f"{what} {name}", f"SQNR {sqnr:g} dB, and it needs {least:g}", sqnr >= least)
+    elif record["tolerance"]:
+        exact = [_read(folder / record["float"])] if record["float"] else None
+        picked = list(expected) if record["sorted"] else []
+        for each in compare([expected], [given], Tolerance(**record["tolerance"]), exact=exact, picked=picked):
+            sqnr, least = round(-MAX_DB if each.fault else each.difference.sqnr_db, 1), limits.get(each.output)
+            figures = f"SQNR {sqnr:g} dB" + ("" if least is None else f", and it needs {least:g}")
+            passed = each.passed and (least is None or sqnr >= least)
+            origin = "float" if exact else "the known one"
+            part = f"{each.error:.3g} of its scale from {origin}, and the limit is {each.limit:.3g}"
+            yield Finding(
+                f"{what} {each.output}",
+                f"{figures}; {each.output}{each.part} {each.fault or f'is {part}'}",
+                passed,
+                sqnr,
+            )
+
+
+def _of_results(model: Model, exported: Mapping[str, Any], sample: Sample, outputs: Arrays) -> Iterator[Finding]:
+    record, tensors = exported["known"]["decoded"], exported["known"]["tensors"]["outputs"]
+    decoding = model.processing.for_checking(exported["decoding"]["settings"])
+    expected, stored = read_json(model.folder / record["file"]), _read(model.folder / tensors["file"])
+    for subject, arrays, limit in (
+        ("decoder", Decoded(stored) if exported["decoding"]["in_artifact"] else stored, DECODER_DISTANCE),
+        ("results", outputs, record["max_distance"]),
+    ):
+        distance = distance_between(expected, model.processing.results(sample, arrays, decoding), decoding)
+        figures = f"{distance:.3g} from the known results, and the limit is {limit:g}"
+        stands_for_outputs = subject == "results" and not tensors["tolerance"]
+        sqnr = round(Difference(signal=1.0, noise=distance**2).sqnr_db, 1) if stands_for_outputs else None
+        yield Finding(subject, figures, distance <= limit, sqnr)
 
 
 def _read(path: Path) -> Arrays:

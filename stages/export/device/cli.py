@@ -76,7 +76,7 @@ def _positive(text: str) -> int:
 def _run(model: Model, args: argparse.Namespace, out: TextIO) -> int:
     if args.check:
         found = list(findings(model))
-        print(*map(_line, found), *model.manifest["known"]["notes"], _verdict(found), sep="\n", file=out)
+        print(*found, *model.manifest["known"]["notes"], _verdict(found), sep="\n", file=out)
         return int(not all(each.passed for each in found))
     if args.time:
         result = _measurement(model, args.runs)
@@ -106,25 +106,19 @@ def _measurement(model: Model, runs: int | None) -> dict[str, Any]:
     figures, found = timing.measure(model, runs), list(findings(model))
     for each in found:
         if not each.passed:
-            say(_line(each))
+            say(str(each))
     return {
         "format": RESULT_FORMAT,
         "name": model.manifest["name"],
         "artifact_id": model.manifest["artifact_id"],
         "check_passed": all(each.passed for each in found),
-        "check_sqnr_db": min(each.sqnr_db for each in found if each.role != "inputs"),
+        "check_sqnr_db": min(each.sqnr_db for each in found if each.sqnr_db is not None),
         **figures,
         "device": machine.device_name(),
         **machine.processor(),
         "system": machine.system_name(),
         "runtime": machine.runtime_name(model.manifest["runtime"]),
     }
-
-
-def _line(finding: Finding) -> str:
-    what = f"{finding.role.replace('_', ' ').removesuffix('s')} {finding.name}"
-    figures = f"SQNR {finding.sqnr_db:g} dB, and it needs {finding.min_sqnr_db:g}"
-    return f"{'ok  ' if finding.passed else 'FAIL'}  {what}: {figures}"
 
 
 def _verdict(found: list[Finding]) -> str:

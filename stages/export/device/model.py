@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -77,8 +78,14 @@ class Processing:
         """The inputs that the artifact takes as pixels."""
         return {name: self._samples.pixels_of(sample, name) for name in provenance.get("pixel_inputs", ())}
 
-    def results(self, sample: Sample, outputs: Arrays) -> dict[str, Any]:
-        return self._results(self.for_decoder(outputs), sample.geometry, self.decoding)
+    def results(self, sample: Sample, outputs: Arrays, decoding: Decoding | None = None) -> dict[str, Any]:
+        return self._results(self.for_decoder(outputs), sample.geometry, decoding or self.decoding)
+
+    def for_checking(self, settings: Mapping[str, Any] | None = None) -> Decoding:
+        """With no lowest score, since a drawn image may give none above it. `settings` replace the task's."""
+        settings = settings or self.decoding.task.to_json()
+        lowered = {"score_threshold": 0.0} if "score_threshold" in settings else {}
+        return replace(self.decoding, task=load_task({**settings, **lowered}))
 
     def for_decoder(self, outputs: Arrays) -> Arrays:
         """In the source's order, and of one sample."""

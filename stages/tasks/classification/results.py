@@ -20,6 +20,19 @@ def results(outputs: Arrays, geometry: Geometry, decoding: Decoding) -> dict[str
     }
 
 
+def distance(expected: dict[str, Any], given: dict[str, Any]) -> float:
+    """The largest change of a class's score, as a share of the best. One that is not listed has at most the lowest."""
+    first, second = (
+        {(each["class"], each["name"]): each["score"] for each in side["classes"]} for side in (expected, given)
+    )
+    changes = (
+        abs(score - other[key]) if key in other else score - min(other.values())
+        for one, other in ((first, second), (second, first))
+        for key, score in one.items()
+    )
+    return float(max(changes) / max(*first.values(), *second.values()))
+
+
 def probabilities(outputs: Arrays, decoding: Decoding) -> np.ndarray:
     """Applies a softmax, unless the model has."""
     value = decoding.one_array(outputs, "A classification task")

@@ -9,6 +9,7 @@ import numpy as np
 from stages.lib.core.errors import UserError
 from stages.lib.samples.resize import Geometry
 from stages.lib.scoring.decoding import Decoding
+from stages.lib.scoring.distance import relative_error
 from stages.lib.scoring.outputs import Arrays
 from stages.lib.scoring.pixels import as_picture, channels_last
 from stages.tasks.image.settings import ImageTask
@@ -18,6 +19,12 @@ def results(outputs: Arrays, geometry: Geometry, decoding: Decoding) -> dict[str
     picture = as_picture(scaled_picture(outputs, decoding) * 255, decoding.color)
     encoded = base64.b64encode(cv2.imencode(".png", picture)[1].tobytes()).decode()
     return {"width": picture.shape[1], "height": picture.shape[0], "picture": f"data:image/png;base64,{encoded}"}
+
+
+def distance(expected: dict[str, Any], given: dict[str, Any]) -> float:
+    files = (base64.b64decode(side["picture"].partition(",")[2]) for side in (expected, given))
+    first, second = (np.asarray(cv2.imdecode(np.frombuffer(file, np.uint8), cv2.IMREAD_UNCHANGED)) for file in files)
+    return relative_error(first, second) if first.shape == second.shape else 1.0
 
 
 def scaled_picture(outputs: Arrays, decoding: Decoding) -> np.ndarray:

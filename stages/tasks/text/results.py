@@ -1,5 +1,6 @@
 """One image's result: its `text`, by greedy CTC decoding."""
 
+import difflib
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,15 @@ from stages.tasks.text.settings import TextTask
 
 def results(outputs: Arrays, geometry: Geometry, decoding: Decoding) -> dict[str, Any]:
     return {"text": read_line(outputs, decoding)}
+
+
+def distance(expected: dict[str, Any], given: dict[str, Any]) -> float:
+    return 1 - difflib.SequenceMatcher(None, expected["text"], given["text"], autojunk=False).ratio()
+
+
+def confidence(outputs: Arrays, decoding: Decoding) -> float:
+    """It is 1 for a line of eight different characters."""
+    return min(1.0, len(set(read_line(outputs, decoding))) / 8)
 
 
 def read_line(outputs: Arrays, decoding: Decoding) -> str:
