@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from stages.lib.core.metrics import Metric, headline
+from stages.lib.core.metrics import Metric, accuracies, headline
 from stages.lib.core.notices import Notice, has_fallen, sampling_margin
 
 Metrics = dict[str, Any]
@@ -47,10 +47,13 @@ def base_notices(
     if not then or main is None or main.name in accepted:
         return
     prefix = "" if base.metrics else "float_"
-    shared = headline(declared, [each.name for each in declared if all(prefix + each.name in x for x in (then, now))])
-    if shared and shared.name not in accepted and (fall := _fall(shared, prefix + shared.name, then, now, base)):
-        remedy = f"If that is acceptable, say how much is with a gate on {shared.name}: `min` or `max_regression`."
-        yield Notice(target, "regression", f"{fall} {remedy}", fails=True)
+    shared = accuracies(declared, [each.name for each in declared if all(prefix + each.name in x for x in (then, now))])
+    # Every score against labels counts, since keypoints or masks can be as good as before while their boxes are not.
+    compared = [each for each in shared if (each is shared[0] or each.needs_labels) and each.name not in accepted]
+    falls = ((each, _fall(each, prefix, then, now, base, is_main=each is shared[0])) for each in compared)
+    if fallen := next(((each, fall) for each, fall in falls if fall), None):
+        remedy = f"If that is acceptable, say how much is with a gate on {fallen[0].name}: `min` or `max_regression`."
+        yield Notice(target, "regression", f"{fallen[1]} {remedy}", fails=True)
     elif base.model_changed and now.get("labelled", 0) < then.get("labelled", 0):
         message = (
             f"its float model has changed since {base.revision}, and only {now.get('labelled', 0)} labelled samples "
@@ -64,11 +67,13 @@ def base_notices(
         yield Notice(target, "uncompared", message + "the new one is as good.")
 
 
-def _fall(metric: Metric, key: str, then: Metrics, now: Metrics, base: Base) -> str | None:
+def _fall(metric: Metric, prefix: str, then: Metrics, now: Metrics, base: Base, is_main: bool) -> str | None:
+    key = prefix + metric.name
+
     def margin(side: Metrics) -> float:
         """On the same images only the artifacts' own noise counts. On others, so does the choice of images."""
         count = side.get("labelled" if metric.needs_labels else "samples")
-        drawn = 0 if base.same_images or metric.unit or not count else sampling_margin(side[key], count)
+        drawn = 0 if (base.same_images and is_main) or metric.unit or not count else sampling_margin(side[key], count)
         return max(side.get("margin") or 0, drawn)
 
     if not isinstance(then[key], int | float):

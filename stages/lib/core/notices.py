@@ -68,30 +68,42 @@ def sampling_margin(score: float, count: int) -> float:
     return 196 * math.sqrt(share * (1 - share) / (count + 4))
 
 
+def margin_of(metric: Metric, metrics: dict[str, Any], is_main: bool) -> float:
+    """Only the most telling metric has a measured margin. Another gets at least the wider one of unpaired scores."""
+    if is_main:
+        return metrics.get("margin") or 0
+    if metric.unit:
+        return 0
+    if not metric.needs_labels:
+        return sampling_margin(metrics[metric.name], metrics.get("samples", 0))
+    scores = (metrics[key] for key in metric.names)
+    unpaired = math.hypot(*(sampling_margin(score, metrics.get("labelled", 0)) for score in scores))
+    return max(unpaired, metrics.get("margin") or 0)
+
+
 def _clear_loss(metrics: dict[str, Any], declared: list[Metric], accepted: Container[str]) -> str | None:
-    """Asks the most telling metric first, and each next one for as long as the holdout leaves a large loss open."""
-    main = headline(declared, metrics)
-    for metric in accuracies(declared, metrics):
+    """Asks the most telling metric first, and each next one for as long as the holdout leaves a large loss open.
+
+    Every score against labels is asked, since keypoints or masks can be right while their boxes are wrong. A gate that
+    accepts a loss in one metric also accepts what the less telling ones show of it.
+    """
+    measured, settled = accuracies(declared, metrics), False
+    for metric in measured:
         value, reference = metrics[metric.name], metrics.get(f"float_{metric.name}")
-        floor = LEAST_SQNR_ALONE if metric is main and metric.name == SQNR.name else metric.poor_below
-        if metric is not main and floor is None:
-            continue
-        if metric is main:
-            margin = metrics.get("margin") or 0
-        else:
-            margin = 0 if metric.unit else sampling_margin(value, metrics.get("samples", 0))
+        is_main, is_reliable = metric is measured[0], not (metric.needs_labels and _has_few_labels(metrics))
+        floor = LEAST_SQNR_ALONE if is_main and metric.name == SQNR.name else metric.poor_below
+        margin = margin_of(metric, metrics, is_main)
         if metric.name in accepted:
-            settled = True
+            if is_reliable and (is_main or floor is not None):
+                return None
         elif reference is not None:
             if has_fallen(metric, value, reference, margin):
                 return f"{metric.name} is {value:g}, and the float model's is {reference:g}"
-            settled = value - margin >= (1 - LARGE_SHARE) * reference > 0
-        elif floor is not None and value + margin < floor:
-            return f"{metric.name} against the float model is only {value:g}"
-        else:
-            settled = floor is not None and value - margin >= floor and not metric.is_indirect
-        if settled and not (metric.needs_labels and _has_few_labels(metrics)):
-            return None
+            settled |= is_main and is_reliable and value - margin >= (1 - LARGE_SHARE) * reference > 0
+        elif floor is not None and not settled:
+            if value + margin < floor:
+                return f"{metric.name} against the float model is only {value:g}"
+            settled = value - margin >= floor and not metric.is_indirect
     return None
 
 
