@@ -46,7 +46,12 @@ def test_later_targets_read_the_first_ones_float_pass(project, tmp_path, monkeyp
     [first] = (project.root / MEMOS).glob("*/")
     size = (first / "2").stat().st_size
     (first / "2").write_bytes((first / "2").read_bytes()[:-9])
-    assert float_runs("dynamic") == 1
+    # Damage that leaves a file readable: a pixel's bit, and another sample's content.
+    flipped = bytearray((first / "3").read_bytes())
+    flipped[size // 2] ^= 1
+    (first / "3").write_bytes(flipped)
+    (first / "4").write_bytes((first / "5").read_bytes())
+    assert float_runs("dynamic") == 3
     assert hashes(project.root, "metrics", "plots", "build/results") == computed
 
     monkeypatch.setenv("EDGEKILN_MEMO_LIMIT", str(7 * size))

@@ -7,18 +7,20 @@ import hashlib
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from edgekiln import environment
-from edgekiln.files import locked, remove, sha256
+from edgekiln.files import locked, remove, sha256, write_whole
 from edgekiln.run.job import Job
 from edgekiln.run.scratch import SCRATCH_ROOT
 from edgekiln.toolchain.engine import wanted_runtime
 
 MEMOS = SCRATCH_ROOT / "memos"
+CHECKSUMS = ".checksums"
 
 
 def memo_fields(project: Path, job: Job) -> dict[str, Any]:
@@ -46,13 +48,16 @@ class Memo:
             turn.enter_context(locked(folder.with_suffix(".lock"), None))
             if self._show(folder):
                 turn.close()
+                self._drop_damaged()
             yield
             if (written := scratch / "memo").is_dir() and not written.is_symlink():
+                checksums = {file.name: _checksum(file) for file in written.iterdir()}
+                write_whole(written / CHECKSUMS, json.dumps(checksums).encode())
                 self._keep(written, folder)
                 self._show(folder)
 
     def _key(self) -> str:
-        """The last bits of a result depend on the CPU, and a crash can damage a file, so a memo lasts for one boot."""
+        """The last bits of a result depend on the CPU, which a restart can change, so a memo lasts for one boot."""
         import psutil
 
         memo = self._job.record["memo"]
@@ -73,6 +78,18 @@ class Memo:
             folder.touch()
         return True
 
+    def _drop_damaged(self) -> None:
+        """The job computes what it does not find."""
+        shown = self._project / _shown_at(self._job)
+        try:
+            checksums = dict(json.loads((shown / CHECKSUMS).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            # With no memo in sight, the job writes a new one.
+            return remove(shown)
+        for file in list(shown.iterdir()):
+            if file.name != CHECKSUMS and checksums.get(file.name, -1) != _checksum(file):
+                remove(file)
+
     def _keep(self, written: Path, folder: Path) -> None:
         """The memos that were used longest ago make room."""
         with locked(self._store / "lock", None):
@@ -85,6 +102,18 @@ class Memo:
                 if total > _limit():
                     remove(each)
                     remove(each.with_suffix(".lock"))
+
+
+def _checksum(file: Path) -> int | None:
+    """A CRC-32, since a memo of gigabytes is checked by each job that reads it."""
+    checksum = 0
+    try:
+        with file.open("rb") as content:
+            while piece := content.read(1 << 20):
+                checksum = zlib.crc32(piece, checksum)
+    except OSError:
+        return None
+    return checksum
 
 
 def _limit() -> int:
