@@ -203,6 +203,18 @@ def test_a_job_can_wait_for_a_node_and_fails_once_its_last_one_has_gone(cluster,
     assert "No node has the label role=late." in finish(build, 1)
 
 
+def test_a_job_that_the_memory_monitor_keeps_killing_fails(cluster, root):
+    jobs = Jobs(root)
+    jobs.add("a", HOLD)
+    always_full = {"RAY_memory_usage_threshold": "0.0001", "RAY_min_memory_free_bytes": "-1"}
+    cluster.start_worker("full", "--labels=role=full", env=always_full)
+    try:
+        said = finish(jobs.start_on(cluster, "--ray-label", "role=full"), 1)
+    finally:
+        cluster.kill("full")
+    assert "Ray gave up on it (OutOfMemoryError)" in said
+
+
 def test_a_killed_workers_job_runs_again_on_the_other(cluster, root):
     jobs = Jobs(root, "docker")
     jobs.add("a", HOLD)

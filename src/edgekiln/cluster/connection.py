@@ -14,12 +14,15 @@ from urllib.parse import urlsplit
 from edgekiln.errors import UserError
 
 ANSWER_SECONDS = 10
+RETRIES = 3
 FIXED_VARIABLES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # A late call from a thread would otherwise start a cluster of its own.
     "RAY_ENABLE_AUTO_CONNECT": "0",
     # Under `uv run`, Ray would upload the whole working folder, with the credentials of the DVC remote.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # A job that Ray's memory monitor kills has a count of its own, which has no limit by default.
+    "RAY_task_oom_retries": str(RETRIES),
 }
 DEFAULT_VARIABLES = {
     # Ray's own defaults keep trying for minutes.

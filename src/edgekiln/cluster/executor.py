@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from edgekiln.cluster import relay
+from edgekiln.cluster.connection import RETRIES
 from edgekiln.cluster.inputs import Inputs
 from edgekiln.cluster.options import ClusterOptions
 from edgekiln.cluster.placement import Demand, demand_of, live_nodes, sdk_labels, what_is_missing
@@ -27,7 +28,6 @@ from edgekiln.run.job import Job
 from edgekiln.run.process import STOP_SECONDS
 from edgekiln.toolchain.engine import ENGINES, current_engine, wanted_runtime
 
-RETRIES = 3
 # Each holds at most one parcel, which is what bounds the driver's memory.
 THREADS = 4
 NODE_CHECK_SECONDS = 1.0
