@@ -98,6 +98,22 @@ def test_the_users_stages_and_vars_survive_a_rewritten_dvc_yaml():
     assert merge_pipeline(*({"dvc.yaml": side} for side in (original, mine.replace(b"old", b"mine"), new))).conflicts
 
 
+def test_comments_stay_with_their_stages_and_a_resumed_upgrade_repeats_nothing():
+    original = b"# Shipped.\nvars:\n  - cut: {}\nstages:\n  report:\n    cmd: edgekiln run report\n    outs: [old]\n"
+    new = original.replace(b"old", b"new").replace(b"stages:", b"  - export: {}\nstages:")
+    mine = original.replace(b"stages:\n", b"  - own.yaml\nstages:\n  # First.\n  lint: {cmd: lint}\n  # Slow.\n")
+    mine = mine.replace(b"[old]", b"[old]  # Large.") + b"\n  # Packs\n  # the app.\n  pack:\n    cmd: make '#1'\n"
+    merged = merge_pipeline(*({"dvc.yaml": side} for side in (original, mine, new))).files["dvc.yaml"]
+    for headed in (b"# First.\n  lint:", b"# Slow.\n  # Large.\n  report:", b"# Packs\n  # the app.\n  pack:"):
+        assert headed in merged
+    assert merged.count(b"#") == mine.count(b"#")
+    assert dvc_yaml.parse(merged)["vars"] == [{"cut": {}}, {"export": {}}, "own.yaml"]
+
+    again = merge_pipeline(*({"dvc.yaml": side} for side in (original, merged, new)))
+    assert again.conflicts == {} and dvc_yaml.parse(again.files["dvc.yaml"]) == dvc_yaml.parse(merged)
+    assert again.files["dvc.yaml"].count(b"#") == mine.count(b"#")
+
+
 def test_an_older_edgekiln_does_not_take_the_pipeline_back(project, monkeypatch):
     project.link("stages", REPOSITORY / "stages")
     project.link("dvc.yaml", REPOSITORY / "dvc.yaml")

@@ -9,6 +9,7 @@ from ruamel.yaml import YAML, YAMLError
 
 from edgekiln.errors import UserError
 from edgekiln.packed import ARCHIVE
+from edgekiln.project.yaml_comments import split_comments, with_comments
 
 
 def parse(text: bytes) -> dict[str, Any]:
@@ -71,18 +72,19 @@ def merged_by_key(original: bytes, mine: bytes, new: bytes) -> bytes | None:
     yaml = YAML()
     yaml.preserve_quotes, yaml.width = True, 4096
     yaml.indent(mapping=2, sequence=4, offset=2)
-    merged, source = yaml.load(new), yaml.load(mine)
+    text, comments = split_comments(mine.decode(), (original + new).decode())
+    merged, source = yaml.load(new), yaml.load(text)
     sides = base, yours, theirs
     if not _merge_keys(merged["stages"], source["stages"], *(side.pop("stages") for side in sides)):
         return None
-    known, own_vars, _ = (side.pop("vars", None) or [] for side in sides)
-    if added := [entry for entry in own_vars if entry not in known]:
+    known, own_vars, new_vars = (side.pop("vars", None) or [] for side in sides)
+    # After an upgrade that was interrupted, the user's file has the new ones too.
+    if added := [entry for entry in own_vars if entry not in (*known, *new_vars)]:
         merged["vars"] = [*merged.get("vars", []), *added]
     if not _merge_keys(merged, source, *sides):
         return None
-    text = io.StringIO()
-    yaml.dump(merged, text)
-    return text.getvalue().encode()
+    yaml.dump(merged, dumped := io.StringIO())
+    return with_comments(dumped.getvalue(), comments).encode()
 
 
 def _merge_keys(merged: Any, source: Any, base: dict[str, Any], yours: dict[str, Any], theirs: dict[str, Any]) -> bool:
