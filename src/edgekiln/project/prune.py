@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from edgekiln.dvc_adapter import Repository
-from edgekiln.files import overlap, remove, remove_empty_folders
+from edgekiln.files import is_locked, overlap, remove, remove_empty_folders
 from edgekiln.project import dvc_yaml
 from edgekiln.project.config import read_config
 from edgekiln.run.claims import release_claims
@@ -69,7 +69,9 @@ def _scratch_and_logs(project: Path, labels: set[str]) -> Iterator[Path]:
     stages = {name for name, stage in definitions.items() if dvc_yaml.is_our_command(stage.get("do", stage).get("cmd"))}
     for path in (project / SCRATCH_ROOT).glob("*"):
         label = path.name.removesuffix(".lock")
-        if label.partition("@")[0] in stages and (path.is_dir() or label not in labels):
+        # `export`, `measure` and `edgekiln run` work here without DVC's lock.
+        is_idle = not is_locked(path.with_name(f"{label}.lock"))
+        if label.partition("@")[0] in stages and is_idle and (path.is_dir() or label not in labels):
             yield path
     current = {project / logs_folder(label) for label in labels}
     for path in (project / LOGS).glob("*@*"):
