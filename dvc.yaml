@@ -15,9 +15,18 @@ vars:
   - export: {}
 
 stages:
+  # It runs when an output folder holds a file that no stage wrote, and moves that to set-aside/.
+  guard:
+    cmd: edgekiln run guard
+    outs:
+      - build/guarded
+      - .edgekiln/watch/artifacts.link: {cache: false, persist: true}
+      - .edgekiln/watch/build.link: {cache: false, persist: true}
+      - .edgekiln/watch/report.link: {cache: false, persist: true}
+
   configure:
     cmd: edgekiln run configure
-    deps: [docker, stages]
+    deps: [build/guarded, docker, stages]
     params:
       - params.yaml:
     outs: [build/config, build/results/_index.json]
@@ -312,5 +321,6 @@ stages:
       - build/config/report.json
       - build/results
       - metrics
+      - .edgekiln/watch/bytes.link
     outs:
       - report

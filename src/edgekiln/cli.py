@@ -22,7 +22,7 @@ COMMANDS = {
     "export": "write a folder that runs an artifact with no edgekiln, for an application",
     "measure": "check and time artifacts on a device or on this machine, and record the figures",
     "verify": "rebuild with no cache in another folder, and compare the bytes",
-    "doctor": "check the engine, disk, config and remote",
+    "doctor": "check the engine, disk, config, files and remote",
     "prune": "delete what removed models and targets left behind",
     "upgrade": "bring the project's pipeline up to this edgekiln's, keeping your edits",
     "eject": "unpack the pipeline's code into stages/, so that you can edit it",

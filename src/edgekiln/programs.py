@@ -16,12 +16,17 @@ SHOWN_LINES = 15
 
 
 def capture(
-    command: Command, cwd: Path | None = None, timeout: float | None = None
+    command: Command,
+    cwd: Path | None = None,
+    timeout: float | None = None,
+    *,
+    text: str = "",
+    env: Mapping[str, str] | None = None,
 ) -> subprocess.CompletedProcess[str]:
-    """Runs a quick command. One that is missing, or does not answer in time, has simply failed."""
+    """Runs a quick command on `text`. One that is missing, or does not answer in time, has simply failed."""
     try:
         return subprocess.run(
-            command, cwd=cwd, timeout=timeout, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
+            command, cwd=cwd, timeout=timeout, env=env, input=text, capture_output=True, errors="replace"
         )
     except FileNotFoundError:
         return subprocess.CompletedProcess(command, 127, "", f"{command[0]} is not installed")

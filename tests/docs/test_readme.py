@@ -18,7 +18,7 @@ def checkout(tmp_path):
     project = Project(tmp_path / "edgekiln")
     for name in subprocess.check_output(["git", "ls-files"], cwd=REPOSITORY, text=True).splitlines():
         (project.root / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(REPOSITORY / name, project.root / name)
+        shutil.copy(REPOSITORY / name, project.root / name, follow_symlinks=False)
     project.run("git", "init", "-q")
     project.commit()
     (project.root / ".venv").mkdir()

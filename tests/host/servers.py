@@ -5,6 +5,7 @@ import json
 import shutil
 import socket
 import subprocess
+import sys
 import threading
 import urllib.error
 import urllib.request
@@ -73,6 +74,14 @@ def failing_link(address, after_bytes):
         threading.Thread(target=serve, args=(listener, stack), daemon=True).start()
         yield f"http://127.0.0.1:{listener.getsockname()[1]}"
         listener.shutdown(socket.SHUT_RDWR)
+
+
+@contextlib.contextmanager
+def http(folder):
+    """Serves a folder's files, read-only. Yields its address."""
+    [port] = free_ports(1)
+    with _serving([sys.executable, "-m", "http.server", "--bind", "127.0.0.1", str(port)], folder, port):
+        yield f"http://127.0.0.1:{port}"
 
 
 @contextlib.contextmanager

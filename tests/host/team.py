@@ -95,6 +95,33 @@ def promised(root):
     return {path: digest for path, digest in found.items() if not path.endswith(".speed.json")}
 
 
+def use_remote(project, url):
+    """Quicker than `dvc remote add --default`."""
+    (project.root / ".dvc/config").write_text(f"[core]\nremote = team\n['remote \"team\"']\nurl = {url}\n")
+
+
+def object_of(project, path):
+    """Where a cache or a remote keeps this file."""
+    md5 = hashlib.md5((project.root / path).read_bytes()).hexdigest()
+    return f"files/md5/{md5[:2]}/{md5[2:]}"
+
+
+def rewrite(path, change):
+    """Damages an object of a cache or a remote, and leaves it read-only, which DVC takes as proof that it is whole."""
+    content = change(path.read_bytes())
+    path.unlink()
+    path.write_bytes(content)
+    path.chmod(0o444)
+
+
+def cut_short(path):
+    rewrite(path, lambda content: content[:100])
+
+
+def flip_a_bit(path):
+    rewrite(path, lambda content: content[:-20] + bytes([content[-20] ^ 1]) + content[-19:])
+
+
 def assert_cache_intact(cache):
     objects = [path for path in cache.glob("files/md5/*/*") if not path.name.endswith(".tmp")]
     assert objects

@@ -37,8 +37,8 @@ def test_a_new_project_is_committed_and_marks_its_guesses(sources):
     assert project.run("git", "status", "--porcelain").stdout == ""
     assert len(project.run("git", "ls-files").stdout.splitlines()) < 60
     assert not (project.root / "stages").exists()
-    assert set(params) == {"models", "quantize", "gates"}
-    assert list(params["gates"]["Model-v1-2-int8"]) == ["agreement"]
+    assert set(params) == {"models", "quantize"}
+    assert "# gates:\n#   Model-v1-2-int8: {agreement:" in (project.root / "params.yaml").read_text()
 
     schema = project.read_json(".edgekiln/params.schema.json")
     jsonschema.validate(params, schema)
@@ -109,7 +109,7 @@ def test_every_kind_of_target_can_be_the_first(sources):
     command(sources.root, "init", "new", *FROM_SOURCES, "--labels", "labels.csv", *kinds)
     params = read_yaml(sources.root / "new/params.yaml")
     assert [kind for kind in target_names() if len(params[kind]) != 1] == []
-    assert list(params["gates"].values()) == [{"top1": {"max_drop": 25}}], "one of the four scored images"
+    assert "gates" not in params
 
 
 def test_labels_that_cannot_be_read_leave_a_project_to_fix_them_in(sources):

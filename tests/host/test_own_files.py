@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -60,6 +61,41 @@ def test_a_new_target_never_replaces_files_that_are_at_its_paths(built):
     said = built.dvc("repro", "cut@release", check=False).stdout
     assert "would replace artifacts/release, metrics/release.json" in said
     assert [(built.root / path).read_bytes() for path in own] == [b"mine", b"mine"]
+
+
+def test_files_saved_in_output_folders_are_set_aside_and_named(built):
+    """In a copy that has only what git and DVC share. One file has the content of an output."""
+    shutil.rmtree(built.root / "build/.scratch")
+    model = (built.root / "artifacts/int8/model.onnx").read_bytes()
+    own = {
+        "artifacts/int8/backup.onnx": model,
+        "artifacts/body/notes/[1] é.pyc": b"hidden from DVC",
+        "report/for-review.pdf": b"mine",
+        "build/models/net/graph/drawing.svg": b"mine",
+    }
+    elsewhere = {"artifacts/release-1.0/NOTES.txt": b"mine", "build/models/best.pt": b"mine"}
+    before = hashes(built.root, "artifacts/int8", "artifacts/body", "report")
+    write_files(built.root, own | elsewhere)
+    said = built.dvc("repro", "cut@body").stdout
+    assert re.findall(r"Running stage '(.+)'", said) == ["guard"]
+    for path, content in own.items():
+        assert f"Moved {path} to set-aside/{path}" in said
+        assert (built.root / "set-aside" / path).read_bytes() == content
+    assert hashes(built.root, "artifacts/int8", "artifacts/body", "report") == before
+    assert all((built.root / path).exists() for path in elsewhere)
+    assert built.run("git", "status", "--porcelain").stdout == ""
+
+    # Other ways to replace an output, and a name that has been set aside before.
+    for number, arguments in enumerate([("build", "body"), ("run", "cut", "body")], start=2):
+        write_files(built.root, {"artifacts/body/notes/[1] é.pyc": b"%d" % number})
+        command(built.root, *arguments)
+        assert (built.root / f"set-aside/{number}/artifacts/body/notes/[1] é.pyc").read_bytes() == b"%d" % number
+
+
+def test_an_experiment_commits_no_output_through_the_guards_links(built):
+    built.dvc("exp", "run", "--set-param", "gates.int8.sqnr_db.min=11", "--name", "trial")
+    [name] = built.run("git", "for-each-ref", "--format=%(refname)", "refs/exps/*/*/trial").stdout.split()
+    assert built.run("git", "diff", "--name-only", "HEAD", name).stdout.split() == ["dvc.lock", "params.yaml"]
 
 
 def test_a_stage_never_clears_the_users_logs(local):

@@ -42,11 +42,12 @@ def locked_stages(project):
     return YAML(typ="safe").load(project.root / "dvc.lock")["stages"]
 
 
-def test_todays_host_runs_checks_and_verifies_it_without_rebuilding(released):
+def test_todays_host_runs_and_verifies_it_without_rebuilding(released):
     before = hashes(released.root, *STORED)
-    assert command(released.root, "build").startswith(f"Stages: {len(locked_stages(released)) + 1} up to date")
-    assert "4 of 4 gates passed" in command(released.root, "check", "--strict")
-    assert "| top1 |" in command(released.root, "check", "--md")
+    said = command(released.root, "build")
+    assert said.startswith(f"Stages: {len(locked_stages(released)) + 1} up to date")
+    assert "warning: this project's pipeline is from edgekiln 0.2 or earlier" in said
+    assert "Run `edgekiln upgrade`" in command(released.root, "check", status=1)
     command(released.root, "run", "evaluate", "int8")
     assert command(released.root, "verify", "body", "int8").endswith("body: identical\nint8: identical\n")
     assert "\nHailo\n" in command(released.root, "inspect", "data/models/net.onnx")
@@ -61,7 +62,7 @@ def test_after_upgrade_every_path_key_and_metric_is_still_there(released):
     before, stages = interface(released), locked_stages(released)
     lock, params = ((released.root / path).read_bytes() for path in (EDITED_LOCK, "params.yaml"))
     said = command(released.root, "upgrade")
-    assert set(said.splitlines()[-1].split()) == {*stages, "check-float@net"}
+    assert set(said.splitlines()[-1].split()) == {*stages, "guard", "check-float@net"}
 
     upgraded, shipped = read_pipeline(released.root), read_pipeline(REPOSITORY)
     [moved] = {path for path in upgraded | shipped if upgraded.get(path) != shipped.get(path) and "stages" in path}

@@ -1,6 +1,5 @@
 """Builds that pass between clones through a remote."""
 
-import hashlib
 import json
 import re
 import shutil
@@ -10,24 +9,22 @@ from ruamel.yaml import YAML
 
 from tests.host import servers
 from tests.host.standin import REPOSITORY
-from tests.host.team import PARAMS, assert_cache_intact, at, clone_of, command, hashes, promised
+from tests.host.team import (
+    PARAMS,
+    assert_cache_intact,
+    at,
+    clone_of,
+    command,
+    cut_short,
+    hashes,
+    object_of,
+    promised,
+    use_remote,
+)
 from tests.support.needs import need
 from tests.support.project import Project
 
 pytestmark = pytest.mark.pipeline
-
-
-def object_of(project, path):
-    """Where a cache or a remote keeps this file."""
-    md5 = hashlib.md5((project.root / path).read_bytes()).hexdigest()
-    return f"files/md5/{md5[:2]}/{md5[2:]}"
-
-
-def cut_short(path):
-    stump = path.read_bytes()[:100]
-    path.unlink()
-    path.write_bytes(stump)
-    path.chmod(0o444)
 
 
 def assert_a_clone_builds_nothing(project, tmp_path):
@@ -77,15 +74,15 @@ def test_s3_serves_a_clone_after_a_push_that_was_cut_off(built, tmp_path, monkey
 
         use(address)
         built.commit()
-        assert re.search(r"^ok +remote", built.edgekiln("doctor").stdout, re.MULTILINE)
+        assert re.search(r"^problem +remote .* damaged", built.edgekiln("doctor", check=False).stdout, re.MULTILINE)
         refused = built.edgekiln("doctor", check=False, env={"AWS_SECRET_ACCESS_KEY": "wrong"})
-        assert re.search(r"^problem +remote", refused.stdout, re.MULTILINE)
+        assert re.search(r"^problem +remote .* could not be used", refused.stdout, re.MULTILINE)
         assert "sent again" in built.edgekiln("build", "--push").stdout
         assert_a_clone_builds_nothing(built, tmp_path)
 
 
 def test_what_the_run_cache_names_and_the_remote_has_lost_is_built_again(built, tmp_path):
-    built.dvc("remote", "add", "--default", "team", tmp_path / "remote")
+    use_remote(built, tmp_path / "remote")
     built.commit()
     command(built.root, "build", "--push")
     (tmp_path / "remote" / object_of(built, "artifacts/body/model.onnx")).unlink()
@@ -96,7 +93,7 @@ def test_what_the_run_cache_names_and_the_remote_has_lost_is_built_again(built, 
 
 
 def test_a_damaged_object_is_never_taken_from_the_remote_or_sent_over_a_whole_one(built, tmp_path):
-    built.dvc("remote", "add", "--default", "team", tmp_path / "remote")
+    use_remote(built, tmp_path / "remote")
     built.commit()
     assert "sent again" not in command(built.root, "build", "--push")
     body = object_of(built, "artifacts/body/model.onnx")
@@ -120,7 +117,7 @@ def test_a_damaged_object_is_never_taken_from_the_remote_or_sent_over_a_whole_on
 
 
 def test_an_image_that_the_remote_has_lost_stops_the_build(built, tmp_path):
-    built.dvc("remote", "add", "--default", "team", tmp_path / "remote")
+    use_remote(built, tmp_path / "remote")
     built.commit()
     built.dvc("push", "data.dvc")
     cut_short(tmp_path / "remote" / object_of(built, "data/images/0003.png"))
@@ -128,6 +125,18 @@ def test_an_image_that_the_remote_has_lost_stops_the_build(built, tmp_path):
     for _ in range(2):
         assert "data.dvc failed" in command(clone.root, "build", "--pull", "plan", status=1)
         assert (clone.root / "data.dvc").read_text() == (built.root / "data.dvc").read_text()
+
+
+def test_an_http_remote_serves_the_files_without_a_run_cache(built, tmp_path):
+    shutil.copytree(built.root / ".dvc/cache", tmp_path / "served")
+    clone = clone_of(built, tmp_path / "clone")
+    with servers.http(tmp_path / "served") as address:
+        use_remote(clone, address)
+        said = command(clone.root, "build", "--pull", "body")
+        assert "An HTTP remote has no run cache" in said and " built" not in said
+        assert hashes(clone.root, "artifacts/body") == hashes(built.root, "artifacts/body")
+        cut_short(tmp_path / "served" / object_of(built, "artifacts/body/model.onnx"))
+        assert "artifacts/body/model.onnx is damaged in the remote" in command(clone.root, "doctor", status=1)
 
 
 def test_an_imported_folder_is_fetched_from_its_own_remote(tmp_path, local_runtime):
@@ -165,7 +174,7 @@ def test_the_workflow_passes_actionlint(built):
 
 def test_the_workflows_steps_in_separate_clones(built, tmp_path):
     """A pull request that changes how the model is fed, and comes with nothing built."""
-    built.dvc("remote", "add", "--default", "team", tmp_path / "remote")
+    use_remote(built, tmp_path / "remote")
     built.dvc("push", "data.dvc")
     built.write_params(PARAMS | {"models": {"net": PARAMS["models"]["net"] | {"samples": 8}}})
     command(built.root, "init", ".", "--github")
@@ -180,7 +189,7 @@ def test_the_workflows_steps_in_separate_clones(built, tmp_path):
         said = "".join(clone.run("bash", "-eo", "pipefail", "-c", step["run"], env=env).stdout for step in steps)
         return set(re.findall(r"\] (\S+) built", said))
 
-    assert stages_run("models") == {"configure", "plan@net", "prepare@net", "check-float@net", "calibrate@net"}
+    assert stages_run("models") == {"guard", "configure", "plan@net", "prepare@net", "check-float@net", "calibrate@net"}
     targets = json.loads((tmp_path / "output").read_text().removeprefix("targets="))
     assert {target: stages_run("target", target) for target in targets} == {
         "body": {"cut@body"},

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from edgekiln.run.scratch import stage_scratch
 from tests.host.team import PARAMS, command, edit, hashes
 
 pytestmark = pytest.mark.pipeline
@@ -19,7 +20,9 @@ def test_doctor_finds_a_sound_project_sound(built, tmp_path):
     with (built.root / ".dvc/config").open("a") as config:
         config.write(f"    remote = team\n['remote \"team\"']\n    url = {tmp_path / 'remote'}\n")
     found = findings(command(built.root, "doctor"))
-    assert {found[topic].split()[0] for topic in ("programs", "runtime", "config", "toolchain", "remote")} == {"ok"}
+    assert {found[topic].split()[0] for topic in ("programs", "runtime", "config", "toolchain", "files", "remote")} == {
+        "ok"
+    }
 
 
 def test_doctor_names_every_problem_and_its_remedy(built, tmp_path, monkeypatch):
@@ -44,6 +47,12 @@ def test_doctor_names_every_problem_and_its_remedy(built, tmp_path, monkeypatch)
     ):
         assert remedy in said
     assert "Delete .dvc/tmp/rwlock" in found["dvc"]
+
+
+def test_prune_leaves_the_scratch_of_a_running_export(built):
+    with stage_scratch(built.root, "export-folder@int8", {}) as scratch:
+        assert command(built.root, "prune") == "Nothing to prune.\n"
+        assert (scratch / "out").is_dir()
 
 
 def test_prune_clears_a_removed_target_and_nothing_else(built):

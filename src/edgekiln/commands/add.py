@@ -5,7 +5,7 @@ import argparse
 from edgekiln.commands.model_options import add_model_options, new_model, print_guesses
 from edgekiln.project.add import add_model
 from edgekiln.project.additions import undo_unfinished
-from edgekiln.project.root import find_project
+from edgekiln.project.root import changing, find_project
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,9 +14,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     project = find_project()
-    undo_unfinished(project)
-    model = new_model(args, project)
-    targets = add_model(project, model)
+    with changing(project):
+        undo_unfinished(project)
+        model = new_model(args, project)
+        targets = add_model(project, model)
     print(f"\nAdded {model.name} to params.yaml, to be built as {', '.join(targets)}. Next:")
     print_guesses(project)
     print("  dvc repro")

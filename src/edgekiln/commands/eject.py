@@ -4,7 +4,8 @@ import argparse
 
 from edgekiln.packed import ARCHIVE
 from edgekiln.project.eject import eject
-from edgekiln.project.root import find_project
+from edgekiln.project.git_ignored import keep_in_git, pipeline_files
+from edgekiln.project.root import changing, find_project
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,9 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     project = find_project()
-    if not (project / ARCHIVE).is_file():
+    with changing(project):
+        count = eject(project) if (project / ARCHIVE).is_file() else None
+        keep_in_git(project, pipeline_files(project))
+    if count is None:
         print("The pipeline's code is in stages/ already.")
         return 0
-    print(f"Unpacked {eject(project)} files into stages/, which the project now uses. Commit them.")
+    print(f"Unpacked {count} files into stages/, which the project now uses. Commit them.")
     print("Only `configure` will rerun. `edgekiln upgrade` keeps your edits, and `upgrade --pack` packs unedited code.")
     return 0

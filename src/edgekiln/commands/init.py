@@ -6,8 +6,9 @@ from pathlib import Path
 
 from edgekiln.commands.model_options import add_model_options, new_model, print_guesses
 from edgekiln.project.additions import undo_unfinished
+from edgekiln.project.git_ignored import keep_in_git
 from edgekiln.project.pipeline import write_files
-from edgekiln.project.root import is_project
+from edgekiln.project.root import changing, is_project
 from edgekiln.project.start import start_project
 from edgekiln.project.workflow import workflow_files
 
@@ -23,10 +24,12 @@ def run(args: argparse.Namespace) -> int:
     if args.github and args.model is None and is_project(project):
         files = workflow_files(project)
         write_files(project, files)
+        keep_in_git(project, files)
         print(f"Wrote {args.folder / next(iter(files))}. Its first lines say what to set in the repository.")
         return 0
-    is_resumed = not is_project(project) and undo_unfinished(project)
-    committed = start_project(project, new_model(args, project), github=args.github, is_resumed=is_resumed)
+    with changing(project):
+        is_resumed = not is_project(project) and undo_unfinished(project)
+        committed = start_project(project, new_model(args, project), github=args.github, is_resumed=is_resumed)
 
     print(f"\nStarted a project in {args.folder}. Next:")
     if project != Path.cwd():

@@ -2,10 +2,12 @@
 
 import argparse
 import os
+from pathlib import Path
 
 from edgekiln.errors import UserError
 from edgekiln.project.root import find_project
-from edgekiln.run.job import CONFIGURE, IN_BUILD, find_job, name_from_dvc
+from edgekiln.run.guard import guard, guarded
+from edgekiln.run.job import CONFIGURE, GUARD, IN_BUILD, Job, find_job, name_from_dvc
 from edgekiln.run.stage import run_job
 from edgekiln.run.watch import end_with_dvc
 
@@ -23,17 +25,25 @@ def run(args: argparse.Namespace) -> int:
     if name is None:
         stage, at, typed = stage.partition("@")
         name = typed if at else name_from_dvc(stage, os.environ.get("DVC_STAGE", ""))
-    if stage != CONFIGURE:
-        job = find_job(project, stage, name)
-        run_job(project, job)
-        if job.needs.review and IN_BUILD not in os.environ:
-            from edgekiln.review import gather, tables
-
-            tables.print_after_build(gather.review_after_build(project))
-    elif name is None:
+    if stage not in (CONFIGURE, GUARD):
+        _run_job(project, find_job(project, stage, name))
+    elif name is not None:
+        raise UserError(f"the stage {stage} takes no name.")
+    elif stage == GUARD:
+        guard(project)
+    else:
         from edgekiln.run.configure import configure
 
         configure(project)
-    else:
-        raise UserError(f"the stage {stage} takes no name.")
     return 0
+
+
+def _run_job(project: Path, job: Job) -> None:
+    if IN_BUILD in os.environ:
+        return run_job(project, job)
+    with guarded(project, job):
+        run_job(project, job)
+    if job.needs.review:
+        from edgekiln.run.results import print_results
+
+        print_results(project)

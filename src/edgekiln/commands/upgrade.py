@@ -1,12 +1,14 @@
 """edgekiln upgrade"""
 
 import argparse
+from pathlib import Path
 
 from edgekiln.commands.options import add_dry_run
 from edgekiln.console import print_table, say
 from edgekiln.errors import UserError
 from edgekiln.packed import ARCHIVE, is_packed
-from edgekiln.project.root import find_project
+from edgekiln.project.dvc_config import set_safe_defaults
+from edgekiln.project.root import changing, find_project
 from edgekiln.project.upgrade import Upgrade
 
 
@@ -22,6 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     project = find_project()
+    with changing(project):
+        return _upgrade(project, args)
+
+
+def _upgrade(project: Path, args: argparse.Namespace) -> int:
     upgrade = Upgrade.plan(project, args.conflicts, args.pack)
     conflicts = upgrade.merge.conflicts
     for path, hunks in conflicts.items():
@@ -31,6 +38,7 @@ def run(args: argparse.Namespace) -> int:
             f"your edits conflict with the upgrade in {', '.join(conflicts)}, so nothing was changed. "
             "Run it again with `--conflicts mark` to settle them by hand, or with `mine` or `new`."
         )
+    set_safe_defaults(project, args.dry_run)
     _describe(upgrade, is_packing=upgrade.packed and not is_packed(project))
     if args.dry_run:
         print("This was a dry run: nothing was changed.")
@@ -48,6 +56,8 @@ def _describe(upgrade: Upgrade, is_packing: bool) -> None:
     print_table(upgrade.merge.notes.items())
     counts = ", ".join(f"{len(paths)} {change}" for change, paths in upgrade.changes.items() if paths)
     print(f"The pipeline's files: {counts}." if counts else "The pipeline is up to date.")
+    for path in upgrade.workflow:
+        print(f"{path} is brought up to date, and keeps your edits.")
     if is_packing:
         print(f"{ARCHIVE} replaces stages/. `edgekiln eject` unpacks it again.")
     elif upgrade.can_pack and not upgrade.packed:

@@ -6,26 +6,38 @@ DVC alone decides what has changed and what its run cache holds. One process doe
 
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 from dvc.exceptions import CheckoutError, CollectCacheError, DvcException
 from dvc.stage import PipelineStage
 from dvc.stage import Stage as DvcStage
-from dvc.stage.cache import RunCacheNotFoundError
+from dvc.stage.cache import RunCacheNotFoundError, RunCacheNotSupported
 
+from edgekiln.console import say
 from edgekiln.dvc_adapter.errors import describe, remote_errors
+from edgekiln.dvc_adapter.integrity import Integrity
+from edgekiln.dvc_adapter.outputs import clear_outputs_of
+from edgekiln.dvc_adapter.records import recorded_by
 from edgekiln.dvc_adapter.remote import check_what_is_fetched, resend_damaged
 from edgekiln.dvc_adapter.repository import LOCK, Repository
 from edgekiln.dvc_adapter.stages import Outcome, Stage, StageError
 from edgekiln.files import kept_on_failure
+from edgekiln.hashes import Hashes
+from edgekiln.run.job import GUARD
+from edgekiln.run.written import note_outputs
 
 
 class Ledger:
-    def __init__(self, repository: Repository, pull: bool) -> None:
+    def __init__(self, repository: Repository, hashes: Hashes, pull: bool) -> None:
         self._repo, self._project, self._pull = repository.in_dvc, repository.project, pull
+        self._repository, self._hashes, self._integrity = repository, hashes, Integrity(repository, hashes)
         if pull:
             with remote_errors("Nothing was built."):
                 check_what_is_fetched(self._repo)
-                self._repo.stage_cache.pull(None)
+                try:
+                    self._repo.stage_cache.pull(None)
+                except RunCacheNotSupported:
+                    say("An HTTP remote has no run cache, so only the outputs that dvc.lock records are fetched.")
 
     def finish_without_running(self, stage: Stage) -> Outcome | None:
         """Skips, restores or fetches the stage, or has DVC run a user's own. None: run its command, then `record`."""
@@ -44,8 +56,7 @@ class Ledger:
     def record(self, stage: Stage) -> None:
         """Puts the outputs of a stage that has run into DVC's cache and run cache."""
         try:
-            stage.in_dvc.save()
-            stage.in_dvc.commit()
+            self._record(stage)
         except DvcException as error:
             raise StageError(describe(error)) from None
 
@@ -68,16 +79,22 @@ class Ledger:
 
     def _finish_without_running(self, ours: Stage) -> Outcome | None:
         stage = ours.in_dvc
-        if not stage.changed():
+        clear_outputs_of(self._repository, ours)
+        lost = self._integrity.repair(ours)
+        if not lost and not stage.changed():
             return Outcome.UNCHANGED
-        if self._pull and not stage.changed(allow_missing=True):
-            if self._fetch(stage):
+        if lost and ours.arguments is None and not self._pull:
+            raise StageError(f"{lost[0].name} is damaged. `edgekiln build --pull` fetches it again.")
+        if self._pull and (not stage.changed(allow_missing=True) or self._integrity.why_source_is_partial(ours)):
+            if self._fetch(ours):
                 return Outcome.RESTORED
-            if stage.is_data_source:
+            if stage.is_data_source and any(out.changed_cache() for out in stage.outs):
                 raise StageError(
                     f"DVC's remote lacks some of the files of {stage.addressing}, or has damaged copies. "
                     "Run `edgekiln build --push` on a machine that has them."
                 )
+        if reason := self._integrity.why_source_is_partial(ours):
+            raise StageError(reason)
         if ours.arguments is None:
             stage.run(pull=self._pull)
             return Outcome.BUILT
@@ -86,8 +103,27 @@ class Ledger:
             self._repo.stage_cache.restore(stage, pull=self._pull)
         except RunCacheNotFoundError:
             return None
-        self.record(ours)
-        return Outcome.RESTORED
+        if self._record(ours):
+            return Outcome.RESTORED
+        stage.remove_outs()
+        return None
+
+    def _record(self, ours: Stage) -> bool:
+        """False if the run cache has restored a damaged file."""
+        stage = ours.in_dvc
+        if ours.label == GUARD:
+            self._repository.reread_ignore_files()
+        stage.save()
+        # The cache may hold a damaged object under a new output's hash, and DVC would keep that one.
+        if self._integrity.repair(ours):
+            return False
+        stage.commit()
+        self._note(ours)
+        return True
+
+    def _note(self, ours: Stage) -> None:
+        if ours.arguments and ours.folder == self._project:
+            note_outputs(self._project, [out.def_path for out in ours.in_dvc.outs if not out.persist])
 
     def _push(self, stages: list[DvcStage]) -> None:
         """`dvc push --run-cache` leaves out the metrics that git keeps, and without them a scoring stage must rerun."""
@@ -97,10 +133,17 @@ class Ledger:
         self._repo.push([stage.addressing for stage in stages], run_cache=True)
         own = (stage for stage in stages if not stage.is_import)
         cached = [info for stage in own for objects in stage.get_used_objs().values() for info in objects]
-        resend_damaged(self._repo, {info.value for info in (*cached, *uncached)})
+        resend_damaged(self._repo, {info.value for info in (*cached, *uncached)}, self._hashes)
 
-    def _fetch(self, stage: DvcStage) -> bool:
+    def _has_added_files(self, ours: Stage) -> bool:
+        """A checkout would delete them."""
+        folders = (out.fs_path for out in ours.in_dvc.outs if out.isdir())
+        present = {Path(path) for folder in folders for path in self._repo.dvcignore.find(self._repo.fs, folder)}
+        return bool(present - {file.path for file in recorded_by(ours)})
+
+    def _fetch(self, ours: Stage) -> bool:
         """Whether the stage is up to date afterwards."""
+        stage = ours.in_dvc
         with suppress(CheckoutError, CollectCacheError):
             if stage.is_import:
                 # Its files are in the repository that they were imported from, or in that one's remote.
@@ -109,6 +152,8 @@ class Ledger:
                 for store, objects in stage.get_used_objs().items():
                     self._repo.cloud.pull(objects, odb=store)
             # A part of a folder would be taken for an edit to it, and be built from.
-            if not any(out.changed_cache() for out in stage.outs if out.use_cache):
+            is_whole = not any(out.changed_cache() for out in stage.outs if out.use_cache)
+            if is_whole and not (stage.is_data_source and self._has_added_files(ours)):
                 stage.checkout()
-        return not stage.changed()
+                self._note(ours)
+        return not self._integrity.repair(ours) and not stage.changed()

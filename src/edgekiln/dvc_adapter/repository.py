@@ -83,6 +83,13 @@ class Repository:
         """These stages and all that they need, in the order of `dvc repro`."""
         return [self._stages[stage] for stage in plan_repro(self._graph, [stage.in_dvc for stage in wanted])]
 
+    def needed_stages(self) -> list[Stage]:
+        """The project's stages, and the sources that they read."""
+        return self.build_order(self.project_stages())
+
+    def reread_ignore_files(self) -> None:
+        vars(self.in_dvc).pop("dvcignore", None)
+
     def default_remote(self) -> str | None:
         return self.in_dvc.config["core"].get("remote") or None
 

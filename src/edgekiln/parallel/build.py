@@ -8,12 +8,14 @@ from pathlib import Path
 from edgekiln.cluster.options import ClusterOptions
 from edgekiln.dvc_adapter import Ledger, Outcome, Repository
 from edgekiln.errors import UserError
+from edgekiln.hashes import Hashes
 from edgekiln.parallel.executor import Executor, LocalExecutor
 from edgekiln.parallel.scheduler import Scheduler
 from edgekiln.parallel.selection import select
 from edgekiln.parallel.view import View
 from edgekiln.project.config import Config
-from edgekiln.review import gather, tables
+from edgekiln.run.results import print_results
+from edgekiln.run.written import is_guarded, make_links
 
 
 def core_count() -> int:
@@ -34,12 +36,14 @@ def build(
 
     `config` shows that params.yaml is valid and within its limits, which DVC's own reader does not check.
     """
-    with Repository.locked(project) as repository, ExitStack() as connection:
+    with Repository.locked(project) as repository, Hashes.remembered(project) as hashes, ExitStack() as connection:
+        if is_guarded(project):
+            make_links(project)
         stages = repository.project_stages()
         order = repository.build_order(select(stages, names))
         if (pull or push) and not repository.default_remote():
             raise UserError("--pull and --push need a default remote. Add one: dvc remote add --default NAME URL")
-        ledger, view = Ledger(repository, pull), View(len(order))
+        ledger, view = Ledger(repository, hashes, pull), View(len(order))
         own = set(stages)
         job_of = {stage: config.jobs[stage.label] for stage in order if stage in own and stage.label in config.jobs}
         executor: Executor = LocalExecutor(job_of, view, jobs or core_count())
@@ -62,5 +66,5 @@ def build(
             ledger.push(succeeded)
         written = {path for stage in succeeded if stage in job_of for path in job_of[stage].outputs}
         if scored := [name for name in config.targets if f"metrics/{name}.json" in written]:
-            tables.print_after_build(gather.only(gather.review_after_build(project), scored))
+            print_results(project, scored)
         return len(succeeded) == len(order)

@@ -6,6 +6,7 @@ import shutil
 import sys
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -16,6 +17,8 @@ from edgekiln import bundled
 from edgekiln.console import human_size
 from edgekiln.errors import UserError
 from edgekiln.files import cache_root
+from edgekiln.hashes import Hashes
+from edgekiln.project import git_ignored
 from edgekiln.project.config import Config, read_config
 from edgekiln.project.pipeline import read_originals, read_pipeline, refuse_downgrade
 from edgekiln.toolchain import conda, local, sdk
@@ -58,8 +61,13 @@ def examine(project: Path | None) -> Iterator[Finding]:
     if not (project / "data").is_dir():
         yield Finding("data", "warning", "data/ is missing, so nothing can be built. Run `dvc pull`.")
     yield from _pipeline(project)
+    yield from _git(project)
     yield from _dvc_records(project)
-    yield _remote(project)
+    remote = _remote(project)
+    files = _files(project, with_remote=remote.verdict == "ok")
+    if not any(finding.topic == "remote" for finding in files):
+        files.append(remote)
+    yield from files
 
 
 def _programs() -> Finding:
@@ -128,6 +136,47 @@ def _pipeline(project: Path) -> Iterator[Finding]:
     if originals and originals != read_pipeline(bundled.pipeline_root()):
         text = "this edgekiln comes with a different pipeline. `edgekiln upgrade --dry-run` shows what would change."
         yield Finding("pipeline", "warning", text)
+
+
+def _git(project: Path) -> Iterator[Finding]:
+    # `_pipeline` has reported a pipeline that cannot be read.
+    with suppress(UserError):
+        if hidden := git_ignored.ignored_files(project):
+            remedy = "Change that rule, or run `edgekiln upgrade`, which makes an exception. Then commit the files."
+            yield Finding("git", "problem", f"{git_ignored.describe(project, hidden)} {remedy}")
+
+
+def _files(project: Path, with_remote: bool) -> list[Finding]:
+    """Compares the bytes in the workspace, the cache and the remote with DVC's records."""
+    from edgekiln.dvc_adapter import Integrity, Repository
+
+    found = []
+    try:
+        with Repository.opened(project) as repository, Hashes.remembered(project) as hashes:
+            integrity, stages = Integrity(repository, hashes), repository.needed_stages()
+            faults = [fault for stage in stages for fault in integrity.faults(stage)]
+            places = {
+                "the workspace": [fault.name for fault in faults if fault.in_workspace],
+                "DVC's cache": [fault.name for fault in faults if fault.in_cache],
+            }
+            remedy = f"`edgekiln build{' --pull' * with_remote}` repairs that."
+            texts = [f"{_damaged(names, place)} {remedy}" for place, names in places.items() if names]
+            texts += filter(None, map(integrity.why_source_is_partial, stages))
+            found += [Finding("files", "problem", text) for text in texts]
+            if not found:
+                found.append(Finding("files", "ok", "none is damaged, in the workspace or in DVC's cache"))
+            if with_remote and (names := integrity.damaged_in_remote(stages, "Its files were not checked.")):
+                remedy = (
+                    "`edgekiln build --pull --push` repairs that; for data/, on a machine that has the files whole."
+                )
+                found.append(Finding("remote", "problem", f"{_damaged(names, 'the remote')} {remedy}"))
+    except UserError as error:
+        found.append(Finding("files", "warning", f"they could not all be checked: {error}"))
+    return found
+
+
+def _damaged(names: list[str], place: str) -> str:
+    return f"{names[0]}{f' and {len(names) - 1} more are' if names[1:] else ' is'} damaged in {place}."
 
 
 def _dvc_records(project: Path) -> Iterator[Finding]:

@@ -9,12 +9,15 @@ from edgekiln.errors import UserError
 from edgekiln.programs import capture
 from edgekiln.project import ignore_files, pipeline
 from edgekiln.project.additions import Additions, copy_place
+from edgekiln.project.dvc_config import set_safe_defaults
+from edgekiln.project.git_ignored import keep_in_git
 from edgekiln.project.holdout_overlap import separate_holdout
 from edgekiln.project.new_model import NewModel, empty_params, resolve
 from edgekiln.project.root import is_project
 from edgekiln.project.tracking import DVC, DataTracking, files_that_dvc_writes, run
 from edgekiln.project.workflow import git_top, workflow_files
 from edgekiln.run.claims import claim_outputs, occupied
+from edgekiln.run.guard import hash_data
 from edgekiln.run.scratch import SCRATCH_ROOT
 
 # `configure` writes these. The other stages' outputs depend on params.yaml.
@@ -58,8 +61,11 @@ def start_project(project: Path, model: NewModel, *, github: bool, is_resumed: b
             copy_place(project, place, content)
         is_new = _start_repositories(project) or (is_resumed and _is_empty_repository(project))
         pipeline.write_files(project, ignore_files.with_missing_lines(project))
+        keep_in_git(project, [*files, *of_dvc])
         tracking.add(tracked)
         claim_outputs(project, outputs)
+        hash_data(project)
+        set_safe_defaults(project)
         # A folder is a project once it has dvc.yaml, so that comes last.
         pipeline.write_files(project, dict(sorted(files.items(), key=lambda item: item[0] == "dvc.yaml")))
     return is_new and _commit(project, [*files, *ignore_files.NAMES, *of_dvc, ".dvc"])

@@ -1,5 +1,6 @@
 """Has DVC track the files under data/: as one folder, or piece by piece where the user already does that."""
 
+import os
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -31,7 +32,8 @@ class DataTracking:
                 f"git tracks files in {project / 'data'}, which DVC must track as a whole. Run "
                 f"`git rm -r --cached data` first, or use a subfolder, such as `edgekiln init {project / 'edge'}`."
             )
-        if (project / "data.dvc").is_file() and capture([*DVC, "status", "-q", "data.dvc"], cwd=project).returncode:
+        status = [*DVC, "status", "-q", "data.dvc"]
+        if (project / "data.dvc").is_file() and capture(status, cwd=project, env=_without_statistics()).returncode:
             raise UserError("data/ is not what data.dvc records. Run `dvc pull data.dvc` or `dvc add data` first.")
 
     def targets(self, places: Collection[str]) -> list[str]:
@@ -61,9 +63,14 @@ def files_that_dvc_writes(targets: list[str]) -> list[str]:
 
 
 def run(command: list[str], project: Path) -> None:
-    answer = capture(command, cwd=project)
+    answer = capture(command, cwd=project, env=_without_statistics())
     if answer.returncode:
         raise UserError(answer.stderr.strip().removeprefix("ERROR: "))
+
+
+def _without_statistics() -> dict[str, str]:
+    """`dvc init` runs before there is a .dvc/config that could turn them off."""
+    return os.environ | {"DVC_NO_ANALYTICS": "1"}
 
 
 def _tracked_pieces(project: Path) -> list[Path]:

@@ -12,9 +12,11 @@ from edgekiln.errors import UserError
 from edgekiln.packed import code_root, is_packed
 from edgekiln.project import dvc_yaml, ignore_files, pipeline
 from edgekiln.project.config import read_config
+from edgekiln.project.git_ignored import keep_in_git, pipeline_files
 from edgekiln.project.merge import Merge, merge_pipeline
 from edgekiln.project.moves import broken_imports
 from edgekiln.project.pipeline import Files
+from edgekiln.project.workflow import upgraded_workflow
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,10 @@ class Upgrade:
             "removed": [path for path in self.mine if path not in after],
         }
 
+    @cached_property
+    def workflow(self) -> Files:
+        return upgraded_workflow(self.project)
+
     def reruns(self) -> list[str]:
         """The stages whose job, command or dependencies change. UserError if the new pipeline refuses params.yaml."""
         with tempfile.TemporaryDirectory(prefix="edgekiln-") as folder:
@@ -97,13 +103,17 @@ class Upgrade:
 
     def apply(self) -> None:
         """The archive is written after the other files, so an upgrade that is interrupted can be run again."""
+        if pipeline.read_pipeline(self.project) != self.mine:
+            raise UserError("the pipeline's files were edited meanwhile, so nothing was changed. Run `upgrade` again.")
         written = {path: content for path, content in self._after.items() if self._before.get(path) != content}
         archive = {path: written.pop(path) for path in list(written) if path.startswith(".edgekiln/")}
         others = self.merge.patches | ignore_files.with_missing_lines(self.project) | pipeline.schema_file()
+        others |= self.workflow
         gone = [path for path in self._before if path not in self._after]
         pipeline.write_files(self.project, others | written | (archive if self.packed else {}))
         pipeline.remove_files(self.project, gone)
         pipeline.write_files(self.project, archive)
+        keep_in_git(self.project, pipeline_files(self.project))
 
     @cached_property
     def _before(self) -> Files:

@@ -25,11 +25,11 @@ def job_outputs(root: Path) -> list[str]:
 
 def claim_outputs(project: Path, outputs: Iterable[str]) -> None:
     """Raises UserError if one of these paths holds something that edgekiln has no record of writing."""
-    claimed, lock = _claimed(project), project / "dvc.lock"
+    claimed, lock = claimed_outputs(project), project / "dvc.lock"
     new = set(outputs) - claimed
     # With neither record, as after deleting a damaged dvc.lock, edgekiln's earlier outputs cannot be told from others.
-    if (present := occupied(project, new)) and (claimed or lock.is_file()):
-        text = lock.read_text(encoding="utf-8", errors="replace") if lock.is_file() else ""
+    text = lock.read_text(encoding="utf-8", errors="replace") if lock.is_file() else ""
+    if (present := occupied(project, new)) and (claimed or CONFIG in text):
         recorded = set(re.findall(r"path:\s+(\S+)", text))
         if taken := [path for path in present if path not in recorded and not _is_safe_in_git(project, path)]:
             raise UserError(
@@ -41,15 +41,15 @@ def claim_outputs(project: Path, outputs: Iterable[str]) -> None:
 
 
 def release_claims(project: Path, outputs: Iterable[str]) -> None:
-    if claimed := _claimed(project):
+    if claimed := claimed_outputs(project):
         _write(project, claimed.difference(outputs))
 
 
 def occupied(project: Path, paths: Iterable[str]) -> list[str]:
-    """Gives the paths that are files, links, or folders with something in them."""
+    """Gives the paths that are files, links, or folders with one of those in them."""
 
     def holds_anything(path: Path) -> bool:
-        return path.is_symlink() or path.is_file() or (path.is_dir() and any(path.iterdir()))
+        return path.is_symlink() or path.is_file() or (path.is_dir() and any(map(holds_anything, path.iterdir())))
 
     return sorted(path for path in paths if holds_anything(project / path))
 
@@ -60,7 +60,7 @@ def _is_safe_in_git(project: Path, path: str) -> bool:
     return status.returncode == 0 and not status.stdout
 
 
-def _claimed(project: Path) -> set[str]:
+def claimed_outputs(project: Path) -> set[str]:
     file = project / CLAIMS
     return set(file.read_text(encoding="utf-8").splitlines()) if file.is_file() else set()
 

@@ -13,6 +13,7 @@ from edgekiln.toolchain.spec import Toolchain
 PROTOCOL = 2
 CONFIG = "build/config"
 CONFIGURE = "configure"
+GUARD = "guard"
 # Set for a stage that `edgekiln build` runs, which prints the results itself when all stages have ended.
 IN_BUILD = "EDGEKILN_IN_BUILD"
 OUTPUT_FOLDERS = ("build", "artifacts", "metrics", "plots", "report")

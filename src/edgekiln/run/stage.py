@@ -8,6 +8,7 @@ from edgekiln.run.job import Job
 from edgekiln.run.memo import Memo, memo_fields
 from edgekiln.run.scratch import publish, stage_scratch
 from edgekiln.run.step import run_step
+from edgekiln.run.written import note_outputs
 
 
 def run_job(project: Path, job: Job) -> None:
@@ -22,6 +23,7 @@ def run_job(project: Path, job: Job) -> None:
                 run_step(job.label, step.module, step.toolchain, scratch, job.record.get("code", {}).get("files"))
         if not job.steps:
             _write_placeholders(scratch, job.outputs)
+        note_outputs(project, job.outputs, scratch / "out")
         publish(project, job.label, scratch, job.outputs)
 
 

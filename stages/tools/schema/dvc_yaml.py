@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator
+from dataclasses import replace
 
 from stages.config.common_stages import MODEL_STAGES, REPORT
 from stages.export.declaration import EXPORT, EXPORT_SECTION
@@ -17,10 +18,22 @@ _HEADER = """\
 # change. A job file also holds the hashes of the code and the toolchains that the stage runs, which is how it depends
 # on them. Names stay out of the commands, which a shell runs: `edgekiln run` reads them from DVC_STAGE.
 """
+# A link to artifacts/ that `guard` makes. Through it `report` reruns when an artifact's bytes are damaged.
+_ARTIFACT_BYTES = ".edgekiln/watch/bytes.link"
+_GUARD = """\
+  # It runs when an output folder holds a file that no stage wrote, and moves that to set-aside/.
+  guard:
+    cmd: edgekiln run guard
+    outs:
+      - build/guarded
+      - .edgekiln/watch/artifacts.link: {cache: false, persist: true}
+      - .edgekiln/watch/build.link: {cache: false, persist: true}
+      - .edgekiln/watch/report.link: {cache: false, persist: true}
+"""
 _CONFIGURE = """\
   configure:
     cmd: edgekiln run configure
-    deps: [docker, stages]
+    deps: [build/guarded, docker, stages]
     params:
       - params.yaml:
     outs: [build/config, build/results/_index.json]
@@ -28,11 +41,12 @@ _CONFIGURE = """\
 
 
 def dvc_yaml() -> str:
-    blocks = [_CONFIGURE, *(_for_each(stage, "models", "${key}") for stage in MODEL_STAGES)]
+    blocks = [_GUARD, _CONFIGURE, *(_for_each(stage, "models", "${key}") for stage in MODEL_STAGES)]
     for section in target_names():
         blocks += [_for_each(stage, section, "${item.model}") for stage in target_class(section).stages]
     blocks.append(_for_each(EXPORT, EXPORT_SECTION, ""))
-    blocks.append(f"  {REPORT.name}:\n" + _definition(REPORT, f"build/config/{REPORT.name}.json", "", 4))
+    report = replace(REPORT, inputs=[*REPORT.inputs, _ARTIFACT_BYTES])
+    blocks.append(f"  {REPORT.name}:\n" + _definition(report, f"build/config/{REPORT.name}.json", "", 4))
     optional = "".join(f"  - {section}: {{}}\n" for section in (*target_names(), EXPORT_SECTION))
     return f"{_HEADER}\n# These sections may be left out of params.yaml.\nvars:\n{optional}\nstages:\n" + "\n".join(
         blocks

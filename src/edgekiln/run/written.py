@@ -1,0 +1,122 @@
+"""Lets DVC see that an output folder holds a file which no stage wrote, before it clears that folder.
+
+A stage cannot depend on the outputs of later stages, so `guard` has links to their folders as outputs of its own. A
+.dvcignore beside the links hides every file that a stage wrote. To DVC the links are then empty, and `guard` is up to
+date, until somebody saves another file there. All of this is committed, so that it holds in a clone too.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+
+from edgekiln.files import locked, remove, write_whole
+from edgekiln.run.job import GUARD
+from edgekiln.run.scratch import SCRATCH_ROOT
+
+WATCH = Path(".edgekiln/watch")
+LIST = WATCH / ".dvcignore"
+WATCHED = ("artifacts", "build", "report")
+# `report` depends on the last link, through which nothing is hidden. DVC remembers hashes by path, so there it reads
+# the bytes of a file that it has checked out.
+LINKS = {f"{folder}.link": folder for folder in WATCHED} | {"bytes.link": "artifacts"}
+LITTER = ("__pycache__", ".DS_Store", "._*", "Thumbs.db", "desktop.ini")
+# DVC warns of an output that is empty, and does not hash a folder that is.
+FILLER = ".empty"
+
+_HEADER = "# Written by each build, and committed with dvc.lock: the files that the stages write.\n"
+_GITIGNORE = b"# `dvc exp run` would follow the links, and commit the outputs.\n/*/*\n"
+# Two branches that each add a target merge without a conflict.
+_GITATTRIBUTES = b".dvcignore text eol=lf merge=union\n"
+
+Names = dict[str, set[str]]
+"""By output folder, the names of files in it."""
+
+
+def is_guarded(project: Path) -> bool:
+    """False for the pipeline of an earlier release."""
+    file = project / "dvc.yaml"
+    return file.is_file() and f"edgekiln run {GUARD}".encode() in file.read_bytes()
+
+
+def make_links(project: Path) -> None:
+    note(project, {})
+    for name, content in ((".gitignore", _GITIGNORE), (".gitattributes", _GITATTRIBUTES)):
+        if not (project / WATCH / name).is_file():
+            write_whole(project / WATCH / name, content)
+    for name, folder in LINKS.items():
+        link = project / WATCH / name
+        if not link.is_symlink():
+            # A copy of the project may have followed the link.
+            remove(link)
+            link.symlink_to(f"../../{folder}")
+        if not os.path.lexists(project / folder):
+            (project / folder / FILLER).mkdir(parents=True)
+
+
+def files_in(folder: Path) -> set[str]:
+    """The names of the files and links under a folder, but for what the system leaves."""
+    found = set()
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not _is_litter(name)]
+        links = (name for name in folders if Path(parent, name).is_symlink())
+        found |= {os.path.relpath(Path(parent, name), folder) for name in (*files, *links) if not _is_litter(name)}
+    return found
+
+
+def listed(project: Path) -> Names:
+    names: Names = {}
+    folder = ""
+    for line in (project / LIST).read_text("utf-8", "replace").splitlines() if (project / LIST).is_file() else ():
+        path = re.sub(r"\\(.)", r"\1", re.sub(r"^!?/(\w+)\.link", r"\1", line))
+        if line.startswith("!") and line.endswith("/**/*"):
+            names.setdefault(folder := path.removesuffix("/**/*"), set())
+        elif line.startswith("/") and path.startswith(f"{folder}/") and not line.endswith("/*"):
+            names[folder].add(path.removeprefix(f"{folder}/"))
+    return names
+
+
+def note(project: Path, names: Mapping[str, set[str]]) -> None:
+    """Adds to the list. Nothing leaves it, since DVC may bring any earlier output back from its run cache."""
+    with locked(project / SCRATCH_ROOT / "written.lock", None):
+        known = listed(project)
+        for folder, files in names.items():
+            if PurePosixPath(folder).parts[0] in WATCHED:
+                known.setdefault(folder, set()).update(files)
+        content = _patterns(known).encode()
+        if not (project / LIST).is_file() or (project / LIST).read_bytes() != content:
+            write_whole(project / LIST, content)
+
+
+def note_outputs(project: Path, outputs: Iterable[str], root: Path | None = None) -> None:
+    """For outputs that have just been written under `root`, which is the project unless given, or are yet to be."""
+    if not is_guarded(project):
+        return
+    folders = {path: (root or project) / path for path in outputs}
+    names = {path: files_in(folder) for path, folder in folders.items() if not folder.is_file()}
+    note(project, names)
+    for top in {PurePosixPath(path).parts[0] for path, files in names.items() if files}:
+        with suppress(OSError):
+            (project / top / FILLER).rmdir()
+
+
+def _patterns(names: Names) -> str:
+    """All is hidden, then each output folder is shown, and then its own files are hidden again."""
+    depths = {folder: 3 if folder == "build" else 1 for folder in WATCHED}
+    lines = [f"/{folder}.link{'/*' * level}" for folder, depth in depths.items() for level in range(1, depth + 1)]
+    for folder in sorted(names):
+        top, *parts = map(_escaped, folder.split("/"))
+        steps = ["/".join([f"/{top}.link", *parts[:count]]) for count in range(len(parts) + 1)]
+        lines += ["", *(f"!{step}/" for step in steps[1:]), f"!{steps[-1]}/**/*"]
+        lines += [f"{steps[-1]}/{_escaped(name)}" for name in sorted(names[folder])]
+    return _HEADER + "\n".join([*lines, "", *LITTER, ""])
+
+
+def _escaped(name: str) -> str:
+    return re.sub(r"([\\*?\[\]])", r"\\\1", name)
+
+
+def _is_litter(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in LITTER)
