@@ -43,7 +43,7 @@ def _run_job(project: Path, job: Job) -> None:
         return run_job(project, job)
     with guarded(project, job):
         run_job(project, job)
-    if job.needs.review:
+    if job.needs.review and "@" not in job.label:
         from edgekiln.run.results import print_results
 
         print_results(project)
