@@ -310,7 +310,7 @@ stages:
       deps:
         - build/config/export-folder/${key}.json
         - artifacts/${key}
-        - metrics/${key}.json
+        - metrics
         - build/models
       outs:
         - build/exports/${key}

@@ -9,7 +9,7 @@ from typing import Any
 from stages.config.code import Code
 from stages.config.common_stages import DATA, REPORT, model_work, report_work
 from stages.config.params import Params
-from stages.export.declaration import export_work
+from stages.export.declaration import EXPORT, export_work
 from stages.lib.core.errors import UserError
 from stages.lib.core.job import PROTOCOL
 from stages.lib.core.stage import Memo, Step, Work
@@ -29,12 +29,12 @@ def all_jobs(
     exports = {name: settings.to_json() for name, settings in params.exports.items()}
     if export:
         exports[export["name"]] = {key: value for key, value in export.items() if key != "name"}
+    report = report_work(params)
     for name, options in exports.items():
         target = params.targets[name]
-        yield writer.job(
-            export_work(target, writer.code.record, **options), name, target.settings.model, target.section
-        )
-    yield writer.job(report_work(params))
+        work = export_work(target, writer.code.record, report.settings, **options)
+        yield writer.job(work, name, target.settings.model, target.section)
+    yield writer.job(report)
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class _JobWriter:
                 "sdk": any("sdk" in step.options for step in work.steps),
                 "quiet": stage.quiet,
                 "data": DATA in stage.inputs,
-                "review": stage is REPORT,
+                "review": stage.name in (REPORT.name, EXPORT.name),
             },
             "settings": work.settings,
         }

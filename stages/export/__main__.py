@@ -8,13 +8,14 @@ from typing import Any
 from stages.export import known
 from stages.export import run as script
 from stages.export.device.check import AS_EXPORTED
-from stages.export.device.model import MANIFEST, Processing
+from stages.export.device.model import MANIFEST, SCHEMA, Processing
 from stages.export.expected import Expected, Run
 from stages.export.holdout import list_holdout
 from stages.export.manifest import processing_entries
 from stages.export.parts import ONNX_RUNTIME, describe_parts
 from stages.export.requirements import Packages
 from stages.export.settings import ExportJob
+from stages.lib.core.console import warn
 from stages.lib.core.deployment import Deployment
 from stages.lib.core.errors import UserError
 from stages.lib.core.files import checked_path, files_of, read_json, sha256, write_json
@@ -25,9 +26,11 @@ from stages.lib.core.provenance import artifact_id
 from stages.lib.graph.chain import Chain
 from stages.lib.scoring import predict
 from stages.lib.scoring.store import SampleStore
+from stages.verdict.base import Base
+from stages.verdict.settings import VerdictSettings
+from stages.verdict.verdict import verdict
 
 FORMAT = 1
-SCHEMA = "manifest.schema.json"
 FLOAT = "float"
 # By this list, `edgekiln export` tells an earlier export's files from the user's own.
 RECORD = "exported-files.sha256"
@@ -64,6 +67,11 @@ def main(job: Job) -> None:
     decoding = packages.imported_by([*functions, *(ROOT.parent / file for file in settings.task_code)])
     needed = [*imported, *decoding, *(ONNX_RUNTIME["packages"] if uses_onnx else ())]
     caveats = [settings.caveat] if settings.caveat and settings.caveat_when.items() <= scores.items() else []
+    judged = _verdict(job, settings)
+    said = [
+        *(f"It fails: {each['message']}" for each in judged["reasons"]),
+        *(each["message"] for each in judged["notes"]),
+    ]
     manifest = {
         "$schema": SCHEMA,
         "format": FORMAT,
@@ -73,7 +81,8 @@ def main(job: Job) -> None:
         "runtime": runtime,
         "pythons": list(deployment.pythons),
         "scores": scores,
-        "notes": [*caveats, *_score_warnings(scores), *_open_axes(provenance)],
+        "verdict": judged,
+        "notes": [*said, *caveats, *_open_axes(provenance)],
         **entries,
         **of_run,
         "float": twin,
@@ -103,9 +112,15 @@ def _scores(job: Job) -> dict[str, Any]:
     return scores
 
 
-def _score_warnings(scores: dict[str, Any]) -> list[str]:
-    faults = {"collapsed": "This artifact has collapsed", "unscored": "This artifact could not be scored"}
-    return [f"{words}: {scores[key].rstrip('.')}." for key, words in faults.items() if scores.get(key)]
+def _verdict(job: Job, settings: ExportJob) -> dict[str, Any]:
+    """A failed one fails no build. It stands in the manifest, where run.py finds it."""
+    found = settings.verdict
+    if found is None:
+        base = Base(**job.bases.get(job.name, {}))
+        found = verdict(VerdictSettings.from_json(settings.judging), job.name, job.stale.get(job.name), base).summary()
+        if not found["passed"]:
+            warn(f"{job.name} fails its verdict, so its run.py will refuse to run. `edgekiln check` says why.")
+    return {"passed": found["passed"], "forced": settings.forced, "reasons": found["reasons"], "notes": found["notes"]}
 
 
 def _open_axes(provenance: dict[str, Any]) -> list[str]:

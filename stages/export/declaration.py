@@ -1,6 +1,6 @@
 """The job that exports a target. It runs the known input through the step that scores that target."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,11 +16,23 @@ RecordCode = Callable[[list[str], list[str], list[str]], dict[str, Any]]
 EXPORT_SECTION = "export"
 # It is not called `export`, because users give that name to a stage of their own, which writes the ONNX file.
 # dvc.yaml cannot look up a target's model from this section, so the stage depends on every model's folder.
-EXPORT = Stage("export-folder", [ARTIFACT, METRICS, "build/models"], ["build/exports/{name}"])
+# Nor can it name files that only some targets have, and the verdict reads their timings and their devices' records.
+EXPORT = Stage("export-folder", [ARTIFACT, "metrics", "build/models"], ["build/exports/{name}"])
 
 
-def export_work(target: Target[Any], record_code: RecordCode, with_float: bool, with_holdout: bool = False) -> Work:
-    """`with_holdout` is for `edgekiln measure`: it adds a last step, which scores what a device gave."""
+def export_work(
+    target: Target[Any],
+    record_code: RecordCode,
+    judging: Mapping[str, Any],
+    with_float: bool,
+    with_holdout: bool = False,
+    verdict: dict[str, Any] | None = None,
+    forced: bool = False,
+) -> Work:
+    """`judging` is the project's `VerdictSettings`. Only a command gives the last three.
+
+    `with_holdout` is for `edgekiln measure`: it adds a last step, which scores what a device gave.
+    """
     section, task = target.section, target.model.task
     scoring = next((work for work in target.jobs() if work.task and METRICS in work.stage.metrics), None)
     if with_holdout and not (scoring and (target.model.holdout or target.model.images)):
@@ -35,6 +47,9 @@ def export_work(target: Target[Any], record_code: RecordCode, with_float: bool, 
     export = ExportJob(
         with_float=with_float,
         with_holdout=with_holdout,
+        judging=_of_target(judging, target.name),
+        verdict=verdict,
+        forced=forced,
         title=target.title,
         details=target.details(),
         caveat=target.caveat if scoring else "This target is not scored on the holdout. It is checked on noise.",
@@ -56,3 +71,14 @@ def export_work(target: Target[Any], record_code: RecordCode, with_float: bool, 
         preprocess=True,
         task=task.to_json(),
     )
+
+
+def _of_target(judging: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """So that another target's gates do not rerun this export."""
+    target = judging["targets"][name]
+    model = judging["models"][target["model"]]
+    return {
+        "models": {target["model"]: model | {"metrics": {key: model["metrics"][key] for key in target["metrics"]}}},
+        "targets": {name: target},
+        "gates": {key: gates for key, gates in judging["gates"].items() if key == name},
+    }

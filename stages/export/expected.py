@@ -61,12 +61,15 @@ class Expected:
     def decoded(self, processing: Processing) -> dict[str, Any]:
         """The manifest's `known.decoded`."""
         decoding, known = processing.for_checking(), self._runs[0]
-        runs = [*self._runs, replace(known, outputs=self._float)]
+        # An emulator may be as far from the device as from float.
+        runs = [*self._runs, *([replace(known, outputs=self._float)] if self._highest_db < FLOAT_DB else [])]
         expected, *others = (processing.results(run.sample, run.outputs, decoding) for run in runs)
         file = "known/results.json" if decoding == processing.decoding else "known/candidates.json"
         write_json(self._folder / file, expected)
         furthest = max(distance_between(expected, each, decoding) for each in others)
-        return {"file": file, "max_distance": round(self._least_share + MARGIN * furthest, 3)}
+        # Results with nothing in common are 1 apart, and must fail however far the sound ones stray.
+        limit = self._least_share + min(MARGIN * furthest, (1 + furthest) / 2)
+        return {"file": file, "max_distance": round(limit, 3)}
 
     def _record(self, role: str, arrays: Arrays, picks_rows: bool) -> dict[str, Any]:
         write_arrays(self._folder / f"known/{role}.npz", arrays)

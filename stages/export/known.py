@@ -37,7 +37,7 @@ from stages.lib.scoring.store import SampleStore
 FOLDER = "known"
 # Not square, and no common input size, so that a port's resizing and padding are put to the test.
 HEIGHT, WIDTH = 300, 400
-NOISY_COPIES = 4
+NOISY_COPIES = 7
 # The search for a telling image stops at this many multiplications, which is some ten seconds on one core.
 SEARCH_BUDGET, FEWEST_TRIES, MOST_TRIES = 3e11, 8, 400
 

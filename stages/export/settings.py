@@ -15,6 +15,11 @@ class ExportSettings(Section):
 class ExportJob(Section):
     with_float: bool
     with_holdout: bool
+    judging: dict[str, Any]
+    """The `VerdictSettings` of this target."""
+    verdict: dict[str, Any] | None
+    """As a command has just given it. None: the step asks for it."""
+    forced: bool
     title: str
     details: list[str]
     caveat: str

@@ -49,7 +49,7 @@ def read_devices(target: str, built: dict[str, Any]) -> dict[str, Device]:
 
 def device_notices(target: str, device: Device, built: dict[str, Any], declared: Iterable[Metric]) -> Iterator[Notice]:
     label, found = device.label, device.metrics
-    again = f"Run `edgekiln measure {target} --device {label}` again, or delete {FOLDER / label / target}.json."
+    again = f"{_how_to_measure(target, device)}, or delete {FOLDER / label / target}.json."
     if device.stale:
         message = f"its figures from {label} are stale, since the artifact has changed. {again}"
         yield Notice(target, "device_stale", message)
@@ -69,3 +69,20 @@ def device_notices(target: str, device: Device, built: dict[str, Any], declared:
         if is_clear(main.worse_by(there, here), here, found.get("margin") or 0):
             message = f"{main.name} is clearly worse on {label}: {there:g}, against {here:g} in the build."
             yield Notice(target, "device_differs", message)
+
+
+def _how_to_measure(target: str, device: Device) -> str:
+    """As it was measured before. A record holds no host name, and one from before 0.3 does not say how it was made."""
+    found, via = device.metrics, device.metrics.get("via")
+    command, hardware = f"edgekiln measure {target} --device {device.label}", found.get("device", device.label)
+    threads = f" --threads {found['threads']}" if found.get("threads", 1) != 1 else ""
+    options = threads + (" --holdout" if "scoring_id" in found else "")
+    if via == "file":
+        return (
+            f"Run `edgekiln export {target} DIR --with-float --force`, then `run.py --time{threads} --output FILE` on "
+            f"the {hardware}, then `{command} --from FILE`"
+        )
+    if via == "local":
+        return f"Run `{command}{options}` again on the {hardware}"
+    elsewhere = "" if via == "ssh" else " (or run it there with no --ssh)"
+    return f"Run `{command} --ssh HOST{options}` again, where HOST is the {hardware}{elsewhere}"

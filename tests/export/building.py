@@ -21,14 +21,19 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def exported(project, name, **options):
-    """Builds the target and its export, in this process where a step's toolchain allows."""
+def exported(project, name, forced=True, **options):
+    """Builds the target and its export, in this process where a step's toolchain allows.
+
+    It is `forced` as the command would do it, since a toy model seldom passes its verdict.
+    """
     project.write_params(project.params | {"export": {name: options}})
     project.run_stages()
     jobs = {path.parent.name: path for path in (project.root / "build/config").glob(f"*/{name}.json")}
-    model = json.loads(jobs["export-folder"].read_text())["model"]
+    job = json.loads(jobs["export-folder"].read_text())
+    job["settings"]["export"]["forced"], model = forced, job["model"]
     if not (project.root / "build/models" / model).is_dir():
         project.run_stages(*(f"{stage.name}@{model}" for stage in MODEL_STAGES))
+    jobs["export-folder"].write_text(json.dumps(job))
     built = (project.root / f"metrics/{name}.json").is_file()
     for stage in (stage for stage in YAML(typ="safe").load(REPOSITORY / "dvc.yaml")["stages"] if stage in jobs):
         if stage == "export-folder" or not (built or stage.startswith("benchmark")):

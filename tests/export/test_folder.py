@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import runpy
 
 import numpy as np
 import onnxruntime
@@ -114,3 +115,39 @@ def test_an_artifact_that_was_not_scored_is_not_exported(project):
 @pytest.mark.parametrize("task", task_names())
 def test_every_task_can_be_exported_and_described(task):
     assert task_module(task, "results") and task_module(task, "porting")
+
+
+def test_the_stage_records_the_verdict_and_run_py_refuses_one_that_failed(project):
+    def export_with(gates):
+        tiny_project(project, "quantize", {"t": {"mode": "fp16"}}, gates={"t": gates})
+        return exported(project, "t", forced=False)
+
+    folder = export_with({"size_bytes": {"max": 1}})
+    verdict = manifest(folder)["verdict"]
+    assert [verdict["passed"], verdict["forced"], [each["kind"] for each in verdict["reasons"]]] == [
+        False,
+        False,
+        ["gate"],
+    ]
+    assert verdict["reasons"][0]["message"] in manifest(folder)["notes"][0]
+    for arguments in ("--check", "--time", folder / "known/input.png"):
+        refused = run_py(folder, arguments, status=1)
+        assert "size_bytes" in refused.stderr and "--force" in refused.stderr and not refused.stdout
+    with pytest.raises(Exception, match="t failed its verdict"):
+        runpy.run_path(folder / "run.py")["load"]()
+    edit_manifest(folder, lambda content: content["verdict"].update(passed=True))
+    assert "FAIL  manifest.json: verdict.passed" in run_py(folder, "--check", status=1).stdout
+
+    run_py(export_with({"size_bytes": {"max": 1e9}}), "--check")
+
+
+def test_an_exports_job_changes_with_what_its_verdict_reads_and_no_more(project):
+    def job(gates, **settings):
+        tiny_project(project, "cut", {"t": {}, "other": {}}, gates=gates, **settings)
+        project.write_params(project.params | {"export": {"t": {}}})
+        project.run_stages()
+        return project.read_json("build/config/export-folder/t.json")
+
+    plain, gate = job({}), {"size_bytes": {"max": 1}}
+    assert job({"other": gate}) == plain and "metrics" in plain["inputs"]
+    assert plain not in (job({"t": gate}), job({}, unconfirmed=["task"]))

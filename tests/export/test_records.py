@@ -112,6 +112,20 @@ def test_a_gate_passes_only_on_a_current_and_checked_figure(project, record, pas
     assert [row[-1] for row in device_rows(found["devices"], found["summary"])[1:]] == ([shown] if shown else [])
 
 
+@pytest.mark.parametrize(
+    ("record", "advice"),
+    [
+        (BUILT | {"via": "ssh"}, "`edgekiln measure int8 --device pi5 --ssh HOST --threads 4 --holdout` again"),
+        ({"via": "local", "threads": 1}, "`edgekiln measure int8 --device pi5` again on the Pi"),
+        ({"via": "file"}, "`run.py --time --threads 4 --output FILE` on the Pi, then `edgekiln measure int8 --device"),
+        ({}, "--ssh HOST --threads 4` again, where HOST is the Pi (or run it there"),
+    ],
+)
+def test_a_stale_record_says_how_it_was_measured(project, record, advice):
+    found = reviewed(project, TIMED | record | {"artifact_id": "a0"})
+    assert [advice in notice["message"] for notice in found["notices"] if notice["kind"] == "device_stale"] == [True]
+
+
 def test_a_regression_is_from_the_same_devices_earlier_figure(project):
     base = Base("main", {"latency_ms": 100.0}, devices={"pi5": TIMED | {"latency_ms": 20.0, "threads": 1}})
     [verdict] = reviewed(project, TIMED, {"pi5.latency_ms": {"max_regression": 5}}, base)["verdicts"]

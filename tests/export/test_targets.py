@@ -106,7 +106,7 @@ def test_a_hef_with_nms_has_no_tail(project):
     set_up(project, graphs.yolov5(), {"task": YOLOV5}, nms={"meta_arch": "yolov5"})
     described = manifest(exported(project, "t"))
     assert described["decoding"]["in_artifact"] and described["parts"][-1]["role"] == "body"
-    assert "emulator" in described["notes"][0]
+    assert any("emulator" in note for note in described["notes"])
 
 
 @pytest.mark.pipeline

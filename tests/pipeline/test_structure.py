@@ -68,6 +68,7 @@ def test_imports_point_one_way():
             "tasks": r"lib|tasks",
             "targets": rf"lib|tasks|targets\.{second}",
             "config": r"lib|config|\w+\.settings|export\.declaration|(plan|prepare|calibrate|report)$",
+            "export": r"lib|verdict|export",
             "tools": r"\w+",
         }.get(top, rf"lib|{top}")
         assert {name for name in imported_by(path) if not re.match(rf"stages\.({allowed})\b", name)} == set(), path

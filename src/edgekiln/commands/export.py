@@ -1,4 +1,4 @@
-"""edgekiln export NAME DIR [--with-float]"""
+"""edgekiln export NAME DIR [--with-float] [--against REV] [--force]"""
 
 import argparse
 import json
@@ -6,12 +6,10 @@ import shlex
 from pathlib import Path
 
 from edgekiln.console import say
+from edgekiln.errors import UserError
 from edgekiln.export.making import current_review, made_export
 from edgekiln.export.placing import check_destination, place
 from edgekiln.project.root import find_project
-
-# These concern the machine that built the artifact, or the review.
-NOT_FOR_APPS = ("imprecise", "slow", "speed")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,19 +17,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path, help="where to write it. Your own files there are kept")
     about = "also include the float model, so that run.py can time it beside the artifact"
     parser.add_argument("--with-float", action="store_true", help=about)
+    about = "the git revision that the verdict compares with, as for `check`"
+    parser.add_argument("--against", metavar="REV", help=about)
+    parser.add_argument("--force", action="store_true", help="export it even if its verdict fails, and record that")
 
 
 def run(args: argparse.Namespace) -> int:
     project, folder = find_project(), args.folder
     check_destination(project, folder)
-    review = current_review(project, [args.name])
-    with made_export(project, args.name, with_float=args.with_float) as export:
+    review = current_review(project, [args.name], args.against)
+    verdict = review["targets"][args.name]
+    if not (verdict["passed"] or args.force):
+        reasons = "".join(f"\n  {each['message']}" for each in verdict["reasons"])
+        raise UserError(
+            f"{args.name} fails its verdict, so it was not exported, and {folder} is as it was:{reasons}\n"
+            "Put that right, or add --force to export it anyway, as you must to time it for a device's gate."
+        )
+    with made_export(project, args.name, review, forced=args.force, with_float=args.with_float) as export:
         place(export.folder, folder)
-    for notice in review["notices"]:
-        if notice["kind"] not in NOT_FOR_APPS:
-            say(f"warning: {args.name}: {notice['message']}")
-    if failed := dict.fromkeys(verdict["metric"] for verdict in review["verdicts"] if verdict["passed"] is False):
-        say(f"warning: {args.name} fails its gates on {', '.join(failed)}. `edgekiln check` has the figures.")
+    for each in verdict["notes"]:
+        say(f"warning: {args.name}: {each['message']}")
+    for each in verdict["reasons"]:
+        say(f"warning: {args.name} was forced, and fails its verdict: {each['message']}")
     print(f"Exported {args.name} to {folder}, where manifest.json describes it.")
     for note in json.loads((folder / "manifest.json").read_bytes())["runtime"]["notes"]:
         print(note)

@@ -37,14 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     project, names = find_project(), list(dict.fromkeys(args.names))
     _check_options(args)
-    built = current_review(project, names)["metrics"]
+    review = current_review(project, names)
     device = Device(args.device, args.ssh, args.ssh_config, args.python)
     request = Request(args.threads or 1, args.runs, args.holdout, install=not args.no_install)
     for name in names:
         if args.result:
-            record = read_result(args.result, name, built[name]["artifact_id"])
+            record = read_result(args.result, name, review["metrics"][name]["artifact_id"])
         else:
-            record = measure(project, name, built[name]["artifact_id"], device, request)
+            record = measure(project, name, review, device, request)
         record["via"] = "file" if args.result else "local" if args.ssh is None else "ssh"
         say(f"Wrote {write_record(project, args.device, name, record)}.")
     return _show(only(full_review(project), names), args.device)
@@ -53,8 +53,8 @@ def run(args: argparse.Namespace) -> int:
 def _show(review: Review, label: str) -> int:
     devices = {name: {label: by_label[label]} for name, by_label in review["devices"].items()}
     tables.print_devices(review | {"devices": devices})
-    tables.print_notices(review | {"notices": [each for each in review["notices"] if each["kind"][:6] == "device"]})
-    print("`edgekiln check` judges the gates, and `dvc repro` adds these figures to the report.")
+    tables.print_verdicts(review)
+    print("`dvc repro` adds these figures to the report.")
     return int(not all(each[label]["metrics"]["check_passed"] for each in devices.values()))
 
 

@@ -30,22 +30,22 @@ class Export:
         run_step(self.job.label, step.module, step.toolchain, self.scratch, self.job.record["code"]["files"])
 
 
-def current_review(project: Path, names: Sequence[str]) -> Review:
+def current_review(project: Path, names: Sequence[str], against: str | None = None) -> Review:
     """An export promises the recorded scores, so those must be of today's artifact, settings and code."""
-    review = only(full_review(project), names)
+    review = only(full_review(project, against), names)
     for notice in review["notices"]:
         if notice["kind"] in ("unbuilt", "stale"):
             raise UserError(f"{notice['target']}: {notice['message']}")
-    for name, metrics in review["metrics"].items():
-        if "artifact_id" not in metrics:
-            raise UserError(f"this project's pipeline cannot export {name}. Run `edgekiln upgrade`, then `dvc repro`.")
     return review
 
 
 @contextmanager
-def made_export(project: Path, name: str, *, with_float: bool, with_holdout: bool = False) -> Iterator[Export]:
+def made_export(
+    project: Path, name: str, review: Review, *, forced: bool, with_float: bool, with_holdout: bool = False
+) -> Iterator[Export]:
     """With the holdout, the job's last step scores a device's outputs, and it is left to the caller."""
     request: dict[str, Any] = {"name": name, "with_float": with_float, "with_holdout": with_holdout}
+    request |= {"verdict": review["targets"][name], "forced": forced}
     job = read_config(project, {"export": request}).jobs[f"{STAGE}@{name}"]
     if missing := [path for path in job.record["inputs"] if not (project / path).exists()]:
         raise UserError(f"{missing[0]} is missing. Run `dvc pull` to fetch it, or `dvc repro` to build it.")

@@ -9,6 +9,7 @@ from edgekiln.export.making import made_export
 from edgekiln.measure import agent
 from edgekiln.measure.link import Device, exchange
 from edgekiln.measure.records import parse_result
+from edgekiln.review.gather import Review
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,10 @@ class Request:
     install: bool
 
 
-def measure(project: Path, name: str, artifact_id: str, device: Device, request: Request) -> dict[str, Any]:
-    with made_export(project, name, with_float=True, with_holdout=request.holdout) as export:
+def measure(project: Path, name: str, review: Review, device: Device, request: Request) -> dict[str, Any]:
+    """The export is forced, since a device's gate cannot pass before it is measured. The device deletes it."""
+    artifact_id = review["metrics"][name]["artifact_id"]
+    with made_export(project, name, review, forced=True, with_float=True, with_holdout=request.holdout) as export:
         folder, out = export.folder, export.scratch / "out"
         files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
         if request.holdout:

@@ -75,6 +75,8 @@ def _positive(text: str) -> int:
 
 def _run(model: Model, args: argparse.Namespace, out: TextIO) -> int:
     if args.check:
+        for reason in model.manifest["verdict"]["reasons"]:
+            say(f"warning: this export was forced, and fails its verdict: {reason['message']}")
         found = list(findings(model))
         print(*found, *model.manifest["known"]["notes"], _verdict(found), sep="\n", file=out)
         return int(not all(each.passed for each in found))

@@ -22,7 +22,7 @@ from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.decoding import Decoding
 from stages.lib.scoring.outputs import first_row
 
-MANIFEST = "manifest.json"
+MANIFEST, SCHEMA = "manifest.json", "manifest.schema.json"
 
 
 class Processing:
@@ -101,6 +101,7 @@ class Model:
     def __init__(self, folder: Path, threads: int = 1) -> None:
         self.folder, self.threads = folder.absolute(), threads
         self.manifest = read_manifest(self.folder)
+        _refuse_failed(self.manifest)
         with ExitStack() as held:
             functions = Functions(self.folder, self.manifest["functions"])
             held.callback(functions.close)
@@ -130,11 +131,24 @@ class Model:
         self._held.close()
 
 
+def _refuse_failed(manifest: Mapping[str, Any]) -> None:
+    verdict, name = manifest["verdict"], manifest["name"]
+    if not (verdict["passed"] or verdict["forced"]):
+        reasons = "".join(f"\n  {each['message']}" for each in verdict["reasons"])
+        raise UserError(
+            f"{name} failed its verdict, so this export does not run:{reasons}\n"
+            f"Put that right in its project, or export it there with `edgekiln export {name} DIR --force`."
+        )
+
+
 def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest: dict[str, Any] = read_json(folder / MANIFEST)
     except (UserError, ValueError):
         raise UserError(f"{folder / MANIFEST} is missing, or is not valid JSON. Copy the export again.") from None
+    for key in read_json(folder / SCHEMA)["required"] if (folder / SCHEMA).is_file() else ():
+        if not isinstance(manifest, dict) or key not in manifest:
+            raise UserError(f"{folder / MANIFEST} has no `{key}`. Copy the export again.")
     if missing := [name for name in manifest["files"] if not (folder / name).is_file()]:
         raise UserError(f"{folder / missing[0]} is missing. Copy the whole export again.")
     return manifest
