@@ -12,7 +12,7 @@ from benchmarks.common import measure, print_table
 from stages.lib.core.job import Job
 from stages.lib.core.parallel import ordered_map
 from stages.lib.graph import io
-from stages.lib.graph.gatherer import Gatherer
+from stages.lib.graph.calibrator import Calibrator
 from stages.lib.graph.runtime import Arrays, Session
 from stages.lib.samples.samples import Samples
 
@@ -28,7 +28,7 @@ def _samples(count: int) -> Samples:
 
 
 def _ours(feeds: Iterator[Arrays]) -> None:
-    Gatherer(io.load(GRAPH)).gather(feeds)
+    Calibrator(io.load(GRAPH)).gather(feeds)
 
 
 def _floor(feeds: Iterator[Arrays], optimize: bool = True) -> None:

@@ -2,16 +2,16 @@ from stages.lib.core.console import progress, say
 from stages.lib.core.job import Job, run
 from stages.lib.core.parallel import ordered_map
 from stages.lib.graph import io
-from stages.lib.graph.gatherer import Gatherer
+from stages.lib.graph.calibrator import Calibrator
 from stages.lib.samples.samples import Samples
 
 
 def main(job: Job) -> None:
     samples = Samples.of(job, "calibration")
     model = io.load(job.graph_folder / "model.onnx")
-    gatherer = Gatherer(model)
-    feeds = ordered_map(lambda index: samples.load(index).feeds, range(len(samples)), gatherer.workers)
-    statistics = gatherer.gather(
+    calibrator = Calibrator(model)
+    feeds = ordered_map(lambda index: samples.load(index).feeds, range(len(samples)), calibrator.workers)
+    statistics = calibrator.gather(
         progress(feeds, len(samples), "calibrating"), [entry["path"] for entry in samples.entries]
     )
     for name in (image["name"] for image in samples.interface["images"]):

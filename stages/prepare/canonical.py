@@ -22,7 +22,7 @@ from stages.lib.graph.proof import prove_same
 from stages.lib.graph.runtime import Runner, Session
 from stages.lib.graph.walk import name_of
 from stages.prepare.composite import expand_composites
-from stages.prepare.folding import fold_constants
+from stages.prepare.folding import annotate, fix_input_shapes, fold_constants
 from stages.prepare.interface import describe, resolve_inputs
 from stages.prepare.naming import Aliases, chained, inline_functions, name_nodes, surviving
 from stages.prepare.open_axes import (
@@ -33,12 +33,9 @@ from stages.prepare.open_axes import (
     other_input_shapes,
     roles_of_open_axes,
 )
-from stages.prepare.opset import raise_opset
-from stages.prepare.retired import correct_spatial_flags
+from stages.prepare.opset import correct_spatial_flags, raise_opset, upcast
 from stages.prepare.settings import PrepareSettings
-from stages.prepare.shapes import annotate, fix_input_shapes
 from stages.prepare.support import check_no_hidden_layers, check_supported
-from stages.prepare.upcast import upcast
 
 
 def prepare(model: ir.Model, settings: PrepareSettings, label: str, *, keep_open: bool = False) -> Prepared:

@@ -5,29 +5,29 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from stages.lib.graph.builder import Builder, Watch
 from stages.lib.graph.nodes import source
 from stages.prepare import attention, fused
-from stages.prepare.naming import Aliases, inline_functions
-from stages.prepare.rewriting import Writer, rewrite
+from stages.prepare.naming import Aliases, inline_functions, write_out
 
 # Where no rule applies, these are replaced with their definition in the ONNX standard, which takes more nodes.
 BY_DEFINITION = ("Attention", "CausalConvWithState", "LinearAttention", "RotaryEmbedding")
 _DEFINITIONS = "edgekiln.definitions"
 
 
-def expand_composites(model: ir.Model) -> Aliases:
-    """Needs every tensor's type. The tensors that it adds have none, so the caller infers shapes again."""
-    aliases = rewrite(model, {**fused.RULES, **attention.RULES, ("", "CastLike"): _cast_like})
+def expand_composites(model: ir.Model, watch: Watch | None = None) -> Aliases:
+    """Needs every tensor's type. The tensors that it adds may have none, so the caller infers shapes again."""
+    aliases = write_out(model, {**fused.RULES, **attention.RULES, ("", "CastLike"): _cast_like}, watch)
     for node in list(model.graph):
         if not node.domain and node.op_type in BY_DEFINITION:
             _call_definition(model, node)
     return aliases | inline_functions(model)
 
 
-def _cast_like(node: ir.Node, write: Writer) -> ir.Value | None:
+def _cast_like(node: ir.Node, build: Builder) -> ir.Value | None:
     """As a plain Cast, it no longer reads an activation, so the cast of a constant can be folded."""
     wanted = source(node, 1).dtype
-    return None if wanted is None else write("Cast", source(node), to=int(wanted))
+    return None if wanted is None else build("Cast", source(node), to=int(wanted))
 
 
 def _call_definition(model: ir.Model, node: ir.Node) -> None:

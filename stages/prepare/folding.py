@@ -1,15 +1,58 @@
-"""Constant folding: a tensor that does not depend on the inputs' values becomes a constant of the same name."""
+"""Constant folding and shapes. A tensor that no input's values affect becomes a constant of the same name."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import LiftConstantsToInitializersPass, NameFixPass
+from onnx_ir.passes.common import LiftConstantsToInitializersPass, NameFixPass, ShapeInferencePass
 
-from stages.lib.graph.editing import Editor
+from stages.lib.graph.builder import Editor
+from stages.lib.graph.interface import Interface
 from stages.lib.graph.nodes import constant
 from stages.lib.graph.runtime import Arrays, Session
 from stages.lib.graph.walk import name_of, reads
-from stages.prepare.dependence import Dependence
+
+_NEVER_CONSTANT = ("Random", "Bernoulli", "Multinomial", "Sequence", "SplitToSequence", "Optional")
+_SHAPED_BY_ALL_INPUTS = {
+    *("NonZero", "NonMaxSuppression", "Unique", "Compress", "If", "Loop", "Scan", "ImageDecoder", "Range"),
+    *("ConstantOfShape", "HannWindow", "HammingWindow", "BlackmanWindow", "MelWeightMatrix"),
+}
+_SHAPED_BY_LATER_INPUTS = (
+    *("Reshape", "Expand", "Tile", "Slice", "Resize", "Upsample", "Pad", "TopK", "OneHot", "Split", "Squeeze"),
+    *("Unsqueeze", "Reduce", "CenterCropPad", "Col2Im", "MaxUnpool", "AffineGrid", "DFT", "STFT", "Sequence"),
+)
+
+
+@dataclass
+class Dependence:
+    """The tensors whose values, or at least whose shapes, do not depend on the inputs' values."""
+
+    constant: set[ir.Value]
+    fixed_shape: set[ir.Value]
+
+    @classmethod
+    def of(cls, graph: ir.Graph, open_inputs: Collection[str] = ()) -> "Dependence":
+        """The graph's inputs count as having fixed shapes, apart from `open_inputs`."""
+        constant = set(graph.initializers.values())
+        fixed_shape = {*constant, *(value for value in graph.inputs if value.name not in open_inputs)}
+        for node in graph:
+            read = reads(node)
+            known = fixed_shape if node.op_type in ("Shape", "Size") else constant
+            if known.issuperset(read) and not node.op_type.startswith(_NEVER_CONSTANT):
+                constant.update(node.outputs)
+                fixed_shape.update(node.outputs)
+            elif fixed_shape.issuperset(read) and constant.issuperset(_shaping_inputs(node)):
+                fixed_shape.update(node.outputs)
+        return cls(constant, fixed_shape)
+
+
+def _shaping_inputs(node: ir.Node) -> list[ir.Value]:
+    """The inputs whose values, and not just their shapes, decide the shape of the result."""
+    if node.op_type in _SHAPED_BY_ALL_INPUTS:
+        return reads(node)
+    inputs = node.inputs[1:] if node.op_type.startswith(_SHAPED_BY_LATER_INPUTS) else ()
+    return [value for value in inputs if value is not None]
 
 
 def fold_constants(model: ir.Model, feeds: Arrays, open_inputs: Collection[str] = ()) -> None:
@@ -65,3 +108,32 @@ def _take_branch(editor: Editor, node: ir.Node) -> None:
     for index, (output, result) in enumerate(zip(node.outputs, results, strict=True)):
         editor.replace_with_identity(node, output, result, f"{node.name}_{index}")
     graph.remove(node, safe=True)
+
+
+def fix_input_shapes(graph: ir.Graph, interface: Interface) -> None:
+    """Shapes that the exporter recorded are dropped: they may be symbolic, or hold for another size."""
+    for value, spec in zip(graph.inputs, interface["inputs"], strict=True):
+        value.shape = ir.Shape(spec["shape"])
+    for node in graph:
+        for value in node.outputs:
+            value.shape = None
+
+
+def annotate(model: ir.Model, feeds: Arrays) -> None:
+    """Runs the model to find what onnx cannot infer, such as the shapes after ONNX Runtime's own operators."""
+    ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
+    fixed_shape = Dependence.of(model.graph).fixed_shape
+    unknown = [
+        value
+        for node in model.graph
+        for value in node.outputs
+        if value.name
+        and (value.type is None or value.shape is None or (value in fixed_shape and value.shape.is_dynamic()))
+    ]
+    if not unknown:
+        return
+    arrays = Session(model, optimize=False, fetch=[name_of(value) for value in unknown]).run(feeds)
+    for value in unknown:
+        if isinstance(array := arrays[name_of(value)], np.ndarray):
+            value.type = ir.TensorType(ir.DataType.from_numpy(array.dtype))
+            value.shape = ir.Shape(array.shape if value in fixed_shape else [None] * array.ndim)

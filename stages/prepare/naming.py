@@ -1,11 +1,15 @@
 """Unique node names, and a record of what the source's names have become."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from stages.lib.graph.builder import ORIGIN, Editor, Watch
+from stages.lib.graph.layers import LAYER_KINDS
 from stages.lib.graph.walk import ancestors, name_of, reads
+from stages.lib.rewrite.passes import Rule, apply_rule
 
 Aliases = dict[str, list[str]]
 """For a node name of the source, the nodes that it now means."""
@@ -56,3 +60,19 @@ def surviving(aliases: Aliases, source_names: list[str], model: ir.Model) -> Ali
     present = {name_of(node) for node in model.graph.all_nodes()}
     gone: Aliases = {name: [] for name in source_names if name not in present}
     return gone | {name: [node for node in nodes if node in present] for name, nodes in aliases.items()}
+
+
+def write_out(model: ir.Model, rules: Mapping[tuple[str, str], Rule], watch: Watch | None = None) -> Aliases:
+    """Applies `rules`, by domain and operator, in every graph. A node's name becomes an alias for its parts."""
+    editor, aliases = Editor(model, watch=watch), {}
+    for node in list(model.graph.all_nodes()):
+        rule = rules.get((node.domain, node.op_type))
+        if rule and node.graph is not None and (parts := apply_rule(editor, rule, node, name_of(node))):
+            next((part for part in parts if part.op_type in LAYER_KINDS), parts[-1]).name = node.name
+            aliases[name_of(node)] = [name_of(part) for part in parts]
+            # From here on, each part is a node of the user's.
+            for part in parts:
+                ORIGIN.set(part, None)
+    if aliases:
+        editor.tidy()
+    return aliases

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from stages.lib.core.errors import UserError
-from stages.lib.graph.editing import Editor
+from stages.lib.graph.builder import Editor
 from stages.lib.graph.interface import Interface
 from stages.lib.graph.probes import probe_feeds
 from stages.lib.graph.runtime import Arrays, Runner, RuntimeRefusal, Session
@@ -98,7 +98,7 @@ def _shapes_in_a_run(model: ir.Model, names: Sequence[str], feeds: Arrays) -> li
     for value in (*editor.graph.inputs, *(value for node in editor.graph for value in node.outputs)):
         value.shape = None
     values = ir.convenience.create_value_mapping(editor.graph, include_subgraphs=False)
-    shapes = [name_of(editor.add(None, "Shape", [values[name]], dtype=ir.DataType.INT64)) for name in names]
+    shapes = [name_of(editor.before(None)("Shape", values[name])) for name in names]
     results = Session(editor.model, optimize=False, fetch=shapes).run(feeds)
     return [results[name].tolist() for name in shapes]
 

@@ -6,7 +6,7 @@ from onnxruntime.quantization import CalibrationDataReader, create_calibrator
 from stages.lib.core import parallel
 from stages.lib.core.errors import UserError
 from stages.lib.graph import io
-from stages.lib.graph.gatherer import Gatherer
+from stages.lib.graph.calibrator import Calibrator
 from stages.lib.graph.runtime import Session
 from stages.lib.graph.statistics import GRID_BITS, Statistics, round_outward
 from tests.support.models import classifier, parse, prepared
@@ -46,7 +46,7 @@ def assert_ranges_equal_the_runtimes(model, feeds, folder):
     io.save(model, folder / "model.onnx")
     theirs = create_calibrator(folder / "model.onnx", augmented_model_path=str(folder / "augmented.onnx"))
     theirs.collect_data(Reader())
-    expected, ours = theirs.compute_data(), Gatherer(model).gather(feeds)
+    expected, ours = theirs.compute_data(), Calibrator(model).gather(feeds)
     assert set(expected) == set(ours)
     for name, tensor in ours.items():
         bounds = [bound.item() for bound in expected[name].range_value]
@@ -68,7 +68,7 @@ def test_ranges_equal_the_runtimes_on_a_real_detector(tmp_path):
 
 def test_histograms_give_the_quantiles_of_measured_and_derived_tensors(model):
     feeds = feeds_for(model, 12)
-    statistics = Gatherer(model).gather(feeds)
+    statistics = Calibrator(model).gather(feeds)
     session = Session(model, fetch=list(statistics))
     runs = [session.run(feed) for feed in feeds]
     for name, tensor in statistics.items():
@@ -82,9 +82,9 @@ def test_histograms_give_the_quantiles_of_measured_and_derived_tensors(model):
 def test_statistics_depend_on_neither_order_nor_threads_and_survive_saving(model, tmp_path, monkeypatch):
     feeds = feeds_for(model, 10)
     monkeypatch.setattr(parallel, "worker_count", lambda: 1)
-    forward = saved(Gatherer(model).gather(feeds), tmp_path / "forward")
+    forward = saved(Calibrator(model).gather(feeds), tmp_path / "forward")
     monkeypatch.setattr(parallel, "worker_count", lambda: 4)
-    assert saved(Gatherer(model).gather(feeds[::-1]), tmp_path / "backward") == forward
+    assert saved(Calibrator(model).gather(feeds[::-1]), tmp_path / "backward") == forward
     assert saved(Statistics.load(tmp_path / "forward"), tmp_path / "again") == forward
 
 
@@ -92,16 +92,16 @@ def test_tensors_whose_shape_varies_or_is_empty_are_gathered():
     text = """g (float[1, 6] x) => (float[n] y) {
         zero = Constant <value_float = 0.0> ()  above = Greater(x, zero)  row = Squeeze(above)
         y = Compress(x, row) }"""
-    gatherer = Gatherer(prepared(parse(text)).model)
+    calibrator = Calibrator(prepared(parse(text)).model)
     none, two = {"x": -np.ones((1, 6), "f4")}, {"x": np.array([[-1, 2, 3, -1, -1, -1]], "f4")}
-    found = gatherer.gather([none, two])["y"]
+    found = calibrator.gather([none, two])["y"]
     assert (found.low, found.high, found.counts.sum(), found.fault) == (2, 3, 2, None)
-    assert gatherer.gather([none])["y"].high == 0
+    assert calibrator.gather([none])["y"].high == 0
 
 
 def test_a_range_that_is_not_finite_names_the_tensor_and_the_sample():
     model = prepared(parse("g (float[1, 4] x) => (float[1, 4] y) { logs = Log(x)  y = Identity(logs) }")).model
-    statistics = Gatherer(model).gather([{"x": np.full((1, 4), v, "f4")} for v in (1, 0)], ["grey.png", "black.png"])
+    statistics = Calibrator(model).gather([{"x": np.full((1, 4), v, "f4")} for v in (1, 0)], ["grey.png", "black.png"])
     statistics.require_finite(["x"])
     with pytest.raises(UserError, match=r"'y' holds NaN or infinity for black\.png"):
         statistics.require_finite(["y"])

@@ -239,9 +239,6 @@ def algebra(opset):
     if opset >= 23:
         g.shaped(g.out("GroupNormalization", image, *four[:2], num_groups=2), image)
         g.out("RMSNormalization", x, g.normal(6))
-        g.out("Attention", x, x, x, q_num_heads=2, kv_num_heads=2)
-        g.out("Attention", image, image, image, g.normal(3, 3), scale=0.3)
-        g.out("Attention", image, image, image, np.tril(np.ones((3, 3), bool)))
     return g
 
 

@@ -6,8 +6,7 @@ import pytest
 
 from stages.lib.core.errors import UserError
 from stages.lib.core.task import make_task
-from stages.lib.graph.builder import Builder
-from stages.lib.graph.editing import Editor
+from stages.lib.graph.builder import Builder, Editor
 from stages.lib.graph.runtime import Session
 from stages.tasks.detection.graph_decoder import GraphDecoder
 from tests.coreml import building

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from stages.lib.core.errors import UserError
-from stages.targets.coreml.patches import PATCHES
 from stages.targets.coreml.picks import Picks
+from stages.targets.coreml.rules import RULES
 from tests.coreml.sketch import SETTINGS, Sketch
 from tests.coreml.toolchains import call
 
@@ -17,7 +17,7 @@ def sigmoid():
 
 
 def test_a_wrong_patch_is_caught(tmp_path, monkeypatch):
-    monkeypatch.setitem(PATCHES, "Sigmoid", lambda node, build: build("Tanh", node.inputs[0]))
+    monkeypatch.setitem(RULES, "Sigmoid", lambda node, build: build("Tanh", node.inputs[0]))
     with pytest.raises(UserError, match="the rewritten ONNX graph computes something else"):
         sigmoid().stage(tmp_path)
 

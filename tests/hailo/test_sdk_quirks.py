@@ -33,7 +33,7 @@ def dynamo_export(text):
 def test_the_dynamo_exporters_forms_are_rewritten_for_the_parser(project, monkeypatch, text):
     build(project, dynamo_export(text), cut=None)
     assert project.metrics("t")["sqnr_db"] > 30
-    monkeypatch.setattr(export, "use_older_forms", lambda model: False)
+    monkeypatch.setattr(export, "use_older_forms", lambda editor: None)
     with pytest.raises(UserError, match="cannot read this form"):
         project.run_stages("hailo-parse@t")
 

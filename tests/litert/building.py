@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
+from stages.lib.graph.calibrator import Calibrator
 from stages.lib.graph.difference import Difference
-from stages.lib.graph.gatherer import Gatherer
 from stages.lib.graph.runtime import Session
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.recipe import Recipe
@@ -24,7 +24,7 @@ def converted(proto, precision="fp32", **recipe):
     samples, converter = Noise(source), Converter(source.graph, {})
     program = converter.to_float(source)
     if precision != "fp32":
-        calibration = Calibration(samples, lambda: Gatherer(source).gather(samples))
+        calibration = Calibration(samples, lambda: Calibrator(source).gather(samples))
         program = to_int8(
             source, program, converter, Recipe(**recipe), calibration, precision == "integer_only"
         ).program

@@ -4,12 +4,10 @@ import numpy as np
 import pytest
 
 from stages.lib.core.errors import UserError
-from stages.lib.graph.gatherer import Gatherer
-from stages.lib.int8.auto.default import quantize
-from stages.lib.int8.auto.runtimes import Runtime
-from stages.lib.int8.calibration import Calibration
+from stages.lib.int8.quantize import quantize
 from stages.lib.int8.recipe import Recipe
 from stages.targets.litert import int8
+from stages.targets.litert.backend import XNNPACK
 from stages.targets.litert.program import FLOAT, INT8
 from tests.litert.building import converted, inside, sqnr_db
 from tests.quantize import building
@@ -25,12 +23,9 @@ def tensors(program):
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "volume"])
 def test_the_file_is_as_accurate_as_the_recipes_own_simulation(family):
     result = converted(FAMILIES[family](), "int8")
-    samples = building.Noise(result.source)
-    calibration = Calibration(samples, lambda: Gatherer(result.source).gather(samples))
-    runtime = Runtime(is_onnx_runtime=False, can_saturate=True)
-    simulated = building.sqnr_db(
-        result.source, quantize(result.source.clone(), Recipe(), calibration, runtime).model, samples
-    )
+    calibration = building.calibrated(result.source)
+    simulation = quantize(result.source, Recipe(), calibration, XNNPACK).simulation
+    simulated = building.sqnr_db(result.source, simulation, calibration.samples, optimize=False)
     assert sum(tensor.dtype == INT8 and tensor.data is not None for tensor in tensors(result.program)) >= 2
     assert sqnr_db(result) > simulated - 3
     # LiteRT's own kernels round less exactly.

@@ -6,13 +6,13 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from stages.lib.graph.calibrator import Calibrator
 from stages.lib.graph.difference import Difference
-from stages.lib.graph.gatherer import Gatherer
 from stages.lib.graph.runtime import Session
-from stages.lib.int8.auto.default import quantize
 from stages.lib.int8.calibration import Calibration
+from stages.lib.int8.quantize import quantize
 from stages.lib.int8.recipe import Recipe
-from stages.targets.openvino.quantizers import RUNTIME, add_quantizers
+from stages.targets.openvino.backend import OPENVINO, add_quantizers
 from tests.coreml.toolchains import call
 from tests.quantize.building import Noise
 from tests.quantize.networks import FAMILIES, Net, tangle
@@ -26,8 +26,8 @@ NO_VNNI = {"ONEDNN_MAX_CPU_ISA": "AVX2"}
 def converted(proto, scored_on=None, **recipe):
     source = prepared(proto).model
     samples = Noise(source)
-    calibration = Calibration(samples, lambda: Gatherer(source).gather(samples))
-    result = quantize(source.clone(), Recipe(**recipe), calibration, RUNTIME)
+    calibration = Calibration(samples, lambda: Calibrator(source).gather(samples))
+    result = quantize(source.clone(), Recipe(**recipe), calibration, OPENVINO)
     add_quantizers(result.float_model, result.plan)
     tensors = {side: [value.name for value in getattr(source.graph, side)] for side in ("inputs", "outputs")}
     content, samples = ir.to_proto(result.float_model).SerializeToString(), scored_on or list(samples)
@@ -40,7 +40,7 @@ def converted(proto, scored_on=None, **recipe):
                 differences.setdefault(name, Difference()).add(expected, actual[name])
         return min(difference.sqnr_db for difference in differences.values())
 
-    simulated = list(map(Session(result.model, optimize=False).run, samples))
+    simulated = list(map(Session(result.simulation, optimize=False).run, samples))
     return SimpleNamespace(
         kernels=kernels,
         against_float=sqnr_db(source),

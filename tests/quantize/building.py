@@ -1,16 +1,19 @@
 """Quantizes a generated model, in memory or in a project."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
+from stages.lib.graph.calibrator import Calibrator
 from stages.lib.graph.difference import Difference
-from stages.lib.graph.gatherer import Gatherer
 from stages.lib.graph.runtime import Session
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.recipe import Recipe
+from stages.targets.quantize import modes
+from stages.targets.quantize.backend import ONNX_RUNTIME
 from stages.targets.quantize.modes import build
 from tests.support.models import prepared
 
@@ -30,17 +33,22 @@ class Noise(list):
         return SimpleNamespace(feeds=self[index])
 
 
+def calibrated(source, count=8):
+    samples = Noise(source, count)
+    return Calibration(samples, lambda: Calibrator(source).gather(samples))
+
+
 def quantized(proto, **settings):
     """The result, with the float model as `source` and the calibration samples as `samples`."""
     source = prepared(proto).model
-    samples = Noise(source)
-    result = build(source.clone(), Recipe(**settings), Calibration(samples, lambda: Gatherer(source).gather(samples)))
-    return SimpleNamespace(**vars(result), source=source, samples=samples)
+    calibration = calibrated(source)
+    result = build(source.clone(), Recipe(**settings), calibration)
+    return SimpleNamespace(**vars(result), source=source, samples=calibration.samples)
 
 
-def sqnr_db(source, model, samples):
+def sqnr_db(source, model, samples, optimize=True):
     """Of the worst output, in a session with the default options."""
-    exact, rounded, differences = Session(source), Session(model), {}
+    exact, rounded, differences = Session(source), Session(model, optimize=optimize), {}
     for feeds in samples:
         results = rounded.run(feeds)
         for name, expected in exact.run(feeds).items():
@@ -90,3 +98,8 @@ def artifact(project, name):
 
 def precisions(project, name):
     return {row["node"]: row["precision"] for row in project.read_json(f"artifacts/{name}/layers.json")["layers"]}
+
+
+def without_pass(monkeypatch, unwanted):
+    finishing = [each for each in ONNX_RUNTIME.finishing if each is not unwanted]
+    monkeypatch.setattr(modes, "ONNX_RUNTIME", replace(ONNX_RUNTIME, finishing=finishing))

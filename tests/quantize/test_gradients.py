@@ -5,7 +5,7 @@ import pytest
 
 from stages.lib.graph.nodes import constant
 from stages.lib.graph.runtime import Session
-from stages.lib.int8.harm.gradients import Pass, input_gradient
+from stages.lib.int8.gradients import Backward, input_gradient
 from tests.quantize.networks import Net
 from tests.support.models import prepared
 
@@ -41,5 +41,5 @@ def test_a_gradient_predicts_the_effect_of_a_nudge(name):
     x, nudge = random.standard_normal((2, *net.shape)).astype("f4")
     y, above, below = (session.run({"x": x + step * nudge}).popitem()[1] for step in (0, 1e-3, -1e-3))
     seed = ((above - below) / 2e-3).astype("f4")
-    gradient = input_gradient(Pass(node, [x, *map(constant, node.inputs[1:])], [y], [seed], random), 0)
+    gradient = input_gradient(Backward(node, [x, *map(constant, node.inputs[1:])], [y], [seed], random), 0)
     assert np.sum(gradient * nudge) == pytest.approx(np.sum(seed**2), rel=0.02)

@@ -7,11 +7,11 @@ import pytest
 from onnxruntime import quantization
 
 from stages.lib.core.errors import UserError
-from stages.lib.int8.auto import draft
 from stages.lib.int8.explain import explain
 from stages.prepare.support import NEWEST_OPSET
+from stages.targets.quantize.finishing import shield_float_nodes
 from stages.targets.quantize.optimizer_check import gross_difference
-from tests.quantize.building import artifact, build_targets, kernels, quantized, sqnr_db
+from tests.quantize.building import artifact, build_targets, kernels, quantized, sqnr_db, without_pass
 from tests.quantize.networks import Net
 
 CHANNELS, SIDE = 16, 7
@@ -135,7 +135,7 @@ def test_any_operator_means_the_same_with_and_without_the_optimizer(seed):
 
 
 def test_a_wrong_fusion_stops_the_default_recipe(project, monkeypatch):
-    monkeypatch.setattr(draft, "shield_float_nodes", lambda *_: None)
+    without_pass(monkeypatch, shield_float_nodes)
     with pytest.raises(UserError, match="other values for 'Conv_5_0' with its optimizer than without"):
         build_targets(project, around(ceil_pool, 17), SAMPLES, t={})
     assert not artifact(project, "t").exists()

@@ -1,32 +1,32 @@
 """The default recipe finds and mends faults that were planted in generated networks."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from onnx import numpy_helper
 
 from stages.lib.graph import fetcher
-from stages.lib.graph.editing import Editor
-from stages.lib.graph.gatherer import Gatherer
+from stages.lib.graph.builder import Editor
 from stages.lib.graph.runtime import Session
-from stages.lib.int8.auto import default
-from stages.lib.int8.auto.channels import measure_channels
-from stages.lib.int8.auto.draft import Draft
-from stages.lib.int8.auto.runtimes import ONNX_RUNTIME, Runtime
-from stages.lib.int8.calibration import Calibration
-from stages.lib.int8.harm.check import Check, Outcome
-from stages.lib.int8.recipe import Recipe
-from stages.lib.int8.repair import review
-from stages.lib.int8.repair.min_cut import SINK, SOURCE, Network
-from stages.lib.int8.rewrites import equalize
-from tests.quantize.building import Noise, build_targets, quantized, sqnr_db
+from stages.lib.int8 import mixed_precision
+from stages.lib.int8.calibration import Calibration, measure_channels
+from stages.lib.int8.check import Check, Outcome
+from stages.lib.int8.draft import Draft
+from stages.lib.int8.equalization import gated_factors, gated_spans, scale_across_gates
+from stages.lib.int8.min_cut import SINK, SOURCE, Network
+from stages.lib.int8.quantize import quantize
+from stages.lib.int8.recipe import Drafting, Recipe
+from stages.lib.rewrite.passes import run_passes
+from stages.targets.litert.backend import INTEGER_ONLY, XNNPACK
+from stages.targets.quantize.backend import ONNX_RUNTIME
+from tests.quantize.building import Noise, build_targets, calibrated, quantized, sqnr_db
 from tests.quantize.networks import FAMILIES, Net
 from tests.support.models import prepared
 
 WIDTH = 16
 ADVICE = {"keep_float": [], "method": "minmax", "weights": "uint8"}
-INTEGER_ONLY = Runtime(is_onnx_runtime=False, integer_only=True)
 
 
 def planted(fault, last=False):
@@ -71,11 +71,9 @@ def centred_sqnr_db(source, model):
     return 10 * np.log10(exact.var(axis=(0, 2, 3)).mean() / np.square(exact - rounded).mean())
 
 
-def for_runtime(proto, runtime, count=8):
+def for_backend(proto, backend, count=8):
     source = prepared(proto).model
-    samples = Noise(source, count)
-    calibration = Calibration(samples, lambda: Gatherer(source).gather(samples))
-    return source, default.quantize(source.clone(), Recipe(), calibration, runtime)
+    return source, quantize(source, Recipe(), calibrated(source, count), backend)
 
 
 @pytest.mark.parametrize(
@@ -102,12 +100,12 @@ def test_a_planted_fault_is_found_and_mended_where_it_is(model, culprits, capsys
 @pytest.mark.parametrize("activation", [Net.silu, lambda net, x: net.HardSwish(x)])
 def test_where_no_layer_may_stay_float_channels_are_rescaled_across_the_gate(activation, monkeypatch):
     model = planted(narrow_channels(activation))
-    source, result = for_runtime(model, INTEGER_ONLY, 48)
+    source, result = for_backend(model, INTEGER_ONLY, 48)
     assert not floats(result) and {row["action"] for row in result.explanation["repairs"]} == {"rescaled"}
     assert sqnr_db(source, result.float_model, Noise(source, 2)) > 90
-    monkeypatch.setattr(review, "rescale", lambda *_: [])
-    unrepaired = for_runtime(model, INTEGER_ONLY, 48)[1]
-    assert centred_sqnr_db(source, result.model) > centred_sqnr_db(source, unrepaired.model) + 8
+    monkeypatch.setattr(mixed_precision, "rescale", lambda *_: [])
+    unrepaired = for_backend(model, INTEGER_ONLY, 48)[1]
+    assert centred_sqnr_db(source, result.simulation) > centred_sqnr_db(source, unrepaired.simulation) + 8
 
 
 def test_a_stem_that_was_repaired_and_then_kept_in_float_is_saved_as_it_was_simulated():
@@ -115,16 +113,16 @@ def test_a_stem_that_was_repaired_and_then_kept_in_float_is_saved_as_it_was_simu
     x = net.silu(net.Conv("x", net.normal(WIDTH, 3, 3, 3, scale=0.3) * gains, strides=[2, 2], pads=[1] * 4))
     x = net.Conv(x, net.normal(WIDTH, 1, 3, 3, scale=0.4) / gains, group=WIDTH, pads=[1] * 4)
     source = prepared(net.model(net.conv(net.Relu(net.conv(x, WIDTH, WIDTH, 3)), WIDTH, WIDTH))).model
-    samples = Noise(source)
-    calibration = Calibration(samples, lambda: Gatherer(source).gather(samples))
-    draft = Draft(source.clone(), Recipe(), calibration, ONNX_RUNTIME)
+    calibration = calibrated(source)
+    drafted = run_passes(Drafting(source.clone(), Recipe(), calibration), ONNX_RUNTIME.passes)
+    draft = Draft(drafted.model, Recipe(), calibration, ONNX_RUNTIME, drafted.reasons)
     editor = Editor(draft.model)
-    (span,) = equalize.gated_spans(editor)
+    (span,) = gated_spans(editor)
     channels = measure_channels(draft.model, [node.inputs[0] for node in (*span.readers, *span.gates)], calibration)
-    equalize.scale_across_gates(editor, span, equalize.gated_factors(span, channels)[0], channels)
+    scale_across_gates(editor, span, gated_factors(span, channels)[0], channels)
     draft.refresh()
     kept = [node.name for node in span.writers]
-    assert sqnr_db(draft.write(kept, simulation=True), draft.write(kept), samples) > 30
+    assert sqnr_db(draft.simulation(kept), draft.finished(kept), calibration.samples) > 30
 
 
 def test_a_range_that_clips_what_matters_is_widened():
@@ -133,7 +131,7 @@ def test_a_range_that_clips_what_matters_is_widened():
     x = net.Relu(net.conv("x", WIDTH, WIDTH, 3))
     x = net.Conv(net.Pow(x, 2.0), np.abs(net.normal(WIDTH, WIDTH, 1, 1)) ** 4)
     x = net.conv(net.ReduceMax(net.Conv(x, np.eye(WIDTH).reshape(WIDTH, WIDTH, 1, 1)), axes=[1, 2, 3]), 1, WIDTH)
-    result = for_runtime(net.model(x), INTEGER_ONLY)[1]
+    result = for_backend(net.model(x), INTEGER_ONLY)[1]
     assert "widened" in {row["action"] for row in result.explanation["repairs"]}
     assert result.explanation["check"]["sqnr_db"] > result.explanation["check"]["unrepaired_sqnr_db"] + 3
 
@@ -191,14 +189,12 @@ def test_a_region_that_is_slower_in_integers_stays_float():
 
 def test_spare_time_buys_less_noise_and_leaves_most_of_the_arithmetic_in_integers(monkeypatch):
     """The first layers are a small share of the work, and none of them stands out."""
-    monkeypatch.setattr(review, "FAINT_NOISE", 0)
+    monkeypatch.setattr(mixed_precision, "FAINT_NOISE", 0)
     net, x = Net([1, WIDTH, 12, 12]), "x"
     for inputs, outputs in itertools.pairwise([WIDTH] * 7 + [128] * 4):
         x = net.Relu(net.conv(x, inputs, outputs, 3))
     model = net.model(net.conv(x, 128, WIDTH))
-    without, ours = (
-        for_runtime(model, Runtime(is_onnx_runtime=False, spare_time=share))[1].explanation for share in (0, 1 / 8)
-    )
+    without, ours = (for_backend(model, replace(XNNPACK, spare_time=share))[1].explanation for share in (0, 1 / 8))
     assert ours["check"]["expected_sqnr_db"] > without["check"]["expected_sqnr_db"]
     assert without["integer_share"] > ours["integer_share"] > 0.8
 

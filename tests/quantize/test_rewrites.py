@@ -4,13 +4,38 @@ import numpy as np
 import pytest
 
 from stages.lib.graph import layers
-from stages.lib.graph.editing import Editor
+from stages.lib.graph.builder import Editor
 from stages.lib.graph.nodes import source
 from stages.lib.graph.runtime import Session
-from stages.lib.int8.auto.channels import measure_channels
-from stages.lib.int8.calibration import Calibration
-from stages.lib.int8.rewrites import activations, equalize, fold, layout, operators, padding, rows
-from tests.quantize.building import Noise, quantized, sqnr_db
+from stages.lib.int8.calibration import Calibration, measure_channels
+from stages.lib.int8.equalization import equalize, smooth
+from stages.lib.int8.recipe import Drafting, Finishing, Recipe
+from stages.lib.rewrite.activations import (
+    expose_hard_sigmoids,
+    flip_steep_prelus,
+    fold_affine_after_relu,
+    prelus_to_max,
+    split_hard_swishes,
+)
+from stages.lib.rewrite.fold import (
+    FOLDS,
+    drop_identities,
+    flush_tiny_weights,
+    fold_into_layers,
+    fold_padding,
+    plain_gemms,
+)
+from stages.lib.rewrite.operators import (
+    batch_norms_to_convs,
+    matmuls_to_gemms,
+    means_to_pools,
+    pointwise_conv_to_gemm,
+    pools_to_convs,
+)
+from stages.lib.rewrite.passes import each_node, run_passes
+from stages.targets.quantize.finishing import lengthen_constants, lengthen_gates, spell_out_softmaxes, unfold_stems
+from stages.targets.quantize.layout import fold_stems, pad_channels, resize_to_gathers, shuffles_to_gathers
+from tests.quantize.building import Noise, quantized, sqnr_db, without_pass
 from tests.quantize.networks import Net
 from tests.support.models import prepared
 
@@ -56,51 +81,51 @@ def spelt_gate(net):
 
 
 CASES = {
-    fold.drop_identities: [
+    drop_identities: [
         (lambda n: n.Identity(n.Relu(n.Dropout(n.Tanh("x")))), "Tanh Relu"),
         (lambda n: n.Identity("x"), "Identity"),
     ],
-    fold.fold_padding: [
+    fold_padding: [
         (lambda n: conv(n, n.Pad("x", [0, 0, 1, 2, 0, 0, 0, 1])), "Conv"),
         (lambda n: conv(n, n.Pad("x", [0, 0, 1, 1] * 2, mode="reflect")), "Pad Conv"),
         (lambda n: conv(n, n.Pad("x", [0, 0, 1, 1] * 2, 1.0)), "Pad Conv"),
     ],
-    fold.fold_into_layers: [
+    fold_into_layers: [
         (lambda n: n.Div(n.Sub(n.Mul(n.normal(4, 1, 1), n.norm(conv(n), 4)), 2.0), 3.0), "Conv"),
         (lambda n: n.Mul(n.Gemm(n.Flatten("x"), n.normal(192, 5)), n.normal(5)), "Flatten Gemm"),
         (lambda n: n.Sub(2.0, conv(n)), "Conv Sub"),
         (lambda n: n.Mul(conv(n), n.normal(8)), "Conv Mul"),
         (lambda n: (y := conv(n), n.Mul(y, 2.0)), "Conv Mul"),
     ],
-    activations.fold_affine_after_relu: [
+    fold_affine_after_relu: [
         (lambda n: n.Add(n.Mul(1.7, n.Relu(conv(n))), -0.3), "Conv Clip"),
         (lambda n: n.Mul(-1.7, n.Relu(conv(n))), "Conv Relu Mul"),
     ],
-    activations.expose_hard_sigmoids: [
-        (lambda n: n.HardSwish("x"), "HardSigmoid Mul"),
+    split_hard_swishes: [(lambda n: n.HardSwish("x"), "HardSigmoid Mul")],
+    expose_hard_sigmoids: [
         (lambda n: n.Div(n.Mul("x", spelt_gate(n)), 6.0), "HardSigmoid Mul"),
         (lambda n: n.Mul(spelt_gate(n), 1 / 6), "HardSigmoid"),
         (lambda n: n.Div(n.Mul(gate := spelt_gate(n), gate), 6.0), "Add Clip Mul Div"),
         (lambda n: n.Div(spelt_gate(n), 5.0), "Add Clip Div"),
     ],
-    activations.prelus_to_max: [
+    prelus_to_max: [
         (lambda n: n.PRelu(conv(n), np.reshape([-2, 0, 0.2, 1], (4, 1, 1))), "Conv Conv Max"),
         (lambda n: n.PRelu(conv(n), np.reshape([-2, 0, 0.2, 1.5], (4, 1, 1))), "Conv PRelu"),
     ],
-    operators.means_to_pools: [
+    means_to_pools: [
         (lambda n: n.ReduceMean("x", axes=[-1, 2], keepdims=0), "GlobalAveragePool Flatten"),
         (lambda n: n.ReduceMean("x", axes=[1, 2]), "ReduceMean"),
     ],
-    operators.pools_to_convs: [
+    pools_to_convs: [
         (lambda n: pool(n, count_include_pad=1, strides=[2, 1]), "Conv"),
         (pool, "AveragePool"),
     ],
-    operators.batch_norms_to_convs: [(lambda n: n.norm(n.Relu("x"), 4), "Relu Conv")],
-    operators.shuffles_to_gathers: [
+    batch_norms_to_convs: [(lambda n: n.norm(n.Relu("x"), 4), "Relu Conv")],
+    shuffles_to_gathers: [
         (lambda n: shuffled(n, [0, 2, 1, 3, 4]), "Gather"),
         (lambda n: shuffled(n, [0, 1, 2, 4, 3]), "Reshape Transpose Reshape"),
     ],
-    operators.matmuls_to_gemms: [
+    matmuls_to_gemms: [
         (lambda n: n.linear("x", 8, 5), "Reshape Gemm Reshape"),
         (lambda n: n.Add(n.MatMul(n.Flatten("x"), n.normal(192, 2)), n.normal(2, 1)), "Flatten Gemm Add"),
         (lambda n: n.MatMul("x", n.normal(4, 8, 5)), "MatMul"),
@@ -117,19 +142,19 @@ def test_a_pass_rewrites_its_pattern_and_nothing_else(rewrite, make, expected):
 
 
 def test_a_node_that_the_user_keeps_is_not_folded():
-    graph = rewritten(fold.fold, lambda n: n.Mul(conv(n), 2.0), frozen={"Mul_1"})
+    graph = rewritten(lambda editor: run_passes(editor, FOLDS), lambda n: n.Mul(conv(n), 2.0), frozen={"Mul_1"})
     assert ops(graph) == "Conv Mul"
 
 
 def test_a_gemm_with_options_becomes_a_plain_one():
-    graph = rewritten(fold.plain_gemms, lambda n: n.Gemm("x", n.normal(4, 5), [[2.0]], alpha=0.5, beta=3.0), [2, 4])
+    graph = rewritten(plain_gemms, lambda n: n.Gemm("x", n.normal(4, 5), [[2.0]], alpha=0.5, beta=3.0), [2, 4])
     assert layers.has_weights(graph[0])
 
 
 def test_steep_prelus_are_flipped_so_that_max_can_take_them():
     def both(editor):
-        activations.flip_steep_prelus(editor)
-        activations.prelus_to_max(editor)
+        flip_steep_prelus(editor)
+        prelus_to_max(editor)
 
     graph = rewritten(both, lambda n: conv(n, n.PRelu(conv(n), np.reshape([-2, 3, 0.2, 1.5], (4, 1, 1)))))
     assert ops(graph) == "Conv Conv Max Conv"
@@ -147,12 +172,12 @@ def test_steep_prelus_are_flipped_so_that_max_can_take_them():
     ],
 )
 def test_a_stem_takes_blocks_of_pixels(size, window):
-    graph = rewritten(layout.fold_stems, lambda n: n.conv("x", 3, 16, size, 2, **window), [2, 3, 8, 12])
+    graph = rewritten(fold_stems, lambda n: n.conv("x", 3, 16, size, 2, **window), [2, 3, 8, 12])
     assert layers.weights(graph[-1]).shape[1] == 12
 
 
 def test_a_stem_on_an_odd_size_is_left():
-    assert ops(rewritten(layout.fold_stems, lambda n: n.conv("x", 3, 16, 3, 2), [1, 3, 7, 8])) == "Conv"
+    assert ops(rewritten(fold_stems, lambda n: n.conv("x", 3, 16, 3, 2), [1, 3, 7, 8])) == "Conv"
 
 
 @pytest.mark.parametrize(
@@ -168,7 +193,7 @@ def test_a_stem_on_an_odd_size_is_left():
 )
 def test_a_resize_that_repeats_pixels_becomes_gathers(scales, rule, changed):
     graph = rewritten(
-        lambda editor: layout.resizes_to_gathers(editor, list(editor.graph)),
+        each_node("Resize")(resize_to_gathers),
         lambda n: n.Resize("x", "", [1.0, 1, *scales], **rule),
     )
     assert ops(graph) == ("Transpose Gather Gather Transpose" if changed else "Resize")
@@ -177,7 +202,7 @@ def test_a_resize_that_repeats_pixels_becomes_gathers(scales, rule, changed):
 @pytest.mark.parametrize(("settings", "changed"), [({}, True), ({"stride": 2}, False), ({"group": 2}, False)])
 def test_a_pointwise_conv_becomes_a_gemm(settings, changed):
     graph = rewritten(
-        lambda editor: layout.pointwise_convs_to_gemms(editor, list(editor.graph)),
+        each_node("Conv")(pointwise_conv_to_gemm),
         lambda n: n.conv("x", 4, 18, **settings),
     )
     assert ops(graph) == ("Transpose Reshape Gemm Reshape Transpose" if changed else "Conv")
@@ -193,7 +218,9 @@ def spread_after(rewrite, make, shape=SHAPE):
             values = [source(node) for node in layers.layers(editor.graph)]
             channels = measure_channels(editor.model, values, calibration)
             spreads.append(np.ptp(np.log2(channels[values[-1]].widths)))
-            step(editor, channels)
+            drafting = Drafting(editor.model, Recipe(), calibration)
+            drafting.channels = channels
+            step(drafting)
 
     rewritten(measured, make, shape)
     return spreads[1] / spreads[0]
@@ -210,13 +237,13 @@ def spread_after(rewrite, make, shape=SHAPE):
     ],
 )
 def test_channels_are_evened_out_only_across_what_scales_with_them(between, narrowed):
-    share = spread_after(equalize.equalize, lambda n: conv(n, between(n, n.Conv("x", n.normal(4, 4, 1, 1) * UNEVEN))))
+    share = spread_after(equalize, lambda n: conv(n, between(n, n.Conv("x", n.normal(4, 4, 1, 1) * UNEVEN))))
     assert share < 0.7 if narrowed else share == 1
 
 
 def test_a_gemms_input_is_smoothed():
     gains = np.array([50.0, *[1] * 7])
-    share = spread_after(equalize.smooth, lambda n: n.Gemm(n.Mul("x", gains), n.normal(8, 3) / gains[:, None]), [60, 8])
+    share = spread_after(smooth, lambda n: n.Gemm(n.Mul("x", gains), n.normal(8, 3) / gains[:, None]), [60, 8])
     assert share < 0.7
 
 
@@ -233,18 +260,18 @@ def test_channels_are_padded_for_the_quick_kernel_where_only_convs_would_notice(
     net = Net([1, 16, 24, 24])
     before = prepared(net.model(net.conv(between(net, net.conv("x", 16, 51, 3)), 51, 16, 3))).model
     editor = Editor(before.clone())
-    padding.pad_channels(editor)
+    pad_channels(editor)
     assert len(layers.weights(editor.nodes("Conv")[0])) == channels
     assert sqnr_db(before, editor.model, Noise(before, 1)) > 100
 
 
 @pytest.mark.parametrize(("axis", "expected"), [(1, "ReduceMax Sub Exp ReduceSum Div"), (-1, "Softmax")])
 def test_a_softmax_across_planes_is_spelt_out(axis, expected):
-    assert ops(rewritten(rows.spell_out_softmaxes, lambda n: n.Softmax("x", axis=axis), [1, 16, 4, 50])) == expected
+    assert ops(rewritten(spell_out_softmaxes, lambda n: n.Softmax("x", axis=axis), [1, 16, 4, 50])) == expected
 
 
 def test_a_constant_for_each_last_channel_is_repeated_along_a_row():
-    (node,) = rewritten(rows.lengthen_constants, lambda n: n.Sub(n.normal(1, 1, 1, 3), "x"), [1, 32, 20, 3])
+    (node,) = rewritten(lengthen_constants, lambda n: n.Sub(n.normal(1, 1, 1, 3), "x"), [1, 32, 20, 3])
     assert node.inputs[0].shape == (1, 1, 20, 3)
 
 
@@ -253,16 +280,16 @@ def test_a_repeated_gate_changes_no_result(monkeypatch):
     x = net.Relu(net.conv("x", 32, 32, 3))
     model = net.model(net.conv(net.Mul(net.Sigmoid(net.conv(net.GlobalAveragePool(x), 32, 32)), x), 32, 32, 3))
     repeated = quantized(model)
-    monkeypatch.setattr(rows, "lengthen_gates", lambda *_: None)
+    without_pass(monkeypatch, lengthen_gates)
     assert "Tile" in ops(repeated.model.graph)
     assert sqnr_db(quantized(model).model, repeated.model, repeated.samples) > 100
 
 
 def test_a_stem_that_stays_float_is_unfolded():
     def fold_and_unfold(editor):
-        layout.fold_stems(editor)
+        fold_stems(editor)
         assert "Transpose" in ops(editor.graph)
-        layout.unfold_stems(editor, list(editor.graph))
+        unfold_stems(Finishing(editor.model, Recipe(), [node.name for node in editor.graph]))
 
     assert ops(rewritten(fold_and_unfold, lambda n: n.conv("x", 3, 16, 3, 2), [1, 3, 8, 8])) == "Conv"
 
@@ -273,14 +300,14 @@ def test_a_stem_that_was_rescaled_while_folded_keeps_its_new_weights(size, pads)
     editor = Editor(prepared(net.model(net.Conv("x", net.normal(16, 3, size, size), strides=[2, 2], pads=pads))).model)
     (stem,) = editor.nodes("Conv")
     before = layers.weights(stem)
-    layout.fold_stems(editor)
+    fold_stems(editor)
     assert layers.weights(stem).shape[1] == 12
     editor.set_input(stem, 1, layers.weights(stem) * gains)
-    layout.unfold_stems(editor, [stem])
+    unfold_stems(Finishing(editor.model, Recipe(), [stem.name]))
     np.testing.assert_array_equal(layers.weights(stem), before * gains)
 
 
 def test_subnormal_weights_become_zeros():
     sizes = np.array([1, 1e-10, 1e-30, 1e-40]).reshape(4, 1, 1, 1)
-    (node,) = rewritten(fold.flush_tiny_weights, lambda n: n.Conv("x", n.normal(4, 4, 1, 1) * sizes))
+    (node,) = rewritten(flush_tiny_weights, lambda n: n.Conv("x", n.normal(4, 4, 1, 1) * sizes))
     assert layers.weights(node).any(axis=(1, 2, 3)).tolist() == [True, True, False, False]

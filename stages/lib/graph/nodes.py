@@ -124,3 +124,12 @@ def split_constant(node: ir.Node) -> tuple[ir.Value, np.ndarray] | None:
         if is_activation(operand(node, first)) and (array := constant(operand(node, second))) is not None:
             return source(node, first), array
     return None
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def image_dims(value: ir.Value | None) -> tuple[int, ...] | None:
+    shape = dims(value)
+    return shape if is_activation(value) and shape is not None and len(shape) == 4 and all(shape) else None

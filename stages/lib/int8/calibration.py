@@ -1,10 +1,12 @@
 """What a recipe may learn from: the calibration samples and their statistics. The holdout is out of its reach."""
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
 from stages.lib.core.console import progress
@@ -12,13 +14,16 @@ from stages.lib.core.job import Job
 from stages.lib.core.parallel import ordered_map
 from stages.lib.core.task import Task
 from stages.lib.graph import layers
+from stages.lib.graph.builder import Builder, Editor
+from stages.lib.graph.calibrator import Calibrator
 from stages.lib.graph.chain import Chain
 from stages.lib.graph.cut import Parts
-from stages.lib.graph.gatherer import Gatherer
-from stages.lib.graph.nodes import kind, producer, source
-from stages.lib.graph.runtime import Arrays
+from stages.lib.graph.fetcher import Fetcher
+from stages.lib.graph.nodes import attributes, is_activation, kind, producer, source
+from stages.lib.graph.runtime import Arrays, Session
 from stages.lib.graph.statistics import Statistics, TensorStatistics
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.walk import name_of, typical_shape
+from stages.lib.rewrite.passes import each_node, run_passes
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring.scoring import has_row_picker
 
@@ -28,6 +33,9 @@ T = TypeVar("T")
 PASS_MULTIPLICATIONS = 4 * 10**11
 FEWEST_SAMPLES = 32
 CHECK_SAMPLES = 16
+# Their float kernels add in as many lanes as the CPU has. Their double kernels are the same code everywhere.
+SUMMED_IN_LANES = ("Softmax", "LogSoftmax")
+CHANNEL_SAMPLES = 32
 
 
 @dataclass
@@ -91,6 +99,84 @@ class Calibration:
         return self.statistics.get(name_of(value))
 
     def gather(self, model: ir.Model, names: list[str] | None, most: int) -> Statistics:
-        gatherer = Gatherer(model, names)
-        feeds = self.each(lambda values: values, self.affordable(model, most), "ranges", gatherer.workers)
-        return gatherer.gather(feeds, [entry["path"] for entry in self.samples.entries])
+        calibrator = Calibrator(model, names)
+        feeds = self.each(lambda values: values, self.affordable(model, most), "ranges", calibrator.workers)
+        return calibrator.gather(feeds, [entry["path"] for entry in self.samples.entries])
+
+
+def portable_session(model: ir.Model, fetch: Sequence[str] | None = None, arena: bool = True) -> Session:
+    return Session(portable(model), optimize=False, fetch=fetch, arena=arena)
+
+
+def portable(model: ir.Model) -> ir.Model:
+    """A copy whose results do not depend on the CPU, for the runs that shape an artifact. Tensors keep their names."""
+    return run_passes(Editor(model.clone()), [_sum_in_doubles]).model
+
+
+@each_node(*SUMMED_IN_LANES)
+def _sum_in_doubles(node: ir.Node, build: Builder) -> ir.Value | None:
+    if not is_activation(source(node)):
+        return None
+    result = build(node.op_type, build.cast(source(node), np.float64), **attributes(node))
+    return build("Cast", result, to=ir.DataType.FLOAT.value)
+
+
+@dataclass(frozen=True)
+class Channels:
+    """The range and the variance of each channel of a tensor, which its one histogram hides."""
+
+    low: np.ndarray
+    high: np.ndarray
+    """Widened to hold zero, as every quantized range does."""
+    variance: np.ndarray
+    seen: int
+    """How many values of each channel the range is from."""
+
+    @property
+    def widths(self) -> np.ndarray:
+        return self.high - self.low
+
+    @property
+    def width(self) -> float:
+        return float(self.high.max() - self.low.min())
+
+    def scaled(self, factors: np.ndarray) -> "Channels":
+        return Channels(self.low * factors, self.high * factors, self.variance * factors**2, self.seen)
+
+
+def measure_channels(model: ir.Model, values: Iterable[ir.Value], calibration: Calibration) -> dict[ir.Value, Channels]:
+    """Along axis 1. A tensor that is empty or not finite is left out."""
+    values = [value for value in dict.fromkeys(values) if value.shape and isinstance([*value.shape, 0][1], int)]
+    values = [value for value in values if len(value.shape or ()) > 1]
+    if not values:
+        return {}
+    fetcher = Fetcher(model, map(name_of, values))
+
+    def read(feeds: Arrays) -> list[np.ndarray]:
+        summaries = {name: _summary(arrays[name]) for arrays in fetcher.batches(feeds) for name in arrays}
+        return [summaries[name_of(value)] for value in values]
+
+    totals: list[np.ndarray] = []
+    samples = calibration.affordable(model, CHANNEL_SAMPLES)
+    with np.errstate(all="ignore"):
+        for summaries in calibration.each(read, samples, "channels", fetcher.workers):
+            pairs = zip(totals, summaries, strict=False)
+            totals = [np.vstack([np.maximum(old[:2], new[:2]), old[2:] + new[2:]]) for old, new in pairs] or summaries
+        found = {}
+        for value, total in zip(values, totals, strict=True):
+            depth, height, count, first, second = total
+            if total.size and np.isfinite(total).all() and count.all():
+                seen = samples * math.prod(typical_shape(value)[2:]) * typical_shape(value)[0]
+                found[value] = Channels(-depth, height, np.maximum(second / count - (first / count) ** 2, 0), seen)
+    return found
+
+
+def _summary(array: np.ndarray) -> np.ndarray:
+    """Rows: the depth below zero, the height above it, the count, the sum, and the sum of squares."""
+    planes = array.reshape(*array.shape[:2], int(np.prod(array.shape[2:])))
+    # Sums are over a share of each plane, in float64, so that their order does not matter.
+    some = planes[:, :, :: planes.shape[2] // 512 * 2 + 1].astype(np.float64)
+    with np.errstate(all="ignore"):
+        extremes = [-planes.min(axis=(0, 2), initial=0), planes.max(axis=(0, 2), initial=0)]
+        count = np.full(planes.shape[1], some.shape[0] * some.shape[2])
+        return np.stack([*extremes, count, some.sum(axis=(0, 2)), np.einsum("ncp,ncp->c", some, some)])

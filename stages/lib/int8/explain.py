@@ -1,18 +1,27 @@
-"""layers.json: which layers run in integers, why the others do not, and what each loses."""
+"""layers.json: which layers run in integers, why the others do not, and what each loses in a simulation."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph import layers
-from stages.lib.graph.nodes import is_activation, kind
+from stages.lib.graph.difference import Difference
+from stages.lib.graph.fetcher import Fetcher
+from stages.lib.graph.nodes import attribute, attributes, constant, is_activation, kind, operand, producer, source
+from stages.lib.graph.one_node import run_node
+from stages.lib.graph.runtime import Arrays
 from stages.lib.graph.walk import name_of
+from stages.lib.int8.calibration import Calibration, portable
 
 INTEGER_OPERATORS = {"QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger"}
 INTEGER_OPERATORS |= {"DynamicQuantizeLSTM", "QAttention"}
 # What ONNX Runtime's quantizer adds to the name of a node that it replaces.
 SUFFIXES = ("", "_quant", "_MatMul_quant")
+SAMPLES = 2
+# A share of a large result is enough for a figure in tenths of a dB.
+MOST_VALUES = 1 << 18
 
 
 def integer_nodes(quantized: ir.Model) -> set[str]:
@@ -64,3 +73,79 @@ def _obstacle(node: ir.Node) -> str:
     if kind(node) in layers.LAYER_KINDS and all(map(is_activation, node.inputs[:2])):
         return "it multiplies two activations"
     return "the quantizer has no integer form for it"
+
+
+def layer_errors(model: ir.Model, qdq: ir.Model, calibration: Calibration) -> dict[str, float]:
+    """Each integer layer's own SQNR in dB: its input and weights are rounded, and everything before it is exact."""
+    twins = quantized_twins(model, qdq)
+    readers: dict[str, list[ir.Node]] = {}
+    for node in twins:
+        readers.setdefault(name_of(source(node, int(constant(node.inputs[0]) is not None))), []).append(node)
+    others = {name_of(v) for node in twins for v in node.inputs[1:] if v is not None and constant(v) is None}
+    if not twins:
+        return {}
+    fetcher = Fetcher(portable(model), [*readers, *sorted(others)])
+
+    def compare(feeds: Arrays) -> dict[ir.Node, Difference]:
+        held: Arrays = {}
+        found, waiting = {}, []
+        for arrays in fetcher.batches(feeds):
+            held |= arrays
+            waiting += [node for name in arrays for node in readers.get(name, [])]
+            for node in [node for node in waiting if all(name in held for name in _activations(node))]:
+                found[node] = _own_error(node, twins[node], held)
+                waiting.remove(node)
+            needed = others.union(*map(_activations, waiting))
+            held = {name: array for name, array in held.items() if name in needed}
+        return found
+
+    totals = {node: Difference() for node in twins}
+    for differences in calibration.each(compare, SAMPLES, "layer errors", fetcher.workers):
+        for node, difference in differences.items():
+            totals[node].merge(difference)
+    return {name_of(node): round(total.sqnr_db, 1) for node, total in totals.items()}
+
+
+def quantized_twins(model: ir.Model, qdq: ir.Model) -> dict[ir.Node, ir.Node]:
+    """Each float layer that runs in integers, with the node that stands for it in the QDQ graph."""
+    quantized = {
+        node.name: node
+        for node in layers.layers(qdq.graph)
+        if all(value and kind(value.producer()) == "DequantizeLinear" for value in node.inputs[:2])
+    }
+    return {node: quantized[node.name] for node in layers.layers(model.graph) if node.name in quantized}
+
+
+def _activations(node: ir.Node) -> list[str]:
+    return [name_of(value) for value in node.inputs if value is not None and constant(value) is None]
+
+
+def _own_error(node: ir.Node, twin: ir.Node, arrays: Arrays) -> Difference:
+    values = [operand(node, index) for index in range(len(twin.inputs))]
+    exact = [
+        constant(value) if value is None or value.name not in arrays else arrays[name_of(value)] for value in values
+    ]
+    settings = {name: attribute(node, name) for name in attributes(node)}
+
+    def result(operands: list[np.ndarray | None]) -> np.ndarray:
+        flat = run_node(node.op_type, *operands, **settings).ravel()
+        return flat[:: flat.size // MOST_VALUES * 2 + 1].copy()
+
+    return Difference().add(result(exact), result(list(map(as_quantized, exact, twin.inputs))))
+
+
+def as_quantized(exact: np.ndarray | None, quantized: ir.Value | None) -> np.ndarray | None:
+    """An operand of a layer, as the layer's twin in the QDQ graph receives it."""
+    if quantized is None or kind(quantized.producer()) != "DequantizeLinear":
+        return exact if (stored := constant(quantized)) is None else stored
+    node = producer(quantized)
+    levels, scale, zero = (constant(operand(node, index)) for index in range(3))
+    assert scale is not None
+    if levels is None:
+        assert exact is not None and zero is not None
+        limits, steps = np.iinfo(zero.dtype), exact / scale
+        np.clip(np.rint(steps, out=steps), limits.min - int(zero.item()), limits.max - int(zero.item()), out=steps)
+        return np.multiply(steps, scale, out=steps)
+    along = [-1 if axis == attribute(node, "axis", 1) % levels.ndim else 1 for axis in range(levels.ndim)]
+    shifted = levels if zero is None else levels.astype(np.int32) - zero.reshape(along)
+    return shifted.astype(np.float32) * scale.reshape(along)

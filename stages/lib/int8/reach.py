@@ -1,6 +1,8 @@
 """`reach`: the fewest float layers with which a draft meets the stated figures.
 
-Trials run on float kernels that imitate the integer ones, and on calibration samples alone.
+Regions are ordered by the price of noise at which each goes to float. A galloping search and a bisection find how many
+of them it takes, and the costliest of those are then tried in integers again. Trials are simulations, and run on
+calibration samples alone.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,11 +16,10 @@ from stages.lib.core.metrics import DIFFERENCES
 from stages.lib.core.parallel import ordered_map
 from stages.lib.graph import layers
 from stages.lib.graph.runtime import Arrays
-from stages.lib.int8.auto.draft import Draft
-from stages.lib.int8.calibration import Calibration
-from stages.lib.int8.portable import portable_session
-from stages.lib.int8.repair.review import HIGHEST_PRICE, price_at
-from stages.lib.int8.repair.tradeoff import Choice, Tradeoff, causes_around, regions
+from stages.lib.int8.calibration import Calibration, portable_session
+from stages.lib.int8.draft import Draft
+from stages.lib.int8.mixed_precision import HIGHEST_PRICE, price_at
+from stages.lib.int8.tradeoff import Choice, Tradeoff, causes_around, regions
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.comparison import Comparison
 
@@ -39,9 +40,9 @@ class Reached:
 
 
 def reach(draft: Draft, tradeoff: Tradeoff, goals: Mapping[str, float], calibration: Calibration) -> Reached:
-    """Keeps the most harmful regions first, finds by bisection how many it takes, then drops those it can spare."""
+    """Keeps the most sensitive regions first, finds by bisection how many it takes, then drops those it can spare."""
     trials = _Trials(draft, goals, calibration)
-    say(f"reach: tuning for {describe(goals)} on {len(trials.cases)} calibration samples")
+    say(f"reach: tuning for {figures(goals)} on {len(trials.cases)} calibration samples")
 
     def keeping(some: Sequence[list[ir.Node]]) -> Choice:
         return tradeoff.keeping([*tradeoff.quickest.kept, *(node for region in some for node in region)])
@@ -81,7 +82,7 @@ def _ranked_regions(tradeoff: Tradeoff) -> list[list[ir.Node]]:
     return ranked + sorted(rest, key=lambda region: -sum(causes_around(region, choice, nothing).values()))
 
 
-def describe(metrics: Mapping[str, float]) -> str:
+def figures(metrics: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:g}" for name, value in metrics.items())
 
 
@@ -119,14 +120,14 @@ class _Trials:
 
     def passes(self, choice: Choice) -> bool:
         if (kept := frozenset(choice.kept)) not in self.results:
-            metrics = self._score(self._draft.write(choice.names, simulation=True), self.cases)
+            metrics = self._score(self._draft.simulation(choice.names), self.cases)
             if missing := [name for name in self._goals if name not in metrics]:
                 raise UserError(
                     f"reach: {missing[0]} cannot be measured, since the float model finds nothing in the calibration "
                     "samples. Check `preprocess` and `task`, or use `sqnr_db`."
                 )
             self.results[kept] = found = {name: metrics[name] for name in self._goals}
-            say(f"reach: {len(kept & self._layers)} of {len(self._layers)} layers in float: {describe(found)}")
+            say(f"reach: {len(kept & self._layers)} of {len(self._layers)} layers in float: {figures(found)}")
         return self._shortfall(self.results[kept]) <= 0
 
     def _shortfall(self, metrics: Metrics) -> float:
@@ -139,7 +140,7 @@ class _Trials:
     def out_of_reach(self) -> UserError:
         kept, best = min(self.results.items(), key=lambda trial: (self._shortfall(trial[1]), len(trial[0])))
         return UserError(
-            f"reach: {describe(self._goals)} cannot be reached with any layer left in integers. The best was "
-            f"{describe(best)}, with {len(kept & self._layers)} of {len(self._layers)} layers in float. "
+            f"reach: {figures(self._goals)} cannot be reached with any layer left in integers. The best was "
+            f"{figures(best)}, with {len(kept & self._layers)} of {len(self._layers)} layers in float. "
             "Ask for less, or use `mode: fp16`."
         )

@@ -1,11 +1,16 @@
-"""A recipe: its settings, and the nodes of one graph that they keep in float."""
+"""What the recipe is told: the user's settings, and the back end that will run its result."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from stages.lib.graph.builder import Editor, Watch
 from stages.lib.graph.walk import name_of
+from stages.lib.int8.calibration import Calibration, Channels
+from stages.lib.int8.costs import Costs
 from stages.lib.int8.settings import RecipeSettings
+from stages.lib.rewrite.passes import Pass
 
 
 class Recipe(RecipeSettings):
@@ -28,3 +33,58 @@ class Recipe(RecipeSettings):
             elif not self.allows(node.op_type):
                 reasons[name_of(node)] = "not in op_types"
         return reasons
+
+
+class Drafting(Editor):
+    """What a back end's passes over the float graph work on."""
+
+    def __init__(self, model: ir.Model, recipe: Recipe, calibration: Calibration, watch: Watch | None = None) -> None:
+        self.reasons = recipe.exclusions(model)
+        """Why nodes stay float, by name. They are frozen."""
+        super().__init__(model, self.reasons, watch)
+        self.recipe, self.calibration = recipe, calibration
+        self.channels: dict[ir.Value, Channels] = {}
+        """Of the layers' inputs, once `equalize` has measured them."""
+
+    def keep_float(self, reasons: Mapping[str, str]) -> None:
+        self.reasons = {**reasons, **self.reasons}
+        self.frozen.update(reasons)
+
+
+class Finishing(Editor):
+    """What a back end's passes over the QDQ graph work on. Nodes are given by name."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        recipe: Recipe,
+        floats: Collection[str],
+        integer: Collection[str] = (),
+        halved: Collection[str] = (),
+        watch: Watch | None = None,
+    ) -> None:
+        super().__init__(model, {*recipe.exclusions(model), *integer}, watch)
+        self.recipe, self.floats, self.integer = recipe, set(floats), set(integer)
+        self.halved = set(halved)
+        """The float layers whose weights may be stored in fp16."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    """All that the recipe knows of a runtime. Each target has its own."""
+
+    passes: Sequence[Pass[Drafting]]
+    """They bring the float graph into the forms that its integer kernels run best."""
+    finishing: Sequence[Pass[Finishing]] = ()
+    """They turn the QDQ graph that was simulated into the one that is saved."""
+    costs: Callable[[ir.Graph], Costs] = Costs
+    rounds_results: bool = True
+    """Whether an integer Conv must round its result. If not, only what layers read is rounded."""
+    adds_pairs: bool = True
+    """Whether its x86 kernels add pairs of products in 16 bits, so that pairs of weights must be limited."""
+    needs_7_bits: Callable[[ir.Node], bool] = lambda node: False
+    """Whether it adds other pairs of a layer's products than those that are limited."""
+    all_integer: bool = False
+    """Whether every layer that has an integer form must take it. Repairs then only rescale."""
+    spare_time: float = 0
+    """The share of the time that integers save which may be given back for a margin of accuracy."""

@@ -1,4 +1,4 @@
-"""Rewrites the body for conversion: Core ML's types and names, its inputs and outputs, and the operator patches."""
+"""Rewrites the body for conversion: Core ML's types and names, its inputs and outputs, and the rules for operators."""
 
 from collections.abc import Mapping
 
@@ -6,11 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.core.preprocess import Preprocess
-from stages.lib.graph.builder import Builder, origin_of
-from stages.lib.graph.editing import Editor, redirect, set_attributes
+from stages.lib.graph.builder import Builder, Editor, Watch, origin_of, redirect, set_attributes
 from stages.lib.graph.nodes import dtype, is_static
+from stages.lib.rewrite.decompose import decomposition
+from stages.lib.rewrite.passes import run_passes
 from stages.targets.coreml.features import PROBABILITIES, Feature, Features, identifier, unused
-from stages.targets.coreml.patches import patch
+from stages.targets.coreml.rules import RULES
 
 WIDE_FLOATS = dict.fromkeys((ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE), ir.DataType.FLOAT)
 WIDE_INTEGERS = dict.fromkeys(
@@ -31,17 +32,16 @@ def retype(graph: ir.Graph, types: Mapping[ir.DataType, ir.DataType]) -> None:
             set_attributes(node, to=int(new))
 
 
-def adapt(body: ir.Model, features: Features, preprocess: Preprocess) -> ir.Model:
+def adapt(body: ir.Model, features: Features, preprocess: Preprocess, watch: Watch | None = None) -> ir.Model:
     """Each node of the result remembers which of the user's nodes it came from: see `origin_of`."""
-    model = body.clone()
-    graph = model.graph
-    retype(graph, WIDE_INTEGERS)
-    editor = Editor(model)
-    if all(is_static(value) for value in graph.outputs):
-        _add_inputs(editor, features, preprocess)
-        _add_outputs(editor, features)
-    patch(editor)
-    return model
+
+    def add_features(editor: Editor) -> None:
+        retype(editor.graph, WIDE_INTEGERS)
+        if all(is_static(value) for value in editor.graph.outputs):
+            _add_inputs(editor, features, preprocess)
+            _add_outputs(editor, features)
+
+    return run_passes(Editor(body.clone(), watch=watch), [add_features, decomposition(RULES)]).model
 
 
 def finish(model: ir.Model, features: Features) -> None:
@@ -70,7 +70,7 @@ def _add_inputs(editor: Editor, features: Features, preprocess: Preprocess) -> N
         old = graph.inputs[index]
         kind = ir.TensorType(ir.DataType.from_numpy(np.dtype(feature.dtype)))
         value = graph.inputs[index] = ir.Value(name=f"edgekiln_input_{index}", shape=ir.Shape(feature.shape), type=kind)
-        build = Builder(editor, graph[0] if len(graph) else None, label=feature.name)
+        build = Builder(editor, graph[0] if len(graph) else None, feature.name)
         if feature.dtype == "float32":
             for each in _only_moved_until_float(old):
                 each.type = kind

@@ -9,8 +9,7 @@ from stages.lib.core.console import warn
 from stages.lib.core.errors import UserError
 from stages.lib.core.job import Job
 from stages.lib.core.plugins import task_module
-from stages.lib.graph.builder import Builder
-from stages.lib.graph.editing import Editor
+from stages.lib.graph.builder import Builder, Editor
 from stages.lib.graph.interface import Interface
 from stages.lib.graph.nodes import is_static
 from stages.lib.graph.runtime import Arrays, Session

@@ -19,7 +19,7 @@ STEPS = {"Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrE
 
 def write_reference(handoff: Handoff, body: ir.Model, features: Features, samples: Iterable[Arrays]) -> None:
     """`samples` holds the body's inputs."""
-    # The patch for `select_last_index` counts from the other end.
+    # The rule for `select_last_index` counts from the other end.
     picking = [node for node in body.graph if node.op_type in PICKING_OPS and not attribute(node, "select_last_index")]
     chosen = [name_of(node.outputs[-1]) for node in picking]
     session = Session(body, optimize=False, fetch=[*(output.tensor for output in features.outputs), *chosen])

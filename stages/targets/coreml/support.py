@@ -1,4 +1,4 @@
-"""What each route can convert, once the patches have run, and what to do about the rest."""
+"""What each route can convert, once the rules have run, and what to do about the rest."""
 
 from collections import defaultdict
 
@@ -8,9 +8,9 @@ from stages.lib.core.console import warn
 from stages.lib.core.errors import UserError, listing
 from stages.lib.graph.builder import origin_of
 from stages.lib.graph.cut_advice import cut_advice
-from stages.lib.graph.decompose.ranks import ELEMENTWISE, MAX_RANK, REDUCTIONS, has_too_many_axes
 from stages.lib.graph.nodes import attribute, dtype, has_constants, is_static, operands, shape
-from stages.targets.coreml.patches import PATCHES
+from stages.lib.rewrite.ranks import ELEMENTWISE, MAX_RANK, REDUCTIONS, has_too_many_axes
+from stages.targets.coreml.rules import NATIVE, RULES
 
 # Every input but the first must be a constant.
 WITH_CONSTANTS = REDUCTIONS | {
@@ -64,11 +64,11 @@ def obstacle(node: ir.Node, toolchain: str) -> str | None:
         return "control flow"
     if not all(is_static(value) for value in values):
         # Report only the node where a shape first becomes dynamic, unless this operator is unsupported anyway.
-        return None if op_type in OPS[toolchain] or _is_patched(op_type) else "no such op"
+        return None if op_type in OPS[toolchain] or _has_rule(op_type) else "no such op"
     if not all(is_static(value) for value in node.outputs):
         return "its output's shape depends on the data"
     if op_type not in OPS[toolchain]:
-        return "not in this form" if _is_patched(op_type) else "no such op"
+        return "not in this form" if _has_rule(op_type) else "no such op"
     if has_too_many_axes(node):
         return f"Core ML's tensors have at most {MAX_RANK} axes"
     if any(0 in shape(value) for value in node.outputs):
@@ -81,14 +81,14 @@ def obstacle(node: ir.Node, toolchain: str) -> str | None:
     return _unsupported_form(node)
 
 
-def _is_patched(op_type: str) -> bool:
-    return op_type in PATCHES or op_type in ("Shape", "Range", "ConstantOfShape")
+def _has_rule(op_type: str) -> bool:
+    return op_type in RULES or op_type in ("Shape", "Range", "ConstantOfShape")
 
 
 def _unsupported_form(node: ir.Node) -> str | None:
     x = operands(node)[0]
     match node.op_type:
-        case "Resize" if not node.meta.get("native"):
+        case "Resize" if not NATIVE.of(node):
             return "tf_crop_and_resize"
         case "GridSample" if "cubic" in attribute(node, "mode", "") or len(shape(x)) != 4:
             return "Core ML samples images only, linearly or by the nearest pixel"

@@ -10,6 +10,7 @@ from stages.lib.core.files import write_json
 from stages.lib.core.job import Job, run
 from stages.lib.graph import io
 from stages.lib.graph.boundary import SELECTING
+from stages.lib.graph.builder import Editor
 from stages.lib.graph.cut import Parts, cut_model
 from stages.lib.graph.interface import Interface
 from stages.lib.graph.prepared import Prepared
@@ -17,6 +18,7 @@ from stages.lib.graph.probes import probe_feeds
 from stages.lib.graph.proof import prove_same
 from stages.lib.graph.runtime import Session
 from stages.lib.graph.walk import name_of
+from stages.lib.rewrite.passes import run_passes, tidy
 from stages.targets.hailo.folders import parse_folder
 from stages.targets.hailo.network import End
 from stages.targets.hailo.older_forms import use_older_forms
@@ -91,7 +93,7 @@ def _as_the_sdk_reads_it(prepared: Prepared) -> ir.Model:
         del model.opset_imports[domain]
     if model.opset_imports[""] > NEWEST_LOADABLE_OPSET:
         model = _with_older_opset(model, prepared.interface)
-    if use_older_forms(model):
+    if run_passes(Editor(model), [use_older_forms, tidy]):
         before, after = (Session(version, optimize=False).run for version in (prepared.model, model))
         ranks_rows = any(node.op_type in SELECTING for node in model.graph)
         prove_same(before, after, prepared.interface, "Rewriting the graph for Hailo's parser", any_order=ranks_rows)

@@ -10,13 +10,12 @@ from stages.lib.graph.builder import origin_of
 from stages.lib.graph.nodes import float_inputs, is_activation, kind
 from stages.lib.graph.statistics import Statistics
 from stages.lib.graph.walk import name_of
-from stages.lib.int8.auto.default import quantize
-from stages.lib.int8.auto.grids import Grid
-from stages.lib.int8.auto.runtimes import Runtime
 from stages.lib.int8.calibration import Calibration
-from stages.lib.int8.ranges import choose_range
+from stages.lib.int8.parameters import QuantParams
+from stages.lib.int8.quantize import quantize
+from stages.lib.int8.ranges import choose_range, range_of
 from stages.lib.int8.recipe import Recipe
-from stages.lib.int8.response import range_of
+from stages.targets.litert.backend import INTEGER_ONLY, XNNPACK
 from stages.targets.litert.conversion import Converter
 from stages.targets.litert.finish import finished
 from stages.targets.litert.lowering import UnsupportedNodes
@@ -43,15 +42,13 @@ def to_int8(
     """`plain` is the body's float program."""
     if integer_only:
         _refuse_float_operators(plain, converter)
-    # XNNPACK gains more from integers than ONNX Runtime does, and so has time to spare.
-    runtime = Runtime(is_onnx_runtime=False, can_saturate=False, integer_only=integer_only, spare_time=1 / 8)
-    result = quantize(body.clone(), recipe, calibration, runtime)
+    result = quantize(body, recipe, calibration, INTEGER_ONLY if integer_only else XNNPACK)
     model, program = converter.lowered(result.float_model, like=plain)
     plan = result.plan
     choices = Choices(
         {name_of(node) for node in plan.integer},
         {name_of(node): rounded for node, rounded in plan.weights.items()},
-        {name_of(value): grid for value, grid in plan.grids.items()},
+        {name_of(value): params for value, params in plan.params_of.items()},
         integer_only,
     )
     explanation = result.explanation
@@ -60,14 +57,16 @@ def to_int8(
         _refuse_mixed_ranges(model, converter, calibration)
         rows = [row | {"precision": "int8", "reason": None} for row in explanation["layers"]]
         explanation = explanation | {"integer_share": 1.0, "layers": rows, "other_float_nodes": {}}
-    choices = replace(choices, grids={**choices.grids, **_missing_grids(model, program, choices, calibration)})
+    choices = replace(choices, params_of={**choices.params_of, **_missing_params(model, program, choices, calibration)})
     integer = quantized(program, choices)
     # Ethos-U55 has no SPACE_TO_DEPTH.
     return Int8(finished(integer if integer_only else with_folded_stems(integer)), finished(program), explanation)
 
 
-def _missing_grids(model: ir.Model, program: Program, choices: Choices, calibration: Calibration) -> dict[str, Grid]:
-    """For the tensors that the recipe has no range for: those that a patch made, and those that it leaves in float."""
+def _missing_params(
+    model: ir.Model, program: Program, choices: Choices, calibration: Calibration
+) -> dict[str, QuantParams]:
+    """For the tensors that the recipe has no range for: those that a rule made, and those that it leaves in float."""
     wanted: list[Tensor] = [port.tensor for port in program.inputs if choices.integer_only]
     computed: set[Tensor] = set()
     for operator in filter(choices.is_integer, program.operators):
@@ -82,13 +81,13 @@ def _missing_grids(model: ir.Model, program: Program, choices: Choices, calibrat
         for tensor in wanted
         if tensor.dtype == FLOAT
         and tensor.data is None
-        and not any(name in choices.grids for name in tensor.onnx_names)
+        and not any(name in choices.params_of for name in tensor.onnx_names)
     ]
     statistics = calibration.measure(model, dict.fromkeys(names)) if names else Statistics()
     # An output's largest values are the ones that are looked for, so none is clipped.
     results = {name for port in program.outputs for name in port.tensor.onnx_names}
     return {
-        name: Grid.over(*range_of(values[name], statistics[name], "minmax" if name in results else "auto"))
+        name: QuantParams.over(*range_of(values[name], statistics[name], "minmax" if name in results else "auto"))
         for name in names
     }
 
@@ -112,8 +111,10 @@ def _refuse_mixed_ranges(model: ir.Model, converter: Converter, calibration: Cal
     statistics = calibration.measure(model, (name_of(value) for node in joins for value in float_inputs(node)))
     problems = {}
     for node in joins:
-        grids = [Grid.over(*choose_range("minmax", statistics[name_of(value)])) for value in float_inputs(node)]
-        scales = [grid.scale for grid in grids]
+        params_of = [
+            QuantParams.over(*choose_range("minmax", statistics[name_of(value)])) for value in float_inputs(node)
+        ]
+        scales = [params.scale for params in params_of]
         if scales and min(scales) / max(scales) < FEWEST_LEVELS / 256:
             problems[origin_of(node)] = "Concat", "its inputs' ranges are too far apart to share one 8-bit scale"
     if problems:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stages.lib.int8.auto.grids import Grid
-from stages.lib.int8.auto.rounding import Rounded
+from stages.lib.int8.parameters import QuantParams
+from stages.lib.int8.weights import Rounded
 from stages.targets.litert.finish import FUSED_ACTIVATIONS, WEIGHTED
 from stages.targets.litert.lowering.layers import stored_weights
 from stages.targets.litert.program import FLOAT, INT8, INT32, Operator, Program, Quantization, Tensor
@@ -35,7 +35,7 @@ class Choices:
 
     integer: Collection[str]
     weights: Mapping[str, Rounded]
-    grids: Mapping[str, Grid]
+    params_of: Mapping[str, QuantParams]
     integer_only: bool
 
     def is_integer(self, operator: Operator) -> bool:
@@ -78,8 +78,8 @@ def quantized(program: Program, choices: Choices) -> Program:
     return Program(inputs, outputs, writer.operators)
 
 
-def _signed(grid: Grid) -> Quantization:
-    return Quantization((grid.scale,), grid.zero - 128)
+def _signed(params: QuantParams) -> Quantization:
+    return Quantization((params.scale,), params.zero - 128)
 
 
 class _Writer:
@@ -93,8 +93,10 @@ class _Writer:
     def scale_of(self, tensor: Tensor) -> Quantization:
         if tensor.data is not None:
             finite = tensor.data[np.abs(tensor.data) < np.finfo(FLOAT).max]
-            return _signed(Grid.over(float(finite.min(initial=0)), float(finite.max(initial=0))))
-        return _signed(next(self.choices.grids[name] for name in tensor.onnx_names if name in self.choices.grids))
+            return _signed(QuantParams.over(float(finite.min(initial=0)), float(finite.max(initial=0))))
+        return _signed(
+            next(self.choices.params_of[name] for name in tensor.onnx_names if name in self.choices.params_of)
+        )
 
     def integer_twin(self, tensor: Tensor, scale: Quantization) -> Tensor:
         self.levels[tensor] = Tensor(tensor.shape, INT8, quantization=scale)

@@ -1,13 +1,10 @@
-"""XNNPACK's int8 convolution pays for each position of its kernel, however few channels there are.
-
-So a stride-2 convolution on an image runs several times quicker on the image's 2x2 blocks, with a kernel half as wide.
-The weights are only rearranged, so the results are the same integers.
-"""
+"""Runs a first convolution on 2x2 blocks of the image, which is several times quicker in XNNPACK's int8."""
 
 from dataclasses import replace
 
 import numpy as np
 
+from stages.lib.rewrite.stems import StemFold
 from stages.targets.litert.program import INT8, INT32, Operator, Program, Tensor
 
 _FEW_CHANNELS = 4
@@ -31,16 +28,11 @@ def _folded(conv: Operator, pads: dict[Tensor, Operator]) -> list[Operator] | No
     if x in pads and not (widths := np.asarray(pads[x].inputs[1].data))[[0, 3]].any():
         x, before = pads[x].inputs[0], before + widths[1:3, 0]
     batch, height, width, channels = x.shape
-    if channels > _FEW_CHANNELS or channels != weights.shape[3] or height % 2 or width % 2 or kernel.min() < 2:
+    fold = StemFold.of(weights.shape[1:3], before, (height, width), conv.outputs[0].shape[1:3])
+    if fold is None or channels > _FEW_CHANNELS or channels != weights.shape[3] or kernel.min() < 2:
         return None
-
-    lead = before % 2
-    window, before = (lead + kernel + 1) // 2, (before + lead) // 2
-    after = result + window - 1 - (height // 2, width // 2) - before
-    if after.min() < 0:
-        return None
-    levels = np.pad(np.asarray(weights.data), [(0, 0), *zip(lead, 2 * window - lead - kernel, strict=True), (0, 0)])
-    levels = levels.reshape(-1, window[0], 2, window[1], 2, channels).transpose(0, 1, 3, 2, 4, 5)
+    window, before, after = fold.window, fold.before, fold.after
+    levels = fold.folded(np.asarray(weights.data).transpose(0, 3, 1, 2)).transpose(0, 4, 5, 2, 3, 1)
     weights = Tensor.constant(levels.reshape(-1, *window, 4 * channels), weights.quantization)
 
     blocks = replace(x, shape=(batch, height // 2, width // 2, 4 * channels))

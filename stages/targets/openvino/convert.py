@@ -6,11 +6,11 @@ from stages.lib.core.job import Job, run
 from stages.lib.graph import io
 from stages.lib.graph.cut import cut_model
 from stages.lib.graph.prepared import Prepared
-from stages.lib.int8.auto.default import quantize
 from stages.lib.int8.calibration import Calibration
+from stages.lib.int8.quantize import quantize
 from stages.lib.int8.recipe import Recipe
 from stages.lib.scoring.reference import write_reference
-from stages.targets.openvino.quantizers import RUNTIME, add_quantizers
+from stages.targets.openvino.backend import OPENVINO, add_quantizers
 from stages.targets.openvino.settings import OpenvinoSettings
 
 
@@ -21,7 +21,7 @@ def main(job: Job) -> None:
     io.save(parts.body, job.work / "float.onnx")
     if settings.precision == "int8":
         recipe = Recipe(kept=frozenset(prepared.match_nodes(settings.keep_float or [], "keep_float")))
-        result = quantize(parts.body.clone(), recipe, calibration, RUNTIME)
+        result = quantize(parts.body, recipe, calibration, OPENVINO)
         io.save(result.float_model, job.work / "rewritten.onnx")
         add_quantizers(result.float_model, result.plan)
         io.save(result.float_model, job.work / "int8.onnx")

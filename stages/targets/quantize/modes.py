@@ -7,19 +7,20 @@ import onnx_ir as ir
 
 from stages.lib.core.console import warn
 from stages.lib.core.errors import UserError, listing
-from stages.lib.graph.editing import Editor
+from stages.lib.graph.builder import Editor
 from stages.lib.graph.nodes import is_activation, kind
 from stages.lib.graph.statistics import Statistics
 from stages.lib.graph.walk import name_of
-from stages.lib.int8.auto import default
 from stages.lib.int8.calibration import Calibration
-from stages.lib.int8.explain import explain, integer_nodes
-from stages.lib.int8.finish import shield_float_nodes
-from stages.lib.int8.layer_errors import layer_errors
-from stages.lib.int8.recipe import Recipe
-from stages.lib.int8.response import range_of
-from stages.lib.int8.rewrites.fold import fold, lower_opset
+from stages.lib.int8.explain import explain, integer_nodes, layer_errors
+from stages.lib.int8.quantize import quantize
+from stages.lib.int8.ranges import range_of
+from stages.lib.int8.recipe import Finishing, Recipe
+from stages.lib.rewrite.fold import FOLDS, lower_opset
+from stages.lib.rewrite.passes import run_passes
 from stages.targets.quantize import half, stock
+from stages.targets.quantize.backend import ONNX_RUNTIME
+from stages.targets.quantize.finishing import shield_float_nodes
 
 OVERFLOW_SAMPLES = 16
 _DYNAMIC_CONV = "dynamic INT8 convolutions usually run slower than float. `mode: static` is the quick one."
@@ -37,13 +38,13 @@ class Result:
 def build(model: ir.Model, recipe: Recipe, calibration: Calibration) -> Result:
     """`model` is rewritten in place."""
     if recipe.mode == "static" and recipe.automatic:
-        result = default.quantize(model, recipe, calibration)
-        return _summarised(result.model, result.explanation, calibrated=True)
-    fold(Editor(model, recipe.kept))
+        result = quantize(model, recipe, calibration, ONNX_RUNTIME)
+        return _summarised(result.finished(None), result.explanation, calibrated=True)
+    editor = run_passes(Editor(model, recipe.kept), FOLDS)
     reasons = recipe.exclusions(model)
     if recipe.mode == "fp16":
         return _half(model, recipe, calibration, reasons)
-    lower_opset(model)
+    run_passes(editor, [lower_opset])
     errors: dict[str, float] = {}
     if recipe.mode == "dynamic":
         if any(kind(node) == "Conv" and node.name not in reasons for node in model.graph.all_nodes()):
@@ -82,7 +83,7 @@ def _listed(
     }
     qdq = stock.quantize_static(model, replace(recipe, format="qdq"), ranges, reasons)
     quantized = qdq.clone() if recipe.format == "qdq" else stock.quantize_static(model, recipe, ranges, reasons)
-    shield_float_nodes(Editor(quantized), lambda node: node.name in reasons)
+    run_passes(Finishing(quantized, recipe, reasons), [shield_float_nodes])
     return qdq, quantized
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from stages.lib.graph import layers
+from stages.lib.graph.builder import Editor
 from stages.lib.graph.difference import Difference
-from stages.lib.graph.editing import Editor
 from stages.lib.graph.nodes import attributes, constant, float_inputs, is_activation, kind, source
 from stages.lib.graph.runtime import Arrays, Session
 from stages.lib.graph.saturation import can_saturate
@@ -86,7 +86,7 @@ def _unshared(model: ir.Model) -> ir.Model:
         stored = source(node, 1).producer()
         if stored is not None and kind(stored) == "DequantizeLinear" and constant(stored.inputs[0]) is not None:
             copies = [constant(value) for value in stored.inputs]
-            node.replace_input_with(1, editor.add(node, stored.op_type, copies, **attributes(stored)))
+            node.replace_input_with(1, editor.before(node)(stored.op_type, *copies, **attributes(stored)))
     for node in editor.graph:
         for index, value in enumerate(node.inputs):
             array = constant(value)

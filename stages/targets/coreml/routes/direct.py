@@ -71,7 +71,7 @@ def reshape(name: str, x: Var, dims: Var, allowzero: int = 0) -> Var:
 
 
 def resize(name: str, x: Var, roi: None, scales: None, sizes: Var, mode: str, **rest: str) -> Var:
-    """The three forms that the patch leaves. Whole factors get the ops that coremltools gives PyTorch's."""
+    """The three forms that the rule leaves. Whole factors get the ops that coremltools gives PyTorch's."""
     height, width = sizes.val[-2:].tolist()
     aligned = rest["coordinate_transformation_mode"] == "align_corners"
     factors = {"scale_factor_height": height // x.shape[-2], "scale_factor_width": width // x.shape[-1]}

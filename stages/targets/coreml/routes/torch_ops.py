@@ -1,6 +1,6 @@
 """Converters for onnx2torch, for every version of their op from opset 13 on.
 
-Each takes its op in the form that the patches leave. Shapes and axes become Python numbers, so the trace is static.
+Each takes its op in the form that the rules leave. Shapes and axes become Python numbers, so the trace is static.
 """
 
 from collections.abc import Callable
@@ -66,7 +66,7 @@ def grid_sample(node: Node) -> Call:
 
 
 def resize(node: Node) -> Call:
-    """Version 18 added `antialias`, `axes` and `keep_aspect_ratio_policy`, and 19 a mode. The patch resolves them."""
+    """Version 18 added `antialias`, `axes` and `keep_aspect_ratio_policy`, and 19 a mode. The rule resolves them."""
     size = node.integers(3)[2:]
     if node.attribute("mode") == "nearest":
         factors = [float(after // before) for before, after in zip(node.input_shape[2:], size, strict=True)]
@@ -76,13 +76,13 @@ def resize(node: Node) -> Call:
 
 
 def split(node: Node) -> Call:
-    """Version 18 added `num_outputs`, which the patch turns into sizes."""
+    """Version 18 added `num_outputs`, which the rule turns into sizes."""
     sizes, axis = node.integers(1), node.attribute("axis", 0)
     return Call(lambda x: torch.split(x, sizes, axis))
 
 
 def reduction(function: Callable[..., Tensor]) -> Callable[[Node], Call]:
-    """Version 18 moved `axes` to an input, and added `noop_with_empty_axes`, which the patch resolves."""
+    """Version 18 moved `axes` to an input, and added `noop_with_empty_axes`, which the rule resolves."""
 
     def convert(node: Node) -> Call:
         rank, keep = len(node.input_shape), bool(node.attribute("keepdims", 1))
@@ -99,7 +99,7 @@ def _product(x: Tensor, axes: list[int], keep: bool) -> Tensor:
 
 
 def pad(node: Node) -> Call:
-    """Version 18 added `axes` and 19 `wrap`, both of which the patch resolves."""
+    """Version 18 added `axes` and 19 `wrap`, both of which the rule resolves."""
     last_axis_first = np.reshape(node.integers(1), (2, -1)).T[::-1].ravel().tolist()
     mode, fill = node.attribute("mode", "constant"), node.constant(2)
     if mode == "constant":
@@ -115,7 +115,7 @@ def pad(node: Node) -> Call:
 
 
 def reshape(node: Node) -> Call:
-    """The patch has spelt out every length, so neither 0 nor `allowzero` is left to read."""
+    """The rule has spelt out every length, so neither 0 nor `allowzero` is left to read."""
     dims = node.integers(1)
     return Call(lambda x: x.reshape(dims) if dims else x.squeeze())
 

@@ -19,7 +19,7 @@ finally:
     del sys.modules["torchvision"], sys.modules["torchvision.ops"]
 
 # Since the last version that onnx2torch knows, up to this opset, these ops have gained only element types, or
-# attributes and ranks that the patches take away. A test checks the list against ONNX's schemas.
+# attributes and ranks that the rules take away. A test checks the list against ONNX's schemas.
 REVIEWED_OPSET = 29
 UNCHANGED = (
     "Acos", "Asin", "Atan", "AveragePool", "Cast", "Conv", "ConvTranspose", "Cos", "DepthToSpace", "Elu", "Equal",

@@ -1,4 +1,4 @@
-"""From a patched ONNX graph to a float program."""
+"""From a rewritten ONNX graph to a float program."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,11 +8,11 @@ import onnx_ir as ir
 from stages.lib.core.errors import UserError, listing
 from stages.lib.graph.builder import origin_of
 from stages.lib.graph.cut_advice import cut_advice
-from stages.lib.graph.decompose.ranks import MAX_RANK, has_too_many_axes
 from stages.lib.graph.nodes import dtype, has_constants, is_static, operands, shape
 from stages.lib.graph.walk import name_of
+from stages.lib.rewrite.ranks import MAX_RANK, has_too_many_axes
 from stages.targets.litert.lowering import elementwise, layers, moving, ports, reductions
-from stages.targets.litert.lowering.views import Lowering, Rule, Unsupported, View, working_type
+from stages.targets.litert.lowering.views import ABSORBED, ACTIVATION, Lowering, Rule, Unsupported, View, working_type
 from stages.targets.litert.program import FLOAT, Program, Tensor
 
 RULES: dict[str, Rule] = {**elementwise.RULES, **layers.RULES, **moving.RULES, **reductions.RULES}
@@ -65,11 +65,11 @@ def lower(
 
 
 def _lower_node(node: ir.Node, lowering: Lowering, known_operators: Sequence[str]) -> None:
-    if node.meta.get("absorbed"):
+    if ABSORBED.of(node):
         return
     lowering.start(node)
-    if "activation" in node.meta:
-        code, first, position = node.meta["activation"]
+    if found := ACTIVATION.of(node):
+        code, first, position = found
         results: View | Sequence[View] = elementwise.activation(code, first.inputs[position], lowering)
     else:
         _check_form(node, known_operators)

@@ -7,10 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph import layers
-from stages.lib.graph.decompose.windows import Window, transposed_crops, window_pads
 from stages.lib.graph.nodes import attribute, constant, kind, operand, scalar, shape, source
+from stages.lib.rewrite.windows import Window, transposed_crops, window_pads
 from stages.targets.litert.lowering.moving import padded
-from stages.targets.litert.lowering.views import CHANNELS_LAST, Lowering, Rule, Unsupported, View, permuted
+from stages.targets.litert.lowering.views import CHANNELS_LAST, RESIZE, Lowering, Rule, Unsupported, View, permuted
 from stages.targets.litert.program import FLOAT, Tensor
 
 
@@ -129,9 +129,9 @@ def pool(node: ir.Node, lowering: Lowering) -> View:
 
 
 def resize(node: ir.Node, lowering: Lowering) -> View:
-    if "resize" not in node.meta:
+    if (found := RESIZE.of(node)) is None:
         raise Unsupported("its sizes must be constant, and it must not crop")
-    code, axes, options = node.meta["resize"]
+    code, axes, options = found
     x, result = lowering.arranged(lowering.view(node.inputs[0]), axes), permuted(shape(node.outputs[0]), axes)
     return View(lowering.add(code, [x, result[1:3]], result, **options), axes)
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from stages.lib.graph.nodes import attribute, constant, integers, operand, operands, scalar, shape, source
 from stages.targets.litert.lowering.elementwise import aligned
-from stages.targets.litert.lowering.views import CHANNELS_LAST, Lowering, Rule, View, permuted
+from stages.targets.litert.lowering.views import CHANNELS_LAST, INDICES_IN_RANGE, Lowering, Rule, View, permuted
 from stages.targets.litert.program import FLOAT, Tensor
 
 
@@ -120,7 +120,7 @@ def tile(node: ir.Node, lowering: Lowering) -> View:
 def gather(node: ir.Node, lowering: Lowering) -> View:
     view, indices = lowering.view(node.inputs[0]), lowering.arranged(lowering.view(node.inputs[1]))
     axis = attribute(node, "axis", 0) % len(view.axes)
-    if constant(source(node, 1)) is None and not node.meta.get("indices_in_range"):
+    if constant(source(node, 1)) is None and not INDICES_IN_RANGE.of(node):
         # LiteRT takes no negative index.
         indices = lowering.add("FLOOR_MOD", [indices, np.array(view.shape[axis])])
     if len(indices.shape) != 1:

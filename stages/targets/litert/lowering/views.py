@@ -11,12 +11,20 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.graph.builder import origin_of
+from stages.lib.graph.builder import Note, origin_of
 from stages.lib.graph.nodes import constant
 from stages.lib.graph.walk import name_of
 from stages.targets.litert.program import FLOAT, INT32, Operator, Program, Tensor
 
 CHANNELS_LAST = (0, 2, 3, 1)
+
+ACTIVATION = Note[tuple[str, ir.Node, int]]("activation")
+"""On the last node of an activation: LiteRT's operator, and the node and the position at which its input is read."""
+ABSORBED = Note[bool]("absorbed")
+"""On its other nodes."""
+INDICES_IN_RANGE = Note[bool]("indices in range")
+RESIZE = Note[tuple[str, tuple[int, ...], dict[str, Any]]]("resize")
+"""LiteRT's operator, the order of axes that it needs, and its options."""
 
 
 class Unsupported(Exception):

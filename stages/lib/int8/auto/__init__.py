@@ -1,1 +1,0 @@
-"""The default recipe: which nodes run in integers, on what grids, and with what weights."""

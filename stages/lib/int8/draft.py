@@ -1,0 +1,143 @@
+"""The default recipe up to the point where only the choice of float nodes is open, and the passes that settle some."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from stages.lib.core.parallel import ordered_map
+from stages.lib.graph import layers
+from stages.lib.graph.builder import Watch
+from stages.lib.graph.nodes import kind, operands, source
+from stages.lib.graph.statistics import Statistics
+from stages.lib.graph.walk import ancestors, name_of
+from stages.lib.int8.calibration import Calibration
+from stages.lib.int8.check import real_layers
+from stages.lib.int8.parameters import choose_params, place, rounded_tensors
+from stages.lib.int8.qdq import Plan, strip, write_qdq
+from stages.lib.int8.ranges import Range, choose_range, range_of
+from stages.lib.int8.recipe import Backend, Drafting, Finishing, Recipe
+from stages.lib.int8.weights import Rounded, round_weights, sample_patches
+from stages.lib.rewrite.operators import pointwise_conv_to_gemm
+from stages.lib.rewrite.passes import Pass, apply_rule, run_passes
+
+RANGE_SAMPLES = 64
+SMALL = "too small to gain from integers; its weights are stored in 8 bits"
+SLOWER = "it and its neighbours run quicker in float"
+LAST = "it writes an output, which rounding would blur"
+# Rounding a Gemm's input and scaling its result cost about as much as this many multiplications a value.
+BREAK_EVEN = 56
+LAST_LAYERS_SHARE = 0.12
+
+
+class Draft:
+    """The rewritten float graph with its ranges and rounded weights. Any further nodes may be kept in float."""
+
+    def __init__(
+        self, model: ir.Model, recipe: Recipe, calibration: Calibration, backend: Backend, reasons: dict[str, str]
+    ) -> None:
+        """`reasons` names the nodes that stay float in any case."""
+        self.model, self.recipe, self.backend, self.reasons = model, recipe, backend, reasons
+        self._calibration, self._listed = calibration, set(recipe.exclusions(model))
+        self._statistics = Statistics()
+        self._ranges: dict[tuple[str, bool], Range] = {}
+        self._weights: dict[ir.Node, Rounded] = {}
+        self._rounded_for: dict[ir.Node, list[str]] = {}
+        self.unclipped: set[ir.Value] = set()
+        """Tensors whose range must hold every value seen."""
+        self.floors: dict[ir.Value, float] = {}
+        """For some tensors, a value below which all are alike to their readers."""
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Measures the tensors, and rounds the weights, that are new or were rescaled."""
+        model, recipe, graph = self.model, self.recipe, self.model.graph
+        integer = self.integer_nodes()
+        rounding = integer | {node for node in graph if self.reasons.get(name_of(node)) == SMALL}
+        new = [name for name in map(name_of, rounded_tensors(graph, rounding)) if name not in self._statistics]
+        self._statistics.update(self._calibration.measure(model, new, RANGE_SAMPLES))
+
+        params_of = choose_params(graph, rounding, self._range_of, recipe.symmetric)
+        inputs = {node: [*map(name_of, operands(node))] for node in layers.layers(graph) if node in rounding}
+        stale = [node for node in inputs if self._rounded_for.get(node) != inputs[node]]
+        patches = sample_patches(model, stale, params_of, self._calibration)
+        rounded = ordered_map(
+            lambda node: round_weights(
+                node,
+                patches.pop(node),
+                params_of[source(node)],
+                replace(recipe, reduce_range=True) if self.backend.needs_7_bits(node) else recipe,
+                self.backend.adds_pairs and node in integer,
+            ),
+            stale,
+        )
+        self._weights.update(zip(stale, rounded, strict=True))
+        self._rounded_for = inputs
+
+    def _range_of(self, value: ir.Value) -> Range:
+        key = name_of(value), value in self.unclipped
+        if key not in self._ranges:
+            low, high = (
+                self.whole_range(value) if key[1] else range_of(value, self._statistics[key[0]], self.recipe.method)
+            )
+            self._ranges[key] = max(low, self.floors.get(value, low)), high
+        return self._ranges[key]
+
+    def whole_range(self, value: ir.Value) -> Range:
+        return choose_range("minmax", self._statistics[name_of(value)])
+
+    def integer_nodes(self, kept: Collection[str] = ()) -> set[ir.Node]:
+        return place(self.model.graph, {*self.reasons, *kept})
+
+    def plan(self, kept: Collection[str] = ()) -> Plan:
+        integer, kept = self.integer_nodes(kept), set(kept)
+        params_of = choose_params(self.model.graph, integer, self._range_of, self.recipe.symmetric)
+        return Plan(
+            integer, params_of, {node: rounded for node, rounded in self._weights.items() if node.name not in kept}
+        )
+
+    def simulation(self, kept: Collection[str] = ()) -> ir.Model:
+        """All QDQ, so that with no optimization it runs on float kernels alone."""
+        return self._written(kept, (), (), None)
+
+    def finished(self, kept: Collection[str] = (), exact: Collection[str] = (), watch: Watch | None = None) -> ir.Model:
+        """The simulation after the back end's last passes. The weights of the layers in `exact` stay in float32."""
+        return self._written(kept, self.backend.finishing, {*self.reasons, *kept} - self._listed - set(exact), watch)
+
+    def _written(
+        self, kept: Collection[str], passes: Sequence[Pass[Finishing]], halved: Collection[str], watch: Watch | None
+    ) -> ir.Model:
+        plan = self.plan(kept)
+        floats = [name_of(node) for node in self.model.graph if node not in plan.integer]
+        editor = Finishing(self.model.clone(), self.recipe, floats, [*map(name_of, plan.integer)], halved, watch)
+        write_qdq(editor, self.model, plan, self.backend.rounds_results)
+        return run_passes(editor, [*passes, strip]).model
+
+
+def keep_small_layers_float(editor: Drafting) -> None:
+    """Unless they are most of the model."""
+    weighted = [node for node in editor.graph if layers.has_weights(node)]
+    products = (node for node in weighted if kind(node) != "Conv")
+    small = [node for node in products if layers.weights(node).size < BREAK_EVEN * sum(layers.weights(node).shape)]
+    if layers.work(small) < layers.work(weighted) / 2:
+        editor.keep_float(dict.fromkeys(map(name_of, small), SMALL))
+
+
+def last_convs_to_gemms(editor: Drafting) -> None:
+    """For a runtime whose integer Gemm can give floats, which spares the outputs a rounding."""
+    for node in _last_convs(editor.graph):
+        if editor.is_free(node, "Conv"):
+            apply_rule(editor, pointwise_conv_to_gemm, node)
+
+
+def _last_convs(graph: ir.Graph) -> list[ir.Node]:
+    """Those that no layer follows, other than one that decodes."""
+    inner = ancestors(value for node in real_layers(graph) for value in node.inputs if value is not None)
+    return [node for node in layers.layers(graph) if node not in inner and kind(node) == "Conv"]
+
+
+def keep_output_layers_float(editor: Drafting) -> None:
+    """An integer Conv must round its result, and no later layer averages that away. `reach` decides for itself."""
+    last = _last_convs(editor.graph)
+    if not editor.recipe.reach and layers.work(last) <= LAST_LAYERS_SHARE * layers.work(layers.layers(editor.graph)):
+        editor.keep_float(dict.fromkeys(map(name_of, last), LAST))

@@ -1,1 +1,0 @@
-"""Mends what the measurements in `harm` find: by rescaling where that works, else by keeping nodes in float."""

@@ -1,0 +1,179 @@
+"""Rounds a layer's weights with GPTQ (Frantar et al., 2022), and corrects its bias for the mean error that is left.
+
+The weights are rounded one input at a time. Each error is passed on to the inputs that can make up for it, as the
+covariance of a sample of the layer's real inputs says. The covariances are sums of small integers, exact in float64 in
+any order, so the result does not depend on how a linear algebra library splits its work.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+from numpy.lib.stride_tricks import sliding_window_view
+
+from stages.lib.graph import layers
+from stages.lib.graph.fetcher import Fetcher
+from stages.lib.graph.nodes import attribute, kind, source
+from stages.lib.graph.runtime import Arrays
+from stages.lib.graph.saturation import LARGEST_PAIR, largest_pairs, partners
+from stages.lib.graph.walk import name_of
+from stages.lib.int8.calibration import Calibration, portable
+from stages.lib.int8.parameters import QuantParams
+from stages.lib.int8.recipe import Recipe
+
+# Errors pass only within a block of inputs, which keeps the time linear in a layer's size.
+BLOCK = 576
+_STRIP = 32
+_GROUPS_AT_ONCE = 16
+DAMPING = 0.01
+_LARGEST_BIAS = 2**27
+SAMPLES = 64
+TOTAL_BYTES = 250_000_000
+MOST_ROWS = 16384
+ROWS_PER_WEIGHT = 32
+
+
+@dataclass(frozen=True)
+class Rounded:
+    levels: np.ndarray
+    """int8, symmetric, output channels first."""
+    scales: np.ndarray
+    """One an output channel."""
+    bias: np.ndarray
+    """In float, with the mean error of the rounding taken out."""
+
+
+def round_weights(
+    node: ir.Node, patches: np.ndarray, params: QuantParams, recipe: Recipe, integer: bool = True
+) -> Rounded:
+    """For an `integer` kernel, no pair of weights can overflow, and so every x86 CPU gives the same sums."""
+    weights, bias, groups = layers.weights(node), layers.bias(node), layers.groups(node)
+    top = 63 if recipe.reduce_range else 127
+    flat = weights.reshape(len(weights), -1)
+    paired = integer and recipe.weights == "int8"
+    partner = partners(weights.shape, groups) if paired else np.full(flat.shape[1], -1)
+    scales = np.abs(flat).max(axis=1) / top
+    if paired:
+        scales = np.maximum(scales, largest_pairs(weights, groups) / LARGEST_PAIR)
+    # A channel with almost no weights may still have a bias, which must fit an int32.
+    scales = np.maximum(scales, np.abs(bias) / params.scale / _LARGEST_BIAS)
+    scales = np.maximum(scales, max(scales.max() * 1e-9, 1e-15)).astype(np.float32)
+    if not recipe.per_channel:
+        scales = np.full_like(scales, scales.max())
+
+    exact = (flat / scales[:, None]).reshape(groups, -1, flat.shape[1])
+    rows = patches.reshape(len(patches), groups, flat.shape[1]).transpose(1, 0, 2)
+    levels, drift = _Levels(exact.shape, partner, top), np.zeros(exact.shape[:2])
+    size = math.ceil(flat.shape[1] / math.ceil(flat.shape[1] / BLOCK))
+    for start in range(0, flat.shape[1], size):
+        block = slice(start, start + size)
+        mean, products = _moments(rows[:, :, block], params.zero)
+        # Only a bias can take up the mean, and MatMul has none.
+        mean *= kind(node) != "MatMul"
+        covariance = products - mean[:, :, None] * mean[:, None]
+        _round_block(exact[:, :, block], covariance, len(patches), levels, start)
+        drift += np.einsum("goi,gi->go", levels.found[:, :, block] - exact[:, :, block], mean)
+    return Rounded(levels.found.reshape(weights.shape), scales, bias - np.rint(drift.ravel()) * scales * params.scale)
+
+
+def _moments(rows: np.ndarray, zero: int) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of each input, and of each product of two. A few groups at a time, which bounds the memory."""
+    sums, products = [], []
+    for start in range(0, len(rows), _GROUPS_AT_ONCE):
+        inputs = np.subtract(rows[start : start + _GROUPS_AT_ONCE], zero, dtype=np.float64)
+        sums.append(inputs.sum(axis=1))
+        products.append(inputs.transpose(0, 2, 1) @ inputs)
+    count = max(rows.shape[1], 1)
+    return np.concatenate(sums) / count, np.concatenate(products) / count
+
+
+class _Levels:
+    """The weights that are rounded so far. The second of a pair takes what room the first has left."""
+
+    def __init__(self, shape: tuple[int, ...], partner: np.ndarray, top: int) -> None:
+        self._by_input = np.zeros((shape[2], *shape[:2]), np.int8)
+        self._partner, self._top = partner, top
+        self.found = self._by_input.transpose(1, 2, 0)
+
+    def settle(self, index: int, target: np.ndarray) -> np.ndarray:
+        level = np.rint(target)
+        if self._partner[index] >= 0:
+            taken = self._by_input[self._partner[index]]
+            level = np.maximum(np.minimum(level + taken, LARGEST_PAIR), -LARGEST_PAIR) - taken
+        self._by_input[index] = np.maximum(np.minimum(level, self._top), -self._top)
+        return self._by_input[index]
+
+
+def _round_block(exact: np.ndarray, covariance: np.ndarray, count: int, levels: _Levels, offset: int) -> None:
+    """`exact` is groups x outputs x inputs. The inputs that vary most go first, while most others can still help."""
+    size = exact.shape[2]
+    variances = np.einsum("gii->gi", covariance)
+    order = np.argsort(variances.sum(axis=0), kind="stable")
+    # Few rows give a covariance that fits only them, so it is drawn toward its diagonal.
+    variances += variances * size / max(count, 1) / 2 + DAMPING * variances.mean(axis=1, keepdims=True) + 1 / 12
+    lower = np.linalg.cholesky(covariance[:, order][:, :, order])[:, ::-1, ::-1]
+    feedback = np.ascontiguousarray((lower / np.einsum("gii->gi", lower)[:, None]).transpose(0, 2, 1))
+    order = order[::-1]
+
+    wanted = np.ascontiguousarray(exact.transpose(0, 2, 1)[:, order], np.float64)
+    errors = np.zeros_like(wanted)
+    for start in range(0, size, _STRIP):
+        strip = slice(start, start + _STRIP)
+        targets = wanted[:, strip] + feedback[:, strip, :start] @ errors[:, :start]
+        for row in range(start, min(start + _STRIP, size)):
+            target = targets[:, row - start] + (feedback[:, row : row + 1, start:row] @ errors[:, start:row])[:, 0]
+            errors[:, row] = wanted[:, row] - levels.settle(offset + order[row], target)
+
+
+def sample_patches(
+    model: ir.Model, nodes: Sequence[ir.Node], params_of: Mapping[ir.Value, QuantParams], calibration: Calibration
+) -> dict[ir.Node, np.ndarray]:
+    """For each layer, rows of inputs in the order of one output channel's weights, group after group."""
+    if not nodes:
+        return {}
+    count = max(1, min(calibration.affordable(model, SAMPLES), min(calibration.held_back(model))))
+    sizes = [layers.weights(node)[0].size for node in nodes]
+    most = min(MOST_ROWS, TOTAL_BYTES // sum(size * layers.groups(n) for size, n in zip(sizes, nodes, strict=True)))
+    rows = [math.ceil(min(most, max(2048, ROWS_PER_WEIGHT * size)) / count) or 1 for size in sizes]
+    readers: dict[str, list[tuple[ir.Node, int]]] = {}
+    for node, wanted in zip(nodes, rows, strict=True):
+        readers.setdefault(name_of(source(node)), []).append((node, wanted))
+    fetcher = Fetcher(portable(model), readers)
+
+    def read(feeds: Arrays) -> dict[ir.Node, np.ndarray]:
+        return {
+            node: params_of[source(node)].levels(np.nan_to_num(_patches(node, arrays[name], wanted)))
+            for arrays in fetcher.batches(feeds)
+            for name in arrays
+            for node, wanted in readers[name]
+        }
+
+    found = list(calibration.each(read, count, "weights", fetcher.workers))
+    return {node: np.concatenate([sample.pop(node) for sample in found]) for node in nodes}
+
+
+def _spread(total: int, wanted: int) -> np.ndarray:
+    """Steps of the golden ratio, which fall in step with no row or column."""
+    if wanted >= total:
+        return np.arange(total)
+    return ((np.arange(1, wanted + 1) * 0.6180339887498949) % 1 * total).astype(np.int64)
+
+
+def _patches(node: ir.Node, array: np.ndarray, wanted: int) -> np.ndarray:
+    if kind(node) != "Conv":
+        rows = array.reshape(-1, array.shape[-1])
+        return rows[_spread(len(rows), wanted)]
+    kernel = layers.weights(node).shape[2:]
+    rank = len(kernel)
+    strides, dilations = (attribute(node, name, [1] * rank) for name in ("strides", "dilations"))
+    spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
+    pads = layers.padding(node, array.shape[2:])
+    if any(pads):
+        array = np.pad(array, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)])
+    windows = sliding_window_view(array, spans, axis=tuple(range(2, 2 + rank)))
+    windows = np.moveaxis(windows[tuple(slice(None, None, step) for step in (1, 1, *strides, *dilations))], 1, 1 + rank)
+    places = windows.shape[: 1 + rank]
+    picked = windows[np.unravel_index(_spread(math.prod(places), wanted), places)]
+    return picked.reshape(len(picked), math.prod(picked.shape[1:]))

@@ -1,0 +1,1 @@
+"""Rewriting graphs: the contract of a pass, its driver, and the rules that several targets share."""

@@ -1,0 +1,125 @@
+"""Activation functions, in the forms that integer kernels can run."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from stages.lib.graph import layers
+from stages.lib.graph.builder import Builder, Editor
+from stages.lib.graph.nodes import (
+    constant,
+    dims,
+    escapes,
+    kind,
+    operand,
+    producer,
+    scalar,
+    sole_reader,
+    source,
+    split_constant,
+)
+from stages.lib.rewrite.fold import as_affine, per_channel, scale_inputs, scale_outputs
+from stages.lib.rewrite.passes import each_node
+
+
+def fold_affine_after_relu(editor: Editor) -> None:
+    """a * Relu(Conv) + b, for scalars with a > 0, is Clip(a * Conv + b, min=b), and the Conv takes a and b."""
+    for relu in editor.nodes("Relu"):
+        conv = source(relu).producer()
+        if not editor.is_free(conv, "Conv") or not layers.has_weights(conv) or sole_reader(source(relu)) is not relu:
+            continue
+        conv = producer(source(relu))
+        factor, shift, end = 1.0, 0.0, relu.outputs[0]
+        while (reader := sole_reader(end)) is not None and editor.is_free(reader, "Mul", "Add", "Sub", "Div"):
+            affine = as_affine(reader, layers.weights(conv).ndim, 1)
+            if affine is None or affine[0].item() <= 0:
+                break
+            factor, shift = factor * affine[0].item(), shift * affine[0].item() + affine[1].item()
+            end = reader.outputs[0]
+        if end is not relu.outputs[0]:
+            scale_outputs(editor, conv, np.full(len(layers.weights(conv)), factor), shift)
+            editor.renew(conv.outputs[0])
+            editor.replace(
+                end, editor.before(relu)("Clip", conv.outputs[0], np.float32(shift), name=f"{relu.name}/clip")
+            )
+
+
+@each_node("HardSwish")
+def split_hard_swishes(node: ir.Node, build: Builder) -> ir.Value:
+    """Into HardSigmoid and Mul, which both have a quick integer form."""
+    return build("Mul", source(node), _hard_sigmoid(build.editor, node, source(node)), name=f"{node.name}/mul")
+
+
+def expose_hard_sigmoids(editor: Editor) -> None:
+    """Clip(x + 3, 0, 6) / 6, as exporters spell it out, becomes one HardSigmoid."""
+    for clip in editor.nodes("Clip"):
+        add, reader = source(clip).producer(), sole_reader(clip.outputs[0])
+        if reader is None or (scalar(operand(clip, 1)), scalar(operand(clip, 2))) != (0, 6):
+            continue
+        if add is None or not editor.is_free(add, "Add") or (x := _applied_to(add, 3)) is None:
+            continue
+        if _divides_by_six(editor, reader):
+            editor.replace(reader.outputs[0], _hard_sigmoid(editor, clip, x))
+        elif (
+            editor.is_free(reader, "Mul") and (last := sole_reader(reader.outputs[0])) and _divides_by_six(editor, last)
+        ):
+            (other,) = (value for value in reader.inputs if value is not clip.outputs[0])
+            product = editor.before(reader)("Mul", other, _hard_sigmoid(editor, clip, x), name=f"{clip.name}/mul")
+            editor.replace(last.outputs[0], product)
+
+
+def _hard_sigmoid(editor: Editor, before: ir.Node, x: ir.Value) -> ir.Value:
+    return editor.before(before)("HardSigmoid", x, name=f"{before.name}/gate", alpha=1 / 6, beta=0.5)
+
+
+def _applied_to(node: ir.Node, number: float) -> ir.Value | None:
+    """The activation, if the node's other input is this scalar."""
+    parts = split_constant(node)
+    if parts is None or parts[1].size != 1 or parts[1].ndim > len(parts[0].shape or ()):
+        return None
+    return parts[0] if math.isclose(parts[1].item(), number, rel_tol=1e-6) else None
+
+
+def _divides_by_six(editor: Editor, node: ir.Node) -> bool:
+    if editor.is_free(node, "Div"):
+        return _applied_to(node, 6) is node.inputs[0]
+    return editor.is_free(node, "Mul") and _applied_to(node, 1 / 6) is not None
+
+
+def flip_steep_prelus(editor: Editor) -> None:
+    """A channel with a slope a > 1 is scaled by -a before PRelu and by -1 after, which leaves it the slope 1 / a."""
+    for node in editor.nodes("PRelu"):
+        before, after, slopes = source(node), node.outputs[0], _slopes(node)
+        if slopes is None or slopes.max() <= 1 or sole_reader(before) is not node or escapes(after):
+            continue
+        around = [before.producer(), *after.consumers()]
+        if not all(editor.is_free(conv, "Conv") and layers.has_weights(conv) for conv in around):
+            continue
+        steep = slopes > 1
+        scale_outputs(editor, producer(before), np.where(steep, -slopes, 1))
+        for reader in after.consumers():
+            scale_inputs(editor, reader, np.where(steep, -1.0, 1))
+        flipped = np.where(steep, 1 / np.maximum(slopes, 1), slopes)
+        editor.set_input(node, 1, flipped.reshape(-1, 1, 1))
+        editor.renew(before)
+        editor.renew(after)
+
+
+@each_node("PRelu")
+def prelus_to_max(node: ir.Node, build: Builder) -> ir.Value | None:
+    """With no slope above 1, PRelu is Max(x, slope * x), and the product is a depthwise Conv."""
+    x, slopes = source(node), _slopes(node)
+    if slopes is None or slopes.max() > 1 or kind(x.producer()) not in ("Conv", "Add"):
+        return None
+    weights = slopes.astype(np.float32).reshape(-1, 1, 1, 1)
+    return build(
+        "Max", x, build("Conv", x, weights, name=f"{node.name}/slope", group=len(slopes)), name=f"{node.name}/max"
+    )
+
+
+def _slopes(node: ir.Node) -> np.ndarray | None:
+    shape, slopes = dims(node.inputs[0]), constant(node.inputs[1])
+    if shape is None or len(shape) != 4 or slopes is None or slopes.dtype != np.float32:
+        return None
+    return per_channel(slopes, 4, shape[1])
