@@ -273,6 +273,7 @@ stages:
         - build/models/${item.model}/plan/files/${key}.json
       outs:
         - artifacts/${key}
+        - build/quantize/${key}
 
   evaluate:
     foreach: ${quantize}

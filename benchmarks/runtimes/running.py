@@ -3,10 +3,10 @@
 from functools import lru_cache, partial
 from pathlib import Path
 
+from stages.lib.convert.timing import interleaved_medians
 from stages.lib.core.files import read_json
 from stages.lib.core.plugins import target_module
 from stages.lib.core.predictor import Arrays, Predictor
-from stages.lib.timing.timing import interleaved_medians
 
 
 @lru_cache(maxsize=3)

@@ -1,6 +1,6 @@
 """Turns a source model into the prepared graph that every target starts from."""
 
-from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 import onnx_ir as ir
@@ -11,16 +11,17 @@ from onnx_ir.passes.common import (
     TopologicalSortPass,
 )
 
+from stages.lib.convert.proof import HALF, UNCHANGED, Run
+from stages.lib.convert.reference import probes, prove_graph, reference, runner
 from stages.lib.core.console import warn
 from stages.lib.core.errors import UserError
-from stages.lib.graph.boundary import SELECTING
+from stages.lib.graph.builder import Watch
 from stages.lib.graph.interface import Interface, OutputSpec
 from stages.lib.graph.io import LOWEST_IR_VERSION, lowest_ir_version
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.probes import probe_feeds
-from stages.lib.graph.proof import prove_same
-from stages.lib.graph.runtime import Runner, Session
 from stages.lib.graph.walk import name_of
+from stages.lib.rewrite.passes import Pass, run_passes
 from stages.prepare.composite import expand_composites
 from stages.prepare.folding import annotate, fix_input_shapes, fold_constants
 from stages.prepare.interface import describe, resolve_inputs
@@ -37,54 +38,49 @@ from stages.prepare.opset import correct_spatial_flags, raise_opset, upcast
 from stages.prepare.settings import PrepareSettings
 from stages.prepare.support import check_no_hidden_layers, check_supported
 
+# The source itself rounds to float16 after every node.
+_WIDENED = replace(HALF, least_db=20, doubtful_db=20)
+
+
+@dataclass
+class Preparation:
+    """What the passes of `prepare` work on."""
+
+    model: ir.Model
+    settings: PrepareSettings
+    label: str
+    keep_open: bool
+    run_source: Run
+    aliases: Aliases
+    watch: Watch | None = None
+    widened: bool = False
+    interface: Interface = field(init=False)
+    open_inputs: list[str] = field(init=False)
+
 
 def prepare(model: ir.Model, settings: PrepareSettings, label: str, *, keep_open: bool = False) -> Prepared:
-    """Changes `model` in place. Nothing is fused, so the tensors and nodes that a viewer shows are still there.
+    """Nothing is fused, so the tensors and nodes that a viewer shows are still there.
 
     Every shape is fixed, unless `keep_open` asks for the graph that keeps `settings.open_axes` open.
     """
     aliases = name_nodes(model)
-    source_names = [name_of(node) for node in model.graph.all_nodes()]
     check_supported(model, label)
     _make_loadable(model, label)
-    run_source = _runner_of_source(model)
+    run_source = runner(model)
 
-    aliases |= inline_functions(model)
-    model, replaced = raise_opset(model)
-    aliases = chained(aliases, replaced)
-    if (widened := upcast(model)) and not keep_open:
+    def replay(watch: Watch | None = None) -> Preparation:
+        return run_passes(Preparation(model.clone(), settings, label, keep_open, run_source, aliases, watch), PASSES)
+
+    done = replay()
+    if done.widened and not keep_open:
         warn(f"{label} is in float16. It is widened to float32, inputs and outputs too, and artifacts start from that.")
-    interface = resolve_inputs(model.graph, settings)
-    roles = roles_of_open_axes(model.graph, interface)
-    check_open_in_source(settings.open_axes, roles, label)
-    interface["open_in_source"] = [axis for axis in OPEN_AXES if any(axis in each for each in roles.values())]
-    if keep_open:
-        interface["open"] = {
-            "axes": settings.open_axes,
-            "axis_names": declared_axis_names(model.graph, roles),
-            "other_shapes": other_input_shapes(run_source, interface, roles, settings.open_axes, label),
-        }
-
-    open_inputs = [name for name in roles if keep_open and set(roles[name]) & set(settings.open_axes)]
-    aliases = chained(aliases, _simplify(model, interface, open_inputs))
-    check_no_hidden_layers(model, label)
-    RemoveUnusedOpsetsPass()(model)
-    model.ir_version = lowest_ir_version(model)
-    # Exporters leave stack traces there, with the paths of the machine that they ran on.
-    ClearMetadataAndDocStringPass()(model)
-    interface["outputs"] = [cast(OutputSpec, describe(value)) for value in model.graph.outputs]
-    if opened := interface["open"]:
-        mark_open_dims(model, probe_feeds(interface, shapes=opened["other_shapes"]))
-
-    prove_same(
-        run_source,
-        Session(model, optimize=False).run,
-        interface,
-        f"Preparing {label}",
-        min_sqnr_db=20.0 if widened else 80.0,
-        any_order=any(node.op_type in SELECTING for node in model.graph),
+    proof = reference(done.model, probes(done.interface), run=run_source)
+    advice = "A model that draws random numbers cannot be checked; otherwise try a newer export."
+    prove_graph(
+        proof, f"{label}, once it is prepared,", done.model, replay, _WIDENED if done.widened else UNCHANGED, advice
     )
-    return Prepared(model, interface, surviving(aliases, source_names, model))
+    source_names = [name_of(node) for node in model.graph.all_nodes()]
+    return Prepared(done.model, done.interface, surviving(done.aliases, source_names, done.model))
 
 
 def _make_loadable(model: ir.Model, label: str) -> None:
@@ -98,23 +94,68 @@ def _make_loadable(model: ir.Model, label: str) -> None:
     correct_spatial_flags(model)
 
 
-def _runner_of_source(model: ir.Model) -> Runner:
-    """Runs the model as it is now, whatever is done to it later."""
-    session = Session(model, optimize=False)
-    types = {name_of(value): describe(value)["dtype"] for value in model.graph.inputs}
-    return lambda feeds: session.run({name: array.astype(types[name]) for name, array in feeds.items()})
+def inline(state: Preparation) -> None:
+    state.aliases = state.aliases | inline_functions(state.model)
 
 
-def _simplify(model: ir.Model, interface: Interface, open_inputs: Collection[str]) -> Aliases:
+def raise_old_opset(state: Preparation) -> None:
+    state.model, replaced = raise_opset(state.model)
+    state.aliases = chained(state.aliases, replaced)
+
+
+def widen_halves(state: Preparation) -> None:
+    state.widened = upcast(state.model)
+
+
+def read_interface(state: Preparation) -> None:
+    graph, wanted = state.model.graph, state.settings.open_axes
+    interface = state.interface = resolve_inputs(graph, state.settings)
+    roles = roles_of_open_axes(graph, interface)
+    check_open_in_source(wanted, roles, state.label)
+    interface["open_in_source"] = [axis for axis in OPEN_AXES if any(axis in each for each in roles.values())]
+    state.open_inputs = [name for name in roles if state.keep_open and set(roles[name]) & set(wanted)]
+    if state.keep_open:
+        interface["open"] = {
+            "axes": wanted,
+            "axis_names": declared_axis_names(graph, roles),
+            "other_shapes": other_input_shapes(state.run_source, interface, roles, wanted, state.label),
+        }
+
+
+def simplify(state: Preparation) -> None:
     """Folds constants, writes composite operators out, and gives each tensor the shape that it has for the samples."""
-    fix_input_shapes(model.graph, interface)
-    feeds = probe_feeds(interface)
-    aliases: Aliases = {}
+    model, feeds = state.model, probe_feeds(state.interface)
+    fix_input_shapes(model.graph, state.interface)
+    # Until the open axes are marked again, the graph cannot run on every probe.
+    watch = None if state.keep_open else state.watch
     # One operator's definition may use another composite operator.
     while True:
-        fold_constants(model, feeds, open_inputs)
+        fold_constants(model, feeds, state.open_inputs)
         annotate(model, feeds)
         name_nodes(model)
-        if not (expanded := expand_composites(model)):
-            return aliases
-        aliases = chained(aliases, expanded)
+        if watch:
+            watch("constants were folded", model)
+        if not (expanded := expand_composites(model, watch)):
+            break
+        state.aliases = chained(state.aliases, expanded)
+    check_no_hidden_layers(model, state.label)
+    state.interface["outputs"] = [cast(OutputSpec, describe(value)) for value in model.graph.outputs]
+    if opened := state.interface["open"]:
+        mark_open_dims(model, probe_feeds(state.interface, shapes=opened["other_shapes"]))
+
+
+def drop_metadata(state: Preparation) -> None:
+    """Exporters leave stack traces there, with the paths of the machine that they ran on."""
+    RemoveUnusedOpsetsPass()(state.model)
+    state.model.ir_version = lowest_ir_version(state.model)
+    ClearMetadataAndDocStringPass()(state.model)
+
+
+PASSES: list[Pass[Preparation]] = [
+    inline,  # First, since onnx's converter does not look into functions.
+    raise_old_opset,
+    widen_halves,
+    read_interface,  # Once the inputs have their types, and while they still have the source's shapes.
+    simplify,
+    drop_metadata,
+]

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
+from stages.lib.convert.proof import Run
 from stages.lib.core.errors import UserError
 from stages.lib.graph.builder import Editor
 from stages.lib.graph.interface import Interface
 from stages.lib.graph.probes import probe_feeds
-from stages.lib.graph.runtime import Arrays, Runner, RuntimeRefusal, Session
+from stages.lib.graph.runtime import Arrays, RuntimeRefusal, Session
 from stages.lib.graph.walk import name_of, open_dim, shape_of
 
 AxisRoles = dict[str, list[str | None]]
@@ -46,7 +47,7 @@ def check_open_in_source(wanted: Sequence[str], roles: AxisRoles, label: str) ->
 
 
 def other_input_shapes(
-    run_source: Runner, interface: Interface, roles: AxisRoles, wanted: Sequence[str], label: str
+    run_source: Run, interface: Interface, roles: AxisRoles, wanted: Sequence[str], label: str
 ) -> dict[str, list[int]]:
     """Shapes that differ from the prepared ones in every open axis, and at which the source is known to run."""
     for shapes in _candidate_shapes(interface, roles, wanted):

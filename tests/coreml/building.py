@@ -38,8 +38,8 @@ def package_of(project, name):
     return project.root / "artifacts" / name / "model.mlpackage"
 
 
-def hops_of(project, name):
-    return project.read_json(f"build/coreml/{name}/parity.json")["hops"]
+def checks_of(project, name):
+    return project.read_json(f"build/coreml/{name}/parity.json")["checks"]
 
 
 def tiny_project(project, targets, model=None, **settings):

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from google.protobuf.json_format import MessageToDict
 
+from stages.lib.convert.proof import Proof
 from stages.targets.coreml.compress import palette
 from stages.targets.coreml.convert import build_package
 from stages.targets.coreml.features import PACKAGE
@@ -14,18 +15,17 @@ from stages.targets.coreml.handoff import Handoff
 from stages.targets.coreml.mil.interpreter import Interpreter
 from stages.targets.coreml.nms_stage import run_nms, with_nms
 from stages.targets.coreml.package import read_program, read_spec, write_spec
-from stages.targets.coreml.parity import Parity
 from stages.targets.coreml.settings import CoremlSettings, NmsSettings
 from stages.targets.coreml.tools import ct, mb
 
 
 def convert(folder, settings):
     handoff = Handoff(folder)
-    parity = Parity(handoff)
-    kept = build_package(handoff, CoremlSettings(model="m", **settings), parity, folder / PACKAGE, folder)
+    proof = Proof.load(handoff.folder)
+    kept = build_package(handoff, CoremlSettings(model="m", **settings), proof, folder / PACKAGE, folder, lambda: None)
     interpreter = Interpreter.of_package(folder / PACKAGE)
     ops = [(op.op_type, op.outputs[0].dtype.__name__) for op in interpreter.ops]
-    return {"kept": kept, "ops": ops, "results": interpreter.run(handoff.read("inputs", 0)), **parity.record}
+    return {"kept": kept, "ops": ops, "results": interpreter.run(handoff.read("inputs", 0)), "checks": proof.checks}
 
 
 def run(package, feeds):

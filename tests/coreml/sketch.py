@@ -84,7 +84,7 @@ class Sketch:
         folder.mkdir(parents=True, exist_ok=True)
         body, adapted, features = self.adapted(toolchain)
         samples = [(self.feeds, features.feed(self.feeds))]
-        hand_over(Handoff(folder), body, adapted, features, samples, synthetic)
+        hand_over(Handoff(folder), body, adapted, features, samples, Preprocess(), synthetic)
 
     def convert(self, folder, synthetic=False, **settings):
         settings = SETTINGS | settings

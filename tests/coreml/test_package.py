@@ -9,7 +9,7 @@ from PIL import Image
 
 from stages.lib.core.errors import UserError
 from stages.lib.graph.runtime import Session
-from tests.coreml.building import CLASSES, build, hops_of, package_of, tiny_project
+from tests.coreml.building import CLASSES, build, checks_of, package_of, tiny_project
 from tests.coreml.toolchains import TOOLCHAINS, call
 from tests.support.inputs import add_pairs, four_channels, stereo
 from tests.support.models import classifier, parse
@@ -169,7 +169,12 @@ def test_compression_shrinks_the_weights_and_is_scored(project):
     assert scores[0] > scores[2] > scores[3] > scores[4] > 15
     assert call("weight_ops", package_of(project, "int8")) == ["constexpr_affine_dequantize"]
     assert call("weight_ops", package_of(project, "palette4")) == ["constexpr_lut_to_dense"]
-    assert list(hops_of(project, "int8")) == ["onnx", "mil", "package", "compressed"]
+    assert list(checks_of(project, "int8")) == [
+        "the rewritten ONNX graph",
+        "the MIL program in fp32",
+        "the package before compression",
+        "the saved package",
+    ]
 
 
 def test_a_palette_comes_near_the_best_possible():

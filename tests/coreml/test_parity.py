@@ -16,9 +16,11 @@ def sigmoid():
     return g
 
 
-def test_a_wrong_patch_is_caught(tmp_path, monkeypatch):
+def test_a_wrong_rule_is_caught_and_named(tmp_path, monkeypatch):
     monkeypatch.setitem(RULES, "Sigmoid", lambda node, build: build("Tanh", node.inputs[0]))
-    with pytest.raises(UserError, match="the rewritten ONNX graph computes something else"):
+    with pytest.raises(
+        UserError, match=r"ONNX graph computes something else.* after the rule for the Sigmoid node 'Sigmoid_0'"
+    ):
         sigmoid().stage(tmp_path)
 
 
@@ -32,12 +34,11 @@ def test_a_wrong_patch_is_caught(tmp_path, monkeypatch):
         ("package", {"precision": "fp16"}, "the saved package"),
     ],
 )
-def test_a_wrong_converter_is_caught(tmp_path, capsys, hop, settings, culprit):
+def test_a_wrong_converter_is_caught(tmp_path, hop, settings, culprit):
     settings = SETTINGS | settings
     sigmoid().stage(tmp_path, settings["toolchain"])
-    with pytest.raises(UserError, match=f"{culprit}.* computes something else.*'t0_0' differs by up to"):
+    with pytest.raises(UserError, match=f"{culprit}.* computes something else.*'t0_0'.* is off by"):
         call("convert_with_a_fault", tmp_path, settings, hop, toolchain=settings["toolchain"])
-    assert capsys.readouterr().err.splitlines()[-2].split()[-1] == hop
 
 
 def test_only_a_tie_follows_the_sources_choice():
@@ -50,4 +51,4 @@ def test_only_a_tie_follows_the_sources_choice():
 def test_a_map_of_probabilities_that_is_all_but_empty_passes(tmp_path):
     g = Sketch()
     g.out("Sigmoid", g.input(values=g.normal(8, 8) - 15))
-    assert 0 < g.convert(tmp_path)["hops"]["package"]["t0_0"]["max_abs_diff"] < 1e-6
+    assert 0 < g.convert(tmp_path)["checks"]["the saved package"]["t0_0"]["max_abs_diff"] < 1e-6

@@ -29,7 +29,12 @@ def cases():
 def test_the_package_computes_what_onnx_runtime_does(tmp_path, toolchain, family):
     built = FAMILIES[family].convert(tmp_path, toolchain=toolchain)
     FAMILIES[family].assert_same(built["results"])
-    assert list(built["hops"]) == ["onnx", *["torch"] * (toolchain == "coreml-torch"), "mil", "package"]
+    assert list(built["checks"]) == [
+        "the rewritten ONNX graph",
+        *["the PyTorch module"] * (toolchain == "coreml-torch"),
+        "the MIL program in fp32",
+        "the saved package",
+    ]
 
 
 def test_onnx2torch_has_a_converter_for_every_version_of_every_op_that_is_promised():

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.coreml.building import build, hops_of, package_of
+from tests.coreml.building import build, checks_of, package_of
 from tests.coreml.toolchains import TOOLCHAINS, call
 from tests.support.project import REPOSITORY
 from tests.support.zoo import MODELS, add_zoo_model
@@ -32,7 +32,7 @@ def test_every_model_converts(project, zoo, name, toolchain, precision):
     project.write_params({"models": {"m": model}, "coreml": {"a": target}})
     build(project)
 
-    metrics, outputs = project.metrics("a"), hops_of(project, "a")["package"].values()
+    metrics, outputs = project.metrics("a"), checks_of(project, "a")["the saved package"].values()
     worst = max(row["max_abs_diff"] / row["range"] for row in outputs)
     print(f"{name} {toolchain} {precision}: {worst:.1e} of the range; {metrics}")
     if precision == "fp32":
@@ -50,7 +50,7 @@ def test_dfine_converts_with_its_post_processor_too(project, zoo, toolchain):
     target = {"model": "m", "toolchain": toolchain, "holdout_samples": 8}
     project.write_params({"models": {"m": add_zoo_model(project, DFINE, labels=None)}, "coreml": {"a": target}})
     build(project)
-    assert list(hops_of(project, "a")["package"]) == ["labels", "boxes", "scores"]
+    assert list(checks_of(project, "a")["the saved package"]) == ["labels", "boxes", "scores"]
     assert project.metrics("a")["agreement"] >= 99
 
 

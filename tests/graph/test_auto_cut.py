@@ -2,8 +2,8 @@ import numpy as np
 import onnx
 import pytest
 
+from stages.lib.convert.reference import cut_model
 from stages.lib.core.target_settings import Cut
-from stages.lib.graph.cut import cut_model
 from tests.support.models import classifier, parse, prepared
 from tests.support.zoo import MODELS, model_path
 

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stages.lib.convert.reference import cut_model
 from stages.lib.core.errors import UserError
 from stages.lib.core.target_settings import Cut
 from stages.lib.graph.chain import Chain
-from stages.lib.graph.cut import cut_model
 from stages.lib.graph.probes import probe_feeds
 from stages.lib.graph.runtime import Session
 from tests.support.models import classifier, parse, prepared

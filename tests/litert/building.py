@@ -1,11 +1,13 @@
 """Converts a generated model in memory, and runs the result in the real toolchain."""
 
+from functools import partial
 from types import SimpleNamespace
 
 from stages.lib.graph.calibrator import Calibrator
 from stages.lib.graph.difference import Difference
 from stages.lib.graph.runtime import Session
 from stages.lib.int8.calibration import Calibration
+from stages.lib.int8.quantize import quantize
 from stages.lib.int8.recipe import Recipe
 from stages.targets.litert.conversion import Converter
 from stages.targets.litert.int8 import to_int8
@@ -25,9 +27,8 @@ def converted(proto, precision="fp32", **recipe):
     program = converter.to_float(source)
     if precision != "fp32":
         calibration = Calibration(samples, lambda: Calibrator(source).gather(samples))
-        program = to_int8(
-            source, program, converter, Recipe(**recipe), calibration, precision == "integer_only"
-        ).program
+        run_recipe = partial(quantize, source, Recipe(**recipe), calibration)
+        program, _, _ = to_int8(program, converter, run_recipe, calibration, precision == "integer_only")
     codes = [operator.code for operator in program.operators]
     return SimpleNamespace(source=source, samples=list(samples), program=program, codes=codes)
 

@@ -5,8 +5,8 @@ import pytest
 
 from stages.lib.core.errors import UserError
 from stages.lib.graph.probes import probe_feeds
-from stages.lib.graph.proof import prove_same
 from stages.lib.graph.runtime import Session
+from stages.prepare import fused
 from stages.prepare.support import NEWEST_OPSET
 from tests.support.models import classifier, parse, prepared
 
@@ -172,7 +172,9 @@ def test_an_ir_version_from_the_future_is_named():
         prepared(source)
 
 
-def test_the_proof_notices_a_changed_weight():
-    one, other = prepared(classifier()), prepared(classifier(seed=1))
-    with pytest.raises(UserError, match="A pass changed the output 'logits'"):
-        prove_same(Session(one.model).run, Session(other.model).run, one.interface, "A pass", any_order=True)
+def test_the_proof_names_the_rule_that_changed_a_result(monkeypatch):
+    monkeypatch.setitem(fused.RULES, ("", "Relu"), lambda node, build: build("Abs", node.inputs[0]))
+    with pytest.raises(
+        UserError, match=r"something else than the source.*'logits'.*the rule for the Relu node 'relu1'"
+    ):
+        prepared(classifier())

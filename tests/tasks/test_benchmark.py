@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 import pytest
 
+from stages.lib.convert import timing
 from stages.lib.graph.chain import Chain
-from stages.lib.timing import timing
 from stages.targets.quantize import benchmark as stage
 from tests.support.models import classifier, parse
 from tests.support.needs import need
@@ -107,7 +107,7 @@ RECIPES = {
 EMULATED = """
 import json, sys
 from pathlib import Path
-from stages.lib.timing import timing
+from stages.lib.convert import timing
 from stages.targets.quantize.benchmark import main
 from stages.lib.core.job import Job
 from stages.lib.graph.runtime import Session

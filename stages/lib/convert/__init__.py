@@ -1,1 +1,1 @@
-"""What every target shares on the way to a saved file: the comparison of outputs, and the proof built on it."""
+"""What every target shares on the way to a saved file: the proof, the report of unsupported nodes, and timing."""

@@ -12,7 +12,7 @@ far from each other as from float. So where the float outputs are given too, eac
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -93,8 +93,9 @@ def compare(
     """
     runs: dict[str, list[list[np.ndarray]]] = {name: [] for name in expected[0]}
     differences = {name: Difference() for name in runs}
-    faults: dict[str, str] = {}
-    for index, (meant, given) in enumerate(zip(expected, actual, strict=True)):
+    faults = {name: fault for name in runs if (fault := _misfit(name, expected, actual, exact, tolerance, picked))}
+    for index, (every, given) in enumerate(zip(expected, actual, strict=True)):
+        meant = {name: array for name, array in every.items() if name in given}
         truth = meant if exact is None else {name: exact[index][name] for name in meant}
         pairs = _paired(meant, given, picked, tolerance, faults)
         errors, allowed = (
@@ -102,43 +103,67 @@ def compare(
         )
         for name, pair in pairs.items():
             differences[name].add(*pair)
-            # Where rounding changed the number of rows, the float outputs say nothing about this sample.
             known = name in errors and name in allowed
             runs[name].append([*errors[name], *allowed[name]] if known else [*pair, pair[0], pair[0]])
+    # One row in place of another is a large error, and a matter of chance.
+    for_rows = tolerance if tolerance.each_value else replace(tolerance, share=max(tolerance.share, ROUNDED.share))
     findings = []
     for name, difference in differences.items():
         fault = faults.get(name, "holds NaN or infinity" if difference.broken else "")
-        parts = [] if fault else _parts(runs[name], tolerance, may_count=name in picked and len(picked) > 1)
+        may_count = name in picked and len(picked) > 1
+        parts = [] if fault else _parts(runs[name], for_rows if name in picked else tolerance, may_count)
         part, error, limit = max(parts, key=lambda each: each[1] / (each[2] or 1e-30), default=("", 0.0, 0.0))
         findings.append(Finding(name, part, error, limit, difference, fault))
     return findings
 
 
+def _misfit(
+    name: str,
+    expected: Sequence[Outputs],
+    actual: Sequence[Outputs],
+    exact: Sequence[Outputs] | None,
+    tolerance: Tolerance,
+    picked: Collection[str],
+) -> str:
+    """What is wrong with an output's shapes. Rounding may change the number of picked rows a little, on the whole."""
+    if any(name not in given for given in actual):
+        return "is missing"
+    worst, gap, spare = "", 0, 1.0
+    for meant, given, truth in zip(expected, actual, exact or expected, strict=True):
+        ours, theirs = np.shape(meant[name]), np.shape(given[name])
+        changed = [axis for axis, sizes in enumerate(zip(ours, theirs, strict=False)) if sizes[0] != sizes[1]]
+        if ours != theirs:
+            worst = f"has the shape {list(theirs)} in place of {list(ours)}"
+            if name not in picked or not tolerance.stray_rows or len(ours) != len(theirs) or len(changed) > 1:
+                return worst
+            gap += abs(ours[changed[0]] - theirs[changed[0]])
+        if name in picked and ours:
+            lost = sum(abs(size - other) for size, other in zip(ours, np.shape(truth[name]), strict=False))
+            rows = ours[changed[0]] if changed else next((size for size in ours[:-1] if size != 1), 1)
+            spare += tolerance.stray_rows * rows + _ONE_FIELD * tolerance.rounding * lost
+    return worst if gap > spare else ""
+
+
 def _paired(
     first: Outputs, second: Outputs, picked: Collection[str], tolerance: Tolerance, faults: dict[str, str]
 ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """Each output of both runs, in one shape and one order. Those that cannot be paired go to `faults`."""
-    pairs = {name: (np.asarray(first[name]), np.asarray(second[name])) for name in first if name in second}
-    faults.update({name: "is missing" for name in first if name not in second})
+    """Each output of both runs, in one shape and one order. Those that cannot be paired are left out."""
+    pairs = {name: (np.asarray(first[name]), np.asarray(second[name])) for name in first}
     rows = {name: pair for name, pair in pairs.items() if name in picked and pair[0].ndim == pair[1].ndim > 0}
     axis, tables = _row_axis([*rows.values()]), dict[tuple[int, int], list[str]]()
     for name, (one, other) in rows.items():
         if one.ndim > axis and one.shape[axis + 1 :] == other.shape[axis + 1 :]:
             tables.setdefault((one.shape[axis], other.shape[axis]), []).append(name)
     for counts, names in tables.items():
-        if counts == (1, 1) or max(counts) - min(counts) > math.ceil(tolerance.stray_rows * max(counts)):
+        if counts == (1, 1):
             continue
         sides = [[_rows(pairs[name][side], axis) for name in names] for side in (0, 1)]
         *kept, in_order = _pair_rows(sides[0], sides[1], tolerance)
         for name, one, other in zip(names, *sides, strict=True):
             pairs[name] = one[kept[0]], other[kept[1]]
             if not in_order:
-                faults[name] = "does not have its rows in the order of their scores"
-    for name, (one, other) in list(pairs.items()):
-        if one.shape != other.shape:
-            faults[name] = f"has the shape {list(other.shape)} in place of {list(one.shape)}"
-            del pairs[name]
-    return pairs
+                faults.setdefault(name, "does not have its rows in the order of their scores")
+    return {name: pair for name, pair in pairs.items() if pair[0].shape == pair[1].shape}
 
 
 def _row_axis(pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> int:
@@ -249,7 +274,8 @@ def _parts(
     for members in families:
         scale = spreads[members].mean() or spreads.max() or 1
         label = "" if len(families) == 1 else ", in its probabilities," if is_probability[members[0]] else ""
-        parts.append((label, means[members].mean() / scale, tolerance.share + rounding[members].mean() / scale))
+        allowed = rounding[members].mean() * _by_chance(errors[members].size)
+        parts.append((label, means[members].mean() / scale, tolerance.share + allowed / scale))
     if not few and len(means) > 1:
         scales = _floored(spreads, families, few)
         scales[scales == 0] = spreads.max() or 1
@@ -257,6 +283,11 @@ def _parts(
         worst = int((means / scales / limits).argmax())
         parts.append((name(worst), means[worst] / scales[worst], limits[worst]))
     return [(label, float(error), float(limit)) for label, error, limit in parts]
+
+
+def _by_chance(count: int) -> float:
+    """How many times one mean of this many errors may be another: four standard deviations of their ratio."""
+    return 1 + 4 / math.sqrt(count)
 
 
 def _unequal(samples: Sequence[Sequence[np.ndarray]], tolerance: Tolerance) -> tuple[str, float, float]:
@@ -270,7 +301,7 @@ def _unequal(samples: Sequence[Sequence[np.ndarray]], tolerance: Tolerance) -> t
 
 
 def _field_axis(arrays: Sequence[np.ndarray], references: Sequence[np.ndarray]) -> int | None:
-    """The first axis after the batch, or the last (-1). None if the arrays have neither in common."""
+    """The first axis after the batch, or the last (-1). None for a map of one channel, or if the arrays differ in both."""
     shape = arrays[0].shape
     first = next((axis for axis, size in enumerate(shape[:-1]) if size > 1 and axis), -1)
 
@@ -283,9 +314,12 @@ def _field_axis(arrays: Sequence[np.ndarray], references: Sequence[np.ndarray]) 
         for axis in dict.fromkeys((-1, first) if shape else ())
         if all(array.ndim == len(shape) and array.shape[axis] == shape[axis] for array in arrays)
     ]
-    # The columns of a map are places, and not fields.
-    if len(shape) == 4 and len(axes) == 2 and shape[2] == shape[3] != shape[1]:
-        return first
+    # The rows and columns of a map are places, and not fields.
+    if len(shape) == 4 and len(axes) == 2:
+        if shape[3] == 1 or (shape[1] == 1 and shape[2] < 2 * shape[3]):
+            return None
+        if (shape[1] == shape[2]) != (shape[2] == shape[3]):
+            return -1 if shape[1] == shape[2] else first
     return max(axes, key=variety, default=None)
 
 

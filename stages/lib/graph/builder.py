@@ -67,10 +67,12 @@ class Editor:
     """
 
     def __init__(self, model: ir.Model, frozen: Collection[str] = (), watch: Watch | None = None) -> None:
-        self.model = model
-        self.graph = model.graph
-        self.frozen = set(frozen)
-        self.watch = watch
+        self.frozen, self.watch = set(frozen), watch
+        self.take(model)
+
+    def take(self, model: ir.Model) -> None:
+        """Goes on with this model, for a pass that has to make a new one."""
+        self.model, self.graph = model, model.graph
         self.opset = model.opset_imports.get("", 13)
         self._taken = {name_of(value) for value in self.graph.inputs}
         for graph in model.graphs():

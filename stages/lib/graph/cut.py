@@ -1,7 +1,7 @@
 """Splits a graph into head, body and tail, at the tensors that a `cut` names."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,7 @@ from stages.lib.core.target_settings import Cut
 from stages.lib.graph import io
 from stages.lib.graph.boundary import network_input, network_nodes
 from stages.lib.graph.chain import Chain
-from stages.lib.graph.difference import Difference
 from stages.lib.graph.prepared import Prepared
-from stages.lib.graph.proof import prove_same
 from stages.lib.graph.runtime import Session
 from stages.lib.graph.walk import activations, ancestors, name_of, reads, subgraphs
 
@@ -29,8 +27,6 @@ class Parts:
     body: ir.Model
     head: ir.Model | None = None
     tail: ir.Model | None = None
-    differences: dict[str, Difference] = field(default_factory=dict)
-    """For each of the source's outputs, how far head, body and tail together differ from it."""
 
     @property
     def inputs(self) -> list[str]:
@@ -67,20 +63,13 @@ class Parts:
         return Chain(*(Session(model, optimize=optimize) if model else None for model in (self.head, self.tail)))
 
 
-def cut_model(prepared: Prepared, cut: Cut | None) -> Parts:
+def parts_of(prepared: Prepared, cut: Cut | None) -> Parts:
     """The parts are copies, so a caller may rewrite them."""
     if not cut:
         return Parts(prepared.model.clone())
     parts = split(prepared, cut)
     if "auto" in (cut.inputs, cut.outputs):
         _announce(parts, cut)
-    chain, body = parts.chain(optimize=False), Session(parts.body, optimize=False)
-    parts.differences = prove_same(
-        Session(prepared.model, optimize=False).run,
-        lambda feeds: chain.run(body, feeds),
-        prepared.interface,
-        "Cutting the model",
-    )
     return parts
 
 

@@ -39,6 +39,8 @@ class Quantized:
     """The content of layers.json."""
     finished: Callable[[Watch | None], ir.Model]
     """Gives the simulation after the back end's last passes."""
+    replay: Callable[[Watch], object]
+    """Runs the recipe again, to show each change of the float graph."""
 
 
 def quantize(
@@ -66,4 +68,5 @@ def quantize(
     errors = layer_errors(model, simulation, calibration)
     explanation = explain(model, integer_nodes(simulation), reasons, errors) | findings | tuning
     finished = partial(draft.finished, choice.names, search.too_fine_for_half(choice))
-    return Quantized(model, draft.plan(choice.names), simulation, explanation, finished)
+    replay = partial(quantize, source, recipe, calibration, backend)
+    return Quantized(model, draft.plan(choice.names), simulation, explanation, finished, replay)

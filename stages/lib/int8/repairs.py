@@ -117,14 +117,10 @@ def named(row: dict[str, Any]) -> str:
 
 
 def summary(findings: dict[str, Any]) -> list[str]:
-    repairs, check = findings["repairs"], findings["check"]
-    lines = [*map(_repair_line, repairs[:MOST_LINES])]
-    if len(repairs) > MOST_LINES:
-        lines.append(f"repair: layers.json lists {len(repairs) - MOST_LINES} more")
-    figures = "".join(f", {name} {value}" for name, value in check["metrics"].items())
-    before = f"about {round(check['unrepaired_sqnr_db'])} dB before the repairs" if repairs else "nothing to repair"
-    samples = f"{check['samples']} calibration sample(s)"
-    return [*lines, f"check on {samples}: SQNR {check['sqnr_db']} dB at the last layers{figures} ({before})"]
+    """The lines that the build prints. Its figures of accuracy come from the saved file, and not from here."""
+    repairs = findings["repairs"]
+    rest = [f"repair: layers.json lists {len(repairs) - MOST_LINES} more"] if len(repairs) > MOST_LINES else []
+    return [*map(_repair_line, repairs[:MOST_LINES]), *rest] or ["repair: nothing to repair"]
 
 
 def _repair_line(row: dict[str, Any]) -> str:
@@ -132,4 +128,4 @@ def _repair_line(row: dict[str, Any]) -> str:
     done = _DONE[row["action"]]
     if row["action"] == "kept float" and row["nodes"]:
         done = f"kept {len(row['nodes'])} layer(s) in float"
-    return f"repair: rounding at and around {named(row)} caused {share} of the noise; {done}"
+    return f"repair: rounding at and around {named(row)} caused {share} of the estimated noise; {done}"

@@ -1,19 +1,22 @@
-"""`coreml`, second step: converts, checks each hop, compresses, and saves the package."""
+"""`coreml`, second step: converts, proves each step, compresses, and saves the package."""
 
 import importlib
 import shutil
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import onnx
 
+from stages.lib.convert.proof import HALF, LOSSY, SAME, Proof, Standard
+from stages.lib.convert.saving import checks_folder
 from stages.lib.core.console import say, warn
 from stages.lib.core.errors import UserError, listing, suggest
-from stages.lib.core.files import read_json, write_json
+from stages.lib.core.files import read_json
 from stages.lib.core.job import Job, run
 from stages.lib.core.provenance import write_provenance
 from stages.targets.coreml.backend import to_model
@@ -24,29 +27,32 @@ from stages.targets.coreml.metadata import Source, describe
 from stages.targets.coreml.mil.interpreter import Interpreter
 from stages.targets.coreml.nms_stage import with_nms
 from stages.targets.coreml.package import check_platform, read_spec, write_spec
-from stages.targets.coreml.parity import Parity
+from stages.targets.coreml.picks import TIE_IN_FP16, following
 from stages.targets.coreml.precision import choose_fp32
 from stages.targets.coreml.settings import CoremlSettings
 from stages.targets.coreml.tools import Operation, ScopeSource
 
 ROUTES = {"coreml": "direct", "coreml-torch": "traced"}
 ASKED = "listed in `keep_fp32`"
+SAVED = "the saved package"
+_COMPRESSED = replace(LOSSY, doubtful_db=15)
 
 
 def main(job: Job) -> None:
     settings = CoremlSettings.of(job)
     handoff, folder = Handoff(job.work), job.out_folder(job.artifact_folder)
-    parity, features = Parity(handoff), handoff.read_features()
-    kept = build_package(handoff, settings, parity, folder / PACKAGE, job.logs)
-    parity.show()
-    write_json(job.out_file(f"build/coreml/{job.name}/parity.json"), parity.record)
+    proof, features = Proof.load(handoff.folder), handoff.read_features()
 
-    spec = read_spec(folder / PACKAGE)
-    if settings.nms:
-        spec = with_nms(spec, settings.nms, features.classes or ())
-    describe(spec.description, features, settings, _source(job, handoff))
-    write_spec(folder / PACKAGE, spec)
-    surveyed = settings.surveys_fp16 and not parity.record["synthetic"]
+    def seal() -> None:
+        spec = read_spec(folder / PACKAGE)
+        if settings.nms:
+            spec = with_nms(spec, settings.nms, features.classes or ())
+        describe(spec.description, features, settings, _source(job, handoff))
+        write_spec(folder / PACKAGE, spec)
+
+    kept = build_package(handoff, settings, proof, folder / PACKAGE, job.logs, seal)
+    proof.publish(SAVED, job.out_folder(checks_folder(job)))
+    surveyed = settings.surveys_fp16 and not proof.synthetic
     more = {"features": features.to_json(), "pixel_inputs": features.pixel_inputs, "kept_fp32": kept}
     write_provenance(job, folder, calibrated=surveyed, cut=read_json(handoff.cut), **more)
 
@@ -57,18 +63,18 @@ def _source(job: Job, handoff: Handoff) -> Source:
 
 
 def build_package(
-    handoff: Handoff, settings: CoremlSettings, parity: Parity, package: Path, logs: Path
+    handoff: Handoff, settings: CoremlSettings, proof: Proof, package: Path, logs: Path, seal: Callable[[], None]
 ) -> list[dict[str, str]]:
-    """Returns the ops that stay in fp32."""
+    """Returns the ops that stay in fp32. `seal` makes the last changes to the package, before its last proof."""
     check_platform()
     features, target, half = handoff.read_features(), settings.deployment_target, settings.precision == "fp16"
     other = f"Try `toolchain: {next(name for name in ROUTES if name != settings.toolchain)}`, or a `cut`."
     route = importlib.import_module(f"stages.targets.coreml.routes.{ROUTES[settings.toolchain]}")
     with _converter_errors(logs, other):
-        program = route.convert(onnx.load(handoff.graph), features, target, parity)
+        program = route.convert(onnx.load(handoff.graph), features, target, proof)
     interpreter = Interpreter(program)
-    parity.require_same("mil", interpreter.run, other)
-    chosen = _kept_in_fp32(interpreter, handoff, settings, parity.record["synthetic"]) if half else {}
+    proof.require("the MIL program in fp32", following(interpreter.run), SAME, other)
+    chosen = _kept_in_fp32(interpreter, handoff, settings, proof.synthetic) if half else {}
     kept = [
         {"op": op.name, "node": _node_of(op), "type": op.op_type, "reason": reason} for op, reason in chosen.items()
     ]
@@ -77,17 +83,21 @@ def build_package(
     with _converter_errors(logs, other):
         to_model(program, features, target, {row["op"] for row in kept} if half else None).save(str(package))
     del program
-    if half:
-        parity.require_close("package", Interpreter.of_package(package).run, _fp16_advice(settings, parity))
-    else:
-        parity.require_same("package", Interpreter.of_package(package).run, other)
+
+    def prove(label: str, standard: Standard, advice: str) -> None:
+        run = Interpreter.of_package(package).run
+        proof.require(label, following(run) if standard is SAME else following(run, TIE_IN_FP16), standard, advice)
+
+    standard, advice = (HALF, _fp16_advice(settings, proof)) if half else (SAME, other)
     if settings.compress != "none":
+        prove("the package before compression", standard, advice)
         with _converter_errors(logs, "Try another `compress`."):
             compressed = compress(package, settings.compress)
         shutil.rmtree(package)
         compressed.save(str(package))
-        advice = "Check its metrics, and try a milder `compress`."
-        parity.require_close("compressed", Interpreter.of_package(package).run, advice, lossy=True)
+        standard, advice = _COMPRESSED, "Check its metrics, and try a milder `compress`."
+    seal()
+    prove(SAVED, standard, advice)
     return kept
 
 
@@ -123,11 +133,11 @@ def _node_of(op: Operation) -> str:
     return str(modules[0] if modules else op.name)
 
 
-def _fp16_advice(settings: CoremlSettings, parity: Parity) -> str:
+def _fp16_advice(settings: CoremlSettings, proof: Proof) -> str:
     if not settings.surveys_fp16:
         first = "Use `keep_fp32: auto`"
     else:
-        first = "Give the model `images`" if parity.record["synthetic"] else "List op types in `keep_fp32`"
+        first = "Give the model `images`" if proof.synthetic else "List op types in `keep_fp32`"
     return f"In fp32 it is right, so fp16 is the cause. {first}, or set `precision: fp32`."
 
 

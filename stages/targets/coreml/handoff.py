@@ -13,10 +13,6 @@ class Handoff(SampleStore):
         return self.folder / "adapted.onnx"
 
     @property
-    def parity(self) -> Path:
-        return self.folder / "parity.json"
-
-    @property
     def cut(self) -> Path:
         return self.folder / "cut.json"
 

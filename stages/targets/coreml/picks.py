@@ -3,12 +3,20 @@
 A difference in the last bit can change which index they pick, and that would move whole rows of the output.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import numpy as np
 
+from stages.lib.convert.compare import FLOAT
+from stages.lib.convert.proof import Run, value_range
+from stages.lib.core.predictor import Arrays
+
 PICKING_OPS = ("TopK", "ArgMax", "ArgMin")
+# Among a proof's inputs, the names of what the source picked start with this.
+PICKED = "picked/"
+# In fp16, two scores count as tied if they are this close, as a share of their range.
+TIE_IN_FP16 = 0.1
 
 
 @dataclass(frozen=True)
@@ -24,7 +32,7 @@ class Picks:
             return own
         aligned = own if own.ndim == scores.ndim else np.expand_dims(own, axis)
         best = np.take_along_axis(scores, aligned, axis).astype(np.float64)
-        result, smallest_gap = own, self.tolerance * spread(scores)
+        result, smallest_gap = own, self.tolerance * value_range(scores)
         for theirs in self.indices:
             if theirs.size == own.size and theirs.max() < scores.shape[axis]:
                 picked = np.take_along_axis(scores, theirs.reshape(aligned.shape), axis)
@@ -34,10 +42,10 @@ class Picks:
         return result
 
 
-def spread(array: np.ndarray) -> float:
-    """The range of the finite values, or their size if they are few or all the same."""
-    finite = array[np.abs(array) < 1e38].astype(np.float64)
-    if not finite.size:
-        return 1.0
-    largest = np.abs(finite).max()
-    return float((np.ptp(finite) if finite.size > 4 else 0) or largest or 1)
+def following(run: Callable[[Arrays, Picks], Arrays], tie: float = FLOAT.share) -> Run:
+    """For the proof: `run`, with the source's picks for each sample."""
+
+    def followed(feeds: Arrays) -> Arrays:
+        return run(feeds, Picks([array for name, array in feeds.items() if name.startswith(PICKED)], tie))
+
+    return followed

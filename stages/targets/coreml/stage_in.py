@@ -1,15 +1,15 @@
 """`coreml`, first step: cuts and rewrites the graph, and hands it over with samples and the source's outputs."""
 
 from collections.abc import Iterable
+from functools import partial
 
-import numpy as np
 import onnx_ir as ir
 
+from stages.lib.convert.reference import cut_model
 from stages.lib.core.files import write_json
 from stages.lib.core.job import Job, run
 from stages.lib.core.preprocess import Preprocess
 from stages.lib.graph import io
-from stages.lib.graph.cut import cut_model
 from stages.lib.graph.prepared import Prepared
 from stages.lib.samples.samples import Samples
 from stages.targets.coreml.adapt import WIDE_FLOATS, adapt, finish, retype
@@ -18,7 +18,7 @@ from stages.targets.coreml.handoff import Handoff
 from stages.targets.coreml.inputs import package_inputs
 from stages.targets.coreml.naming import choose_features, read_classes
 from stages.targets.coreml.nms_inputs import append_decoder
-from stages.targets.coreml.reference import check_rewriting, write_reference
+from stages.targets.coreml.reference import start_proof
 from stages.targets.coreml.settings import CoremlSettings
 from stages.targets.coreml.support import check_support, warn_of_computed_weights
 
@@ -44,7 +44,7 @@ def main(job: Job) -> None:
     features = choose_features(job, parts.body.graph, prepared.interface, classes)
     adapted = rewrite(parts.body, prepared.model.graph, features, job.preprocess, settings)
     fed = (package_inputs(sample, samples, chain, features) for sample in samples)
-    hand_over(handoff, parts.body, adapted, features, fed, samples.synthetic)
+    hand_over(handoff, parts.body, adapted, features, fed, job.preprocess, samples.synthetic)
 
 
 def rewrite(
@@ -65,6 +65,7 @@ def hand_over(
     adapted: ir.Model,
     features: Features,
     samples: Iterable[tuple[Arrays, Arrays]],
+    preprocess: Preprocess,
     synthetic: bool,
 ) -> None:
     """Each sample is a pair: the body's inputs, and the package's."""
@@ -72,15 +73,12 @@ def hand_over(
     for index, (tensors, inputs) in enumerate(samples):
         handoff.write("inputs", index, inputs)
         if index < PARITY_SAMPLES:
-            checked.append({name: _widened(array) for name, array in tensors.items()})
-    write_reference(handoff, body, features, checked)
-    check_rewriting(handoff, adapted, features, synthetic)
+            checked.append((tensors, inputs))
+    start_proof(body, adapted, features, checked, partial(adapt, body, features, preprocess), synthetic).save(
+        handoff.folder
+    )
     handoff.write_features(features)
     io.save(adapted, handoff.graph)
-
-
-def _widened(array: np.ndarray) -> np.ndarray:
-    return array.astype(np.float32) if array.dtype.kind == "f" else array
 
 
 if __name__ == "__main__":

@@ -1,13 +1,11 @@
 """What each route can convert, once the rules have run, and what to do about the rest."""
 
-from collections import defaultdict
-
 import onnx_ir as ir
 
+from stages.lib.convert.unsupported import unsupported
 from stages.lib.core.console import warn
-from stages.lib.core.errors import UserError, listing
+from stages.lib.core.errors import listing
 from stages.lib.graph.builder import origin_of
-from stages.lib.graph.cut_advice import cut_advice
 from stages.lib.graph.nodes import attribute, dtype, has_constants, is_static, operands, shape
 from stages.lib.rewrite.ranks import ELEMENTWISE, MAX_RANK, REDUCTIONS, has_too_many_axes
 from stages.targets.coreml.rules import NATIVE, RULES
@@ -29,21 +27,14 @@ OPS = {
 
 def check_support(adapted: ir.Graph, source: ir.Graph, toolchain: str) -> None:
     """Lists every node that cannot be converted. `source` is the whole model, for suggesting a cut."""
-    problems = {node: reason for node in adapted if (reason := obstacle(node, toolchain))}
-    if not problems:
-        return
-    originals = {node.name: node for node in source}
-    groups: dict[str, dict[str, None]] = defaultdict(dict)
-    for node, reason in problems.items():
-        groups[f"{originals.get(origin_of(node), node).op_type} ({reason})"][origin_of(node)] = None
-    lines = [f"  {what}: {listing(names, 5)}" for what, names in groups.items()]
-    other = next(name for name in OPS if name != toolchain)
-    remedies = (
-        [] if any(obstacle(node, other) for node in adapted) else [f"`toolchain: {other}` converts all of these."]
-    )
-    blocked = {originals[origin_of(node)] for node in problems if origin_of(node) in originals}
-    remedies.append(cut_advice(source, blocked, "the package"))
-    raise UserError("\n".join([f"`toolchain: {toolchain}` cannot convert these nodes:", *lines, *remedies]))
+    problems = {origin_of(node): (node.op_type, reason) for node in adapted if (reason := obstacle(node, toolchain))}
+    if problems:
+        other = next(name for name in OPS if name != toolchain)
+        works = not any(obstacle(node, other) for node in adapted)
+        remedies = [f"`toolchain: {other}` converts all of these."] if works else []
+        raise unsupported(
+            f"`toolchain: {toolchain}` cannot convert these nodes:", problems, source, "the package", *remedies
+        )
 
 
 def warn_of_computed_weights(adapted: ir.Graph) -> None:

@@ -1,27 +1,31 @@
 import shutil
 
+from stages.lib.convert.reference import prove_parts
 from stages.lib.core.files import write_json
 from stages.lib.core.job import Job, run
 from stages.lib.core.provenance import artifact_id, source_id, write_provenance
 from stages.lib.core.target_settings import Cut, TargetSettings
 from stages.lib.graph import io
-from stages.lib.graph.cut import cut_model
+from stages.lib.graph.chain import Chain
+from stages.lib.graph.cut import parts_of
 from stages.lib.graph.open_axes import open_axes_record, restore_axis_names
 from stages.lib.graph.prepared import Prepared
+from stages.lib.graph.runtime import Session
 
 
 def main(job: Job) -> None:
     prepared = Prepared.load_open(job.graph_folder)
-    parts = cut_model(prepared, TargetSettings.of(job).cut or Cut())
+    parts = parts_of(prepared, TargetSettings.of(job).cut or Cut())
     out = job.out_folder(job.artifact_folder)
     for part in (parts.head, parts.body, parts.tail):
         restore_axis_names(part, prepared.interface)
     io.save(parts.body, out / "model.onnx")
     parts.save_ends(out)
+    head, body, tail = (Session(out / f"{name}.onnx", optimize=False) for name in ("head", "model", "tail"))
+    differences = [finding.difference for finding in prove_parts(prepared, Chain(head, tail), body)]
     write_provenance(job, out, calibrated=False, cut=parts.describe(), **open_axes_record(prepared.interface))
     shutil.copyfile(out / "provenance.json", job.out_folder(job.results_folder) / "provenance.json")
 
-    differences = parts.differences.values()
     metrics = {
         "size_bytes": io.size_bytes(out / "model.onnx"),
         "sqnr_db": round(min(difference.sqnr_db for difference in differences), 2),

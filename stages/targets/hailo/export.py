@@ -1,21 +1,22 @@
 """hailo-parse, in the onnx toolchain: finds the body's ends, checks it, and writes the graph as the SDK can read it."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from stages.lib.convert.proof import UNCHANGED
+from stages.lib.convert.reference import cut_model, probes, prove_graph, reference
 from stages.lib.core.console import warn
 from stages.lib.core.errors import UserError
 from stages.lib.core.files import write_json
 from stages.lib.core.job import Job, run
 from stages.lib.graph import io
-from stages.lib.graph.boundary import SELECTING
-from stages.lib.graph.builder import Editor
-from stages.lib.graph.cut import Parts, cut_model
-from stages.lib.graph.interface import Interface
+from stages.lib.graph.builder import Editor, Watch
+from stages.lib.graph.cut import Parts
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.probes import probe_feeds
-from stages.lib.graph.proof import prove_same
 from stages.lib.graph.runtime import Session
 from stages.lib.graph.walk import name_of
 from stages.lib.rewrite.passes import run_passes, tidy
@@ -45,7 +46,10 @@ def main(job: Job) -> None:
         for index, end in enumerate(ends):
             np.save(job.work / f"probe-{side}-{index}.npy", values[end["tensor"]])
     write_json(job.work / "body.json", {**body, "cut": parts.describe()})
-    io.save(_as_the_sdk_reads_it(prepared), job.work / "model.onnx")
+    replay = partial(_as_the_sdk_reads_it, prepared.model)
+    io.save(replay(), job.work / "model.onnx")
+    proof = reference(prepared.model, probes(prepared.interface))
+    prove_graph(proof, "the graph for Hailo's parser", io.load(job.work / "model.onnx"), replay, UNCHANGED)
     parts.save_ends(job.out_folder(parse_folder(job)))
 
 
@@ -85,34 +89,28 @@ def _end(node: str, tensor: str, array: np.ndarray, channels_last: bool = False,
     return End(node=node, tensor=tensor, shape=shape, dtype=dtype, channels_last=channels_last, op=op)
 
 
-def _as_the_sdk_reads_it(prepared: Prepared) -> ir.Model:
+def _as_the_sdk_reads_it(whole: ir.Model, watch: Watch | None = None) -> ir.Model:
     """The whole graph, since the Hailo-ONNX is made from it, in versions and forms that the SDK's old onnx knows."""
-    model = prepared.model.clone()
+    model = whole.clone()
     used = {"", *(node.domain for node in model.graph.all_nodes())}
     for domain in set(model.opset_imports) - used:
         del model.opset_imports[domain]
-    if model.opset_imports[""] > NEWEST_LOADABLE_OPSET:
-        model = _with_older_opset(model, prepared.interface)
-    if run_passes(Editor(model), [use_older_forms, tidy]):
-        before, after = (Session(version, optimize=False).run for version in (prepared.model, model))
-        ranks_rows = any(node.op_type in SELECTING for node in model.graph)
-        prove_same(before, after, prepared.interface, "Rewriting the graph for Hailo's parser", any_order=ranks_rows)
+    model = run_passes(Editor(model, watch=watch), [use_older_opset, use_older_forms, tidy]).model
     model.ir_version = io.lowest_ir_version(model)
     return model
 
 
-def _with_older_opset(model: ir.Model, interface: Interface) -> ir.Model:
-    opset = model.opset_imports[""]
+def use_older_opset(editor: Editor) -> None:
+    if editor.opset <= NEWEST_LOADABLE_OPSET:
+        return
     try:
-        older = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), NEWEST_LOADABLE_OPSET))
+        older = onnx.version_converter.convert_version(ir.to_proto(editor.model), NEWEST_LOADABLE_OPSET)
     except (RuntimeError, onnx.version_converter.ConvertError) as error:
         raise UserError(
-            f"Hailo's compiler cannot load opset {opset}, and the model does not convert to {NEWEST_LOADABLE_OPSET} "
-            f"({str(error).rpartition(': ')[2].strip()}). Export it again with opset 17."
+            f"Hailo's compiler cannot load opset {editor.opset}, and the model does not convert to "
+            f"{NEWEST_LOADABLE_OPSET} ({str(error).rpartition(': ')[2].strip()}). Export it again with opset 17."
         ) from None
-    before, after = (Session(version, optimize=False).run for version in (model, older))
-    prove_same(before, after, interface, f"Lowering the opset from {opset}")
-    return older
+    editor.take(ir.from_proto(older))
 
 
 if __name__ == "__main__":

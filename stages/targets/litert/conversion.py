@@ -1,11 +1,17 @@
 """From the body of a model to the programs that are saved and checked."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from stages.lib.graph.builder import Editor
+from stages.lib.convert.proof import Proof
+from stages.lib.convert.reference import prove_graph
+from stages.lib.convert.unsupported import Problems, unsupported
+from stages.lib.core.errors import UserError
+from stages.lib.graph.builder import Editor, Watch
+from stages.lib.graph.session import RuntimeRefusal
 from stages.lib.graph.walk import name_of
 from stages.lib.rewrite.passes import run_passes
 from stages.targets.litert.finish import finished
@@ -20,15 +26,27 @@ class Converter:
     """The model before any cut, in which advice names a cut."""
     image_layouts: Mapping[str, str]
     """The layout of each image input, by name."""
+    proof: Proof | None = None
 
     def lowered(self, model: ir.Model, like: Program | None = None) -> tuple[ir.Model, Program]:
         """The rewritten graph, and its float program, before activations are fused."""
-        result = run_passes(Editor(model.clone()), PASSES).model
-        names = [name_of(value) for value in model.graph.outputs]
+
+        def rewrite(watch: Watch | None = None) -> ir.Model:
+            return run_passes(Editor(model.clone(), watch=watch), PASSES).model
+
+        result, names = rewrite(), [name_of(value) for value in model.graph.outputs]
         try:
-            return result, lower(result.graph, names, self.image_layouts, list(RULES), like)
+            program = lower(result.graph, names, self.image_layouts, list(RULES), like)
         except UnsupportedNodes as error:
-            raise error.for_user("these nodes cannot be converted for LiteRT:", self.whole) from None
+            raise self.refusal("these nodes cannot be converted for LiteRT:", error.problems) from None
+        if self.proof:
+            # ONNX Runtime lacks some operators for some types. LiteRT itself runs the result in the next step.
+            with suppress(RuntimeRefusal):
+                prove_graph(self.proof, "the graph that was rewritten for LiteRT", result, rewrite)
+        return result, program
 
     def to_float(self, model: ir.Model) -> Program:
         return finished(self.lowered(model)[1])
+
+    def refusal(self, heading: str, problems: Problems) -> UserError:
+        return unsupported(heading, problems, self.whole, "the .tflite")

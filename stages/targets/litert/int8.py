@@ -1,6 +1,7 @@
 """The shared INT8 recipe, carried over to a program: its ranges, rounded weights and repairs."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
@@ -12,13 +13,12 @@ from stages.lib.graph.statistics import Statistics
 from stages.lib.graph.walk import name_of
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.parameters import QuantParams
-from stages.lib.int8.quantize import quantize
+from stages.lib.int8.quantize import Quantized
 from stages.lib.int8.ranges import choose_range, range_of
-from stages.lib.int8.recipe import Recipe
+from stages.lib.int8.recipe import Backend
 from stages.targets.litert.backend import INTEGER_ONLY, XNNPACK
 from stages.targets.litert.conversion import Converter
 from stages.targets.litert.finish import finished
-from stages.targets.litert.lowering import UnsupportedNodes
 from stages.targets.litert.program import FLOAT, Program, Tensor
 from stages.targets.litert.quantizing import ON_THE_INPUTS_SCALE, Choices, has_integer_form, quantized
 from stages.targets.litert.stems import with_folded_stems
@@ -28,21 +28,17 @@ FEWEST_LEVELS = 8
 _REFUSAL = "`integer_only` and `npu` allow no float operator, and these nodes cannot run in int8:"
 
 
-@dataclass(frozen=True)
-class Int8:
-    program: Program
-    rewritten: Program
-    """The same operators in float, which must still match the source."""
-    explanation: dict[str, Any]
-
-
 def to_int8(
-    body: ir.Model, plain: Program, converter: Converter, recipe: Recipe, calibration: Calibration, integer_only: bool
-) -> Int8:
-    """`plain` is the body's float program."""
+    plain: Program,
+    converter: Converter,
+    run_recipe: Callable[[Backend], Quantized],
+    calibration: Calibration,
+    integer_only: bool,
+) -> tuple[Program, Program, dict[str, Any]]:
+    """From the body's float program to the int8 one, the same operators in float, and the content of layers.json."""
     if integer_only:
         _refuse_float_operators(plain, converter)
-    result = quantize(body, recipe, calibration, INTEGER_ONLY if integer_only else XNNPACK)
+    result = run_recipe(INTEGER_ONLY if integer_only else XNNPACK)
     model, program = converter.lowered(result.float_model, like=plain)
     plan = result.plan
     choices = Choices(
@@ -60,7 +56,7 @@ def to_int8(
     choices = replace(choices, params_of={**choices.params_of, **_missing_params(model, program, choices, calibration)})
     integer = quantized(program, choices)
     # Ethos-U55 has no SPACE_TO_DEPTH.
-    return Int8(finished(integer if integer_only else with_folded_stems(integer)), finished(program), explanation)
+    return finished(integer if integer_only else with_folded_stems(integer)), finished(program), explanation
 
 
 def _missing_params(
@@ -100,7 +96,7 @@ def _refuse_float_operators(program: Program, converter: Converter) -> None:
         and not has_integer_form(operator)
     }
     if problems:
-        raise UnsupportedNodes(problems).for_user(_REFUSAL, converter.whole)
+        raise converter.refusal(_REFUSAL, problems)
 
 
 def _refuse_mixed_ranges(model: ir.Model, converter: Converter, calibration: Calibration) -> None:
@@ -118,4 +114,4 @@ def _refuse_mixed_ranges(model: ir.Model, converter: Converter, calibration: Cal
         if scales and min(scales) / max(scales) < FEWEST_LEVELS / 256:
             problems[origin_of(node)] = "Concat", "its inputs' ranges are too far apart to share one 8-bit scale"
     if problems:
-        raise UnsupportedNodes(problems).for_user(_REFUSAL, converter.whole)
+        raise converter.refusal(_REFUSAL, problems)

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 FLOAT, INT8, INT32 = np.dtype(np.float32), np.dtype(np.int8), np.dtype(np.int32)
+# The file in scratch in which they pass.
+PROGRAMS = "programs.pickle"
 
 
 @dataclass(frozen=True)

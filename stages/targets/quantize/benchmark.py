@@ -1,17 +1,22 @@
-from typing import Any
+"""benchmark@NAME"""
 
+from collections import Counter
+from pathlib import Path
+
+from stages.lib.convert.timing import interleaved_medians, speed_figures
 from stages.lib.core.console import say, warn
 from stages.lib.core.files import read_json, write_json
 from stages.lib.core.job import Job, run
 from stages.lib.core.notices import speed_notices
+from stages.lib.core.predictor import Arrays
 from stages.lib.graph.chain import Chain
 from stages.lib.graph.io import load
 from stages.lib.graph.probes import probe_feeds
 from stages.lib.graph.runtime import Session
 from stages.lib.graph.saturation import can_saturate
-from stages.lib.timing.cpu import cpu_name, int8_kernels_saturate
-from stages.lib.timing.timing import interleaved_medians, slowest_operators
-from stages.targets.quantize.optimizer_check import MOST_SAMPLES, gross_difference
+from stages.targets.quantize.optimizer_check import MOST_SAMPLES, gross_difference, int8_kernels_saturate
+
+PROFILED_RUNS = 3
 
 
 def main(job: Job) -> None:
@@ -21,12 +26,7 @@ def main(job: Job) -> None:
     feeds = probe_feeds(interface)
     source, chain, body = Session(job.graph_folder / "model.onnx"), Chain.load(job.artifact_folder), Session(path)
     latency, float_latency = interleaved_medians(lambda: chain.run(body, feeds), lambda: source.run(feeds))
-    speed: dict[str, Any] = {
-        "latency_ms": float(f"{latency * 1000:.4g}"),
-        "float_latency_ms": float(f"{float_latency * 1000:.4g}"),
-        "speedup": float(f"{float_latency / latency:.3g}"),
-        "cpu": cpu_name(),
-    }
+    speed = speed_figures(latency, float_latency)
     if speed["speedup"] < 1:
         speed["slowest_ops"] = slowest_operators(path, chain.before(feeds), job.work)
     model = load(path)
@@ -39,6 +39,22 @@ def main(job: Job) -> None:
     say(f"{job.name}: {speed['latency_ms']} ms, float {speed['float_latency_ms']} ms, {speed['speedup']}x")
     for notice in speed_notices(job.name, speed):
         warn(f"{job.name}: {notice.message}")
+
+
+def slowest_operators(model: Path, values: Arrays, scratch: Path) -> str:
+    """Such as 'ConvInteger 81%, Mul 6%': the operators as ONNX Runtime runs them, after its own fusions."""
+    session = Session(model, profile=scratch / "profile")
+    for _ in range(PROFILED_RUNS):
+        session.run(values)
+    fastest: dict[tuple[str, str], int] = {}
+    for event in read_json(Path(session.ort.end_profiling())):
+        if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
+            node = event["args"]["op_name"], event["name"]
+            fastest[node] = min(event["dur"], fastest.get(node, event["dur"]))
+    totals: Counter[str] = Counter()
+    for (operator, _), microseconds in fastest.items():
+        totals[operator] += microseconds
+    return ", ".join(f"{operator} {taken / max(1, totals.total()):.0%}" for operator, taken in totals.most_common(3))
 
 
 if __name__ == "__main__":

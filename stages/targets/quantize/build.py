@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
+from stages.lib.convert.conversion import body_proof, prove_recipe
+from stages.lib.convert.proof import AS_SIMULATED, HALF, LOSSY, Proof
+from stages.lib.convert.reference import cut_model, first_fault
+from stages.lib.convert.saving import checks_folder
 from stages.lib.core.console import say, warn
 from stages.lib.core.errors import UserError, suggest
 from stages.lib.core.files import write_json
@@ -13,17 +16,18 @@ from stages.lib.core.job import Job, run
 from stages.lib.core.notices import optimizer_message
 from stages.lib.core.provenance import write_provenance
 from stages.lib.graph import io
-from stages.lib.graph.cut import Parts, cut_model
 from stages.lib.graph.open_axes import check_other_size, open_axes_record, restore_axis_names
 from stages.lib.graph.prepared import Prepared
-from stages.lib.graph.probes import probe_feeds
 from stages.lib.graph.runtime import RuntimeRefusal, Session
 from stages.lib.int8.calibration import Calibration
+from stages.lib.int8.quantize import Quantized
 from stages.lib.int8.recipe import Recipe
 from stages.targets.quantize.imported import copy_model
 from stages.targets.quantize.modes import build
 from stages.targets.quantize.optimizer_check import gross_difference
 from stages.targets.quantize.settings import QuantizeSettings
+
+MODEL = "model.onnx"
 
 
 def main(job: Job) -> None:
@@ -32,20 +36,27 @@ def main(job: Job) -> None:
     parts = cut_model(prepared, settings.cut)
     folder = job.out_folder(job.artifact_folder)
     calibration = Calibration.of(job, parts)
+    chosen, calibrated = None, False
     if (path := job.file("from")) is not None:
         copy_model(path, parts.body, folder)
-        calibrated = False
     else:
-        recipe = read_recipe(job, prepared, parts.body)
-        result = build(parts.body.clone(), recipe, calibration)
+        result = build(parts.body.clone(), read_recipe(job, prepared, parts.body), calibration)
         restore_axis_names(result.model, prepared.interface)
-        io.save(result.model, folder / "model.onnx")
+        io.save(result.model, folder / MODEL)
         write_json(folder / "layers.json", result.explanation)
         say(f"{job.name}: {result.summary}")
-        calibrated = result.calibrated
-    check_runs(folder / "model.onnx", prepared, parts, settings.from_ or "the quantized model")
+        chosen, calibrated = result.chosen, result.calibrated
+        del result
+    label = settings.from_ or MODEL
+    try:
+        saved = Session(folder / MODEL)
+        proof = prove_saved(saved, label, settings, parts.body, calibration, chosen)
+        check_other_size(lambda feeds: parts.chain().run(saved, feeds), prepared, label)
+    except RuntimeRefusal as error:
+        raise UserError(str(error).replace(str(folder / MODEL), label)) from None
     if settings.from_ or settings.mode != "fp16":
-        check_optimizer(job, folder / "model.onnx", parts.body, calibration)
+        check_optimizer(job, folder / MODEL, parts.body, calibration)
+    proof.publish(label, job.out_folder(checks_folder(job)))
     for end in (parts.head, parts.tail):
         restore_axis_names(end, prepared.interface)
     parts.save_ends(folder)
@@ -67,21 +78,28 @@ def read_recipe(job: Job, prepared: Prepared, body: ir.Model) -> Recipe:
     return Recipe.from_settings(settings, kept)
 
 
-def check_runs(path: Path, prepared: Prepared, parts: Parts, label: str) -> None:
-    """Nothing is published that a stock ONNX Runtime cannot load and run."""
-    values = parts.chain().before(probe_feeds(prepared.interface, 0))
-    try:
-        outputs = Session(path).run(values)
-    except RuntimeRefusal as error:
-        raise UserError(str(error).replace(str(path), label)) from None
-    for name, array in outputs.items():
-        broken = array.dtype.kind == "f" and not np.isfinite(array).all()
-        if broken and np.isfinite(Session(parts.body).run(values).get(name, array)).all():
-            raise UserError(
-                f"{label} gives NaN or infinity in {name!r}, and the float model does not. "
-                "List the nodes that overflow in `keep_float`."
-            )
-    check_other_size(lambda feeds: parts.chain().run(Session(path), feeds), prepared, label)
+def prove_saved(
+    saved: Session,
+    label: str,
+    settings: QuantizeSettings,
+    body: ir.Model,
+    calibration: Calibration,
+    chosen: Quantized | None,
+) -> Proof:
+    """`saved` runs the file as a stock ONNX Runtime does. Only the default recipe has a simulation to hold it to."""
+    proof = body_proof(body, calibration, quantized=chosen is not None)
+    if chosen is None:
+        standard = HALF if settings.mode == "fp16" and not settings.from_ else LOSSY
+        proof.require(label, saved.run, standard, "List the nodes that overflow or lose most in `keep_float`.")
+        return proof
+
+    def blame() -> str:
+        optimizer = "It is right with ONNX Runtime's optimizer off, so the runtime fuses some of its nodes wrongly."
+        return first_fault(proof, AS_SIMULATED, chosen.finished) or optimizer
+
+    prove_recipe(proof, chosen)
+    proof.require(label, saved.run, AS_SIMULATED, "List the nodes concerned in `keep_float`, after `auto`.", blame)
+    return proof
 
 
 def check_optimizer(job: Job, path: Path, body: ir.Model, calibration: Calibration) -> None:

@@ -21,7 +21,7 @@ from stages.lib.core.stage import (
 from stages.lib.core.target import Target
 from stages.targets.quantize.settings import QuantizeSettings
 
-QUANTIZE = Stage("quantize", [GRAPH, STATISTICS, CALIBRATION, NAMED_FILES], [ARTIFACT])
+QUANTIZE = Stage("quantize", [GRAPH, STATISTICS, CALIBRATION, NAMED_FILES], [ARTIFACT, "build/quantize/{name}"])
 EVALUATE = scoring_stage("evaluate")
 BENCHMARK = Stage("benchmark", [ARTIFACT, GRAPH], metrics=[SPEED], quiet=True)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from stages.lib.convert.conversion import integer_summary
 from stages.lib.core.console import warn
 from stages.lib.core.errors import UserError, listing
 from stages.lib.graph.builder import Editor
@@ -13,7 +14,7 @@ from stages.lib.graph.statistics import Statistics
 from stages.lib.graph.walk import name_of
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.explain import explain, integer_nodes, layer_errors
-from stages.lib.int8.quantize import quantize
+from stages.lib.int8.quantize import Quantized, quantize
 from stages.lib.int8.ranges import range_of
 from stages.lib.int8.recipe import Finishing, Recipe
 from stages.lib.rewrite.fold import FOLDS, lower_opset
@@ -33,13 +34,15 @@ class Result:
     explanation: dict[str, Any]
     summary: str
     calibrated: bool
+    chosen: Quantized | None = None
+    """What the default recipe chose, if it built the model."""
 
 
 def build(model: ir.Model, recipe: Recipe, calibration: Calibration) -> Result:
-    """`model` is rewritten in place."""
+    """`model` may be rewritten in place."""
     if recipe.mode == "static" and recipe.automatic:
         result = quantize(model, recipe, calibration, ONNX_RUNTIME)
-        return _summarised(result.finished(None), result.explanation, calibrated=True)
+        return replace(_summarised(result.finished(None), result.explanation, calibrated=True), chosen=result)
     editor = run_passes(Editor(model, recipe.kept), FOLDS)
     reasons = recipe.exclusions(model)
     if recipe.mode == "fp16":
@@ -64,8 +67,7 @@ def _summarised(quantized: ir.Model, explanation: dict[str, Any], calibrated: bo
         raise _nothing_quantized(rows)
     if nested := [row["node"] for row in rows if row["reason"] == "inside If or Loop"]:
         warn(f"layers inside If or Loop stay float: {listing(nested)}. `mode: dynamic` reaches them.")
-    summary = f"{count} of {len(rows)} layers in integers, {explanation['integer_share']:.0%} of the arithmetic"
-    return Result(quantized, explanation, summary, calibrated)
+    return Result(quantized, explanation, integer_summary(explanation), calibrated)
 
 
 def _listed(

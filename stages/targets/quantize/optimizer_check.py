@@ -1,21 +1,24 @@
 """Whether ONNX Runtime's optimizer changes what a quantized file computes. This is a check, and chooses nothing."""
 
+import itertools
 from collections.abc import Iterable
+from dataclasses import replace
 
+import numpy as np
 import onnx_ir as ir
 
+from stages.lib.convert.compare import AS_ACCURATE, Finding, compare
 from stages.lib.graph import layers
 from stages.lib.graph.builder import Editor
-from stages.lib.graph.difference import Difference
+from stages.lib.graph.difference import MAX_DB
 from stages.lib.graph.nodes import attributes, constant, float_inputs, is_activation, kind, source
 from stages.lib.graph.runtime import Arrays, Session
 from stages.lib.graph.saturation import can_saturate
 from stages.lib.graph.walk import ancestors, descendants, name_of
-from stages.lib.timing.cpu import int8_kernels_saturate
 
 MOST_SAMPLES = 16
 # Fused kernels round a few values the other way, which at worst is as much noise again as quantizing gave.
-GROSS_RATIO, GROSS_DB = 8, 30
+_GROSS = replace(AS_ACCURATE, rounding=2.0)
 # After one of these, the smallest difference can give another answer altogether.
 _JUMPING = {
     *("TopK", "NonMaxSuppression", "NonZero", "ArgMax", "ArgMin", "Hardmax", "Round", "Floor", "Ceil", "Sign"),
@@ -33,25 +36,17 @@ def gross_difference(quantized: ir.Model, exact: ir.Model, samples: Iterable[Arr
         return None
     optimized = exact_session(quantized, names)
     plain, reference = (Session(model, optimize=False, fetch=names, arena=False) for model in (quantized, exact))
-    changes, roundings = ({name: Difference() for name in names} for _ in range(2))
-    gross: list[tuple[float, str]] = []
-    for count, feeds in enumerate(samples, 1):
-        written, run, expected = (session.run(feeds) for session in (plain, optimized, reference))
-        for name in names:
-            if written[name].shape != run[name].shape:
-                changes[name].broken = True
-            elif written[name].shape == expected[name].shape:
-                changes[name].add(written[name], run[name])
-                roundings[name].add(expected[name], written[name])
-        gross = [
-            (change.sqnr_db, name)
-            for name, change in changes.items()
-            if change.sqnr_db < GROSS_DB and (change.broken or change.noise > GROSS_RATIO * roundings[name].noise)
-        ]
+    written, run, expected = list[Arrays](), list[Arrays](), list[Arrays]()
+    gross: list[Finding] = []
+    for feeds in itertools.islice(samples, MOST_SAMPLES):
+        for results, session in ((written, plain), (run, optimized), (expected, reference)):
+            results.append(session.run(feeds))
+        gross = [finding for finding in compare(written, run, _GROSS, exact=expected) if not finding.passed]
         # A few values can differ by chance, so a suspicion has to last through more samples.
-        if not gross or count == MOST_SAMPLES:
-            break
-    return (min(gross)[1], round(min(gross)[0], 1)) if gross else None
+        if not gross:
+            return None
+    figures = {each.output: -MAX_DB if each.fault else round(each.difference.sqnr_db, 1) for each in gross}
+    return min(figures.items(), key=lambda item: item[1], default=None)
 
 
 def _compared(quantized: ir.Model, exact: ir.Model) -> list[str]:
@@ -94,3 +89,16 @@ def _unshared(model: ir.Model) -> ir.Model:
                 node.replace_input_with(index, editor.store(array))
     editor.tidy()
     return editor.model
+
+
+def int8_kernels_saturate() -> bool:
+    """Found by running the largest products, since a CPU's flags do not say which kernel the runtime picks."""
+    activations, weights = np.full((8, 64), 255, np.uint8), np.full((64, 16), 127, np.int8)
+    source = ir.val("activations", ir.DataType.UINT8, activations.shape)
+    constant = ir.val("weights", const_value=ir.tensor(weights, name="weights"))
+    node = ir.node("MatMulInteger", [source, constant], outputs=[ir.val("sums", ir.DataType.INT32, (8, 16))])
+    graph = ir.Graph(
+        [source], node.outputs, nodes=[node], initializers=[constant], opset_imports={"": 13}, name="probe"
+    )
+    sums = Session(ir.Model(graph, ir_version=8)).run({"activations": activations})["sums"]
+    return not np.array_equal(sums, activations.astype(np.int32) @ weights.astype(np.int32))

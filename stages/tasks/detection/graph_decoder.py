@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from stages.lib.convert.compare import FLOAT, compare
 from stages.lib.core.errors import UserError
 from stages.lib.graph.builder import Builder
-from stages.lib.graph.difference import Difference
 from stages.lib.graph.nodes import dtype, shape
 from stages.lib.graph.walk import name_of
 from stages.lib.scoring.decoding import Decoding
@@ -28,7 +28,6 @@ from stages.tasks.detection.settings import DetectionTask
 
 # A box of e**8 cells is larger than any image, and the number still fits in fp16.
 LARGEST_LOG_SIZE = 8.0
-SAME_DB = 60
 
 
 @dataclass(frozen=True)
@@ -78,15 +77,15 @@ class GraphDecoder:
         is_ranked = self._task.format == "detr" and self._task.activation != "softmax"
         expected = expected.best(len(scores)) if is_ranked else expected
         frame, scores = np.tile(self._decoder.frame[::-1], 2), scores.ravel()
-        pairs = [
-            ((expected.boxes / frame).clip(0, 1), corners(boxes).clip(0, 1)),
-            (expected.scores, scores),
-            # Weighted, since the classes of a box with a score of 0 all tie.
-            (expected.labels * expected.scores, labels.ravel() * scores),
-        ]
-        if is_ranked:
-            pairs = [(np.sort(a, axis=0), np.sort(b, axis=0)) for a, b in pairs]
-        if not all(a.shape == b.shape and Difference().add(a, b).sqnr_db >= SAME_DB for a, b in pairs):
+        # Classes are weighted, since those of a box with a score of 0 all tie.
+        meant, given = (
+            {"boxes": edges.clip(0, 1), "scores": best, "classes": classes * best}
+            for edges, best, classes in (
+                (expected.boxes / frame, expected.scores, expected.labels),
+                (corners(boxes), scores, labels.ravel()),
+            )
+        )
+        if not all(finding.passed for finding in compare([meant], [given], FLOAT, picked=meant if is_ranked else ())):
             raise UserError(
                 f"`nms`: the decoder that was written for the format {self._task.format} gives other boxes than "
                 "scoring does. Set `task.bins` and `task.scores_first` if they apply, or remove `nms`."

@@ -6,17 +6,17 @@ from typing import Any
 import onnx
 from onnx2coreml import Converter
 
+from stages.lib.convert.proof import Proof
 from stages.targets.coreml.backend import to_program
 from stages.targets.coreml.features import Features
-from stages.targets.coreml.parity import Parity
 from stages.targets.coreml.tools import Program, Var, ct, mb, types
 
 
-def convert(model: onnx.ModelProto, features: Features, target: str, parity: Parity) -> Program:
+def convert(model: onnx.ModelProto, features: Features, target: str, proof: Proof) -> Program:
     converter = Converter()
     for op_type, lowering in LOWERINGS.items():
         converter.register(op_type)(_adapted(lowering))
-    return to_program(converter.to_mil(model, target=ct.target[target], fuse=False), target, parity.record["stepped"])
+    return to_program(converter.to_mil(model, target=ct.target[target], fuse=False), target, proof.stepped)
 
 
 def _adapted(lowering: Callable[..., Var]) -> Callable[[Any, onnx.NodeProto], Var]:

@@ -9,10 +9,10 @@ import onnx
 import torch
 from coremltools.converters.mil import register_torch_op
 
+from stages.lib.convert.proof import SAME, Proof
 from stages.targets.coreml.backend import tensor_type, to_program
 from stages.targets.coreml.features import Arrays, Features
-from stages.targets.coreml.parity import Parity
-from stages.targets.coreml.picks import Picks
+from stages.targets.coreml.picks import Picks, following
 from stages.targets.coreml.routes.torch_ops import Picking
 from stages.targets.coreml.routes.torch_registry import to_module
 from stages.targets.coreml.tools import Program, ct, mb
@@ -30,10 +30,11 @@ def prod(context: Any, node: Any) -> None:
     context.add(mb.reduce_prod(x=x, axes=[axis.val], keep_dims=keep.val, name=node.name))
 
 
-def convert(model: onnx.ModelProto, features: Features, target: str, parity: Parity) -> Program:
+def convert(model: onnx.ModelProto, features: Features, target: str, proof: Proof) -> Program:
     torch.set_num_threads(1)
     module = to_module(model).eval()
-    parity.require_same("torch", partial(run_module, module, features), "Try the default, `toolchain: coreml`.")
+    run = following(partial(run_module, module, features))
+    proof.require("the PyTorch module", run, SAME, "Try the default, `toolchain: coreml`.")
     example = tuple(torch.from_numpy(np.ones(each.shape, each.dtype)) for each in features.inputs)
     with torch.no_grad(), warnings.catch_warnings():
         # Shapes are fixed, so what the tracer takes for constants are constants.
@@ -41,7 +42,7 @@ def convert(model: onnx.ModelProto, features: Features, target: str, parity: Par
         traced = torch.jit.trace(module, example, check_trace=False, strict=False)
     outputs = [ct.TensorType(name, dtype=np.dtype(kind).type) for name, kind in features.output_types.items()]
     inputs = [tensor_type(each) for each in features.inputs]
-    return to_program(traced, target, parity.record["stepped"], inputs=inputs, outputs=outputs)
+    return to_program(traced, target, proof.stepped, inputs=inputs, outputs=outputs)
 
 
 def run_module(module: Any, features: Features, feeds: Arrays, picks: Picks) -> Arrays:

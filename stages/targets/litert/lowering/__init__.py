@@ -1,13 +1,11 @@
 """From a rewritten ONNX graph to a float program."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from stages.lib.core.errors import UserError, listing
+from stages.lib.convert.unsupported import Problems
 from stages.lib.graph.builder import origin_of
-from stages.lib.graph.cut_advice import cut_advice
 from stages.lib.graph.nodes import dtype, has_constants, is_static, operands, shape
 from stages.lib.graph.walk import name_of
 from stages.lib.rewrite.ranks import MAX_RANK, has_too_many_axes
@@ -21,21 +19,8 @@ _KNOWN_BY_SHAPE = ("Shape", "Size", "Range", "ConstantOfShape")
 
 
 class UnsupportedNodes(Exception):
-    """Each node's name, as the user knows it, with its operator and the reason."""
-
-    def __init__(self, problems: dict[str, tuple[str, str]]) -> None:
+    def __init__(self, problems: Problems) -> None:
         self.problems = problems
-
-    def for_user(self, heading: str, whole: ir.Graph) -> UserError:
-        """`whole` is the model before any cut, in which a cut is named."""
-        originals = {name_of(node): node for node in whole}
-        groups = defaultdict(list)
-        for name, (op_type, reason) in self.problems.items():
-            groups[f"{originals[name].op_type if name in originals else op_type} ({reason})"].append(name)
-        lines = [f"  {what}: {listing(names, 5)}" for what, names in groups.items()]
-        blocked = [originals[name] for name in self.problems if name in originals]
-        advice = cut_advice(whole, blocked, "the .tflite") if blocked else "Set `cut` so that it leaves them out."
-        return UserError("\n".join([heading, *lines, advice]))
 
 
 def lower(

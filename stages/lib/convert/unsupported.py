@@ -1,17 +1,31 @@
-"""Suggests a cut that leaves out the nodes that a target cannot build."""
+"""The one report of the nodes that a target cannot build, with a cut that leaves them out."""
 
+from collections import defaultdict
 from collections.abc import Collection
 
 import onnx_ir as ir
 
+from stages.lib.core.errors import UserError, listing
 from stages.lib.graph.boundary import network_nodes
 from stages.lib.graph.walk import activations, ancestors, descendants, name_of
 
+Problems = dict[str, tuple[str, str]]
+"""For each node, by the name that the user knows: its operator, and the reason in a few words."""
 
-def cut_advice(graph: ir.Graph, blocked: Collection[ir.Node], artifact: str) -> str:
-    """`graph` is the whole model, since the suggested cut must use its names."""
+
+def unsupported(heading: str, problems: Problems, whole: ir.Graph, artifact: str, *remedies: str) -> UserError:
+    """`whole` is the model before any cut, since the suggested cut must use its names."""
+    originals, groups = {name_of(node): node for node in whole}, defaultdict(list)
+    for name, (op_type, reason) in problems.items():
+        groups[f"{originals[name].op_type if name in originals else op_type} ({reason})"].append(name)
+    lines = [f"  {what}: {listing(names, 5)}" for what, names in groups.items()]
+    blocked = [originals[name] for name in problems if name in originals]
+    return UserError("\n".join([heading, *lines, *remedies, _cut_advice(whole, blocked, artifact)]))
+
+
+def _cut_advice(graph: ir.Graph, blocked: Collection[ir.Node], artifact: str) -> str:
     if not blocked:
-        return "Cut where the tensors have fewer axes."
+        return "Set `cut` so that it leaves them out, or ends where the tensors have fewer axes."
     ships = f"ships beside {artifact} as {{}}.onnx, for the app to run or to reimplement."
     network = network_nodes(graph)
     after = {*blocked, *descendants(graph, (value for node in blocked for value in node.outputs))}

@@ -1,17 +1,18 @@
-"""How long a model takes, and where the time goes."""
+"""How long an artifact takes beside its float source, on which CPU, and where the time goes."""
 
+import platform
+import re
 import statistics
 import time
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-
-from stages.lib.core.files import read_json
-from stages.lib.core.predictor import Arrays
+from typing import Any
 
 # Each pair is a number of rounds and a number of seconds: timing stops once any pair has been reached in full.
 ENOUGH = ((5, 6.0), (30, 0.5), (500, 0.0))
-PROFILED_RUNS = 3
+
+
+Call = Callable[[], object]
 
 
 def interleaved_medians(*calls: Callable[[], object]) -> list[float]:
@@ -34,19 +35,18 @@ def _clock() -> Callable[[], float]:
     return time.thread_time if len({time.thread_time() for _ in range(20)}) > 10 else time.perf_counter
 
 
-def slowest_operators(model: Path, values: Arrays, scratch: Path) -> str:
-    """Such as 'ConvInteger 81%, Mul 6%': the operators as ONNX Runtime runs them, after its own fusions."""
-    from stages.lib.graph.runtime import Session
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"^model name\s*:\s*(.+)$", info.read_text() if info.is_file() else "", re.MULTILINE)
+    name = named[1] if named else platform.processor() or platform.machine()
+    return " ".join(re.sub(r"\((R|TM)\)|\b(CPU|Processor)\b", "", name).split())
 
-    session = Session(model, profile=scratch / "profile")
-    for _ in range(PROFILED_RUNS):
-        session.run(values)
-    fastest: dict[tuple[str, str], int] = {}
-    for event in read_json(Path(session.ort.end_profiling())):
-        if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
-            node = event["args"]["op_name"], event["name"]
-            fastest[node] = min(event["dur"], fastest.get(node, event["dur"]))
-    totals: Counter[str] = Counter()
-    for (operator, _), microseconds in fastest.items():
-        totals[operator] += microseconds
-    return ", ".join(f"{operator} {taken / max(1, totals.total()):.0%}" for operator, taken in totals.most_common(3))
+
+def speed_figures(latency: float, float_latency: float) -> dict[str, Any]:
+    """For metrics/NAME.speed.json, from seconds."""
+    return {
+        "latency_ms": float(f"{latency * 1000:.4g}"),
+        "float_latency_ms": float(f"{float_latency * 1000:.4g}"),
+        "speedup": float(f"{float_latency / latency:.3g}"),
+        "cpu": cpu_name(),
+    }

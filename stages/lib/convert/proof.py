@@ -1,0 +1,163 @@
+"""The one proof: a graph, or a saved file in its own runtime, must give the outputs that it was meant to give.
+
+A float file is held to the source. An INT8 file is held to the simulation that the recipe chose by. The proof only ever
+refuses, so no artifact depends on it. It needs only numpy, so that it also runs in a converter's toolchain.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from stages.lib.convert.compare import AS_ACCURATE, FLOAT, ROUNDED, Finding, Tolerance, compare
+from stages.lib.core.console import say, warn
+from stages.lib.core.errors import UserError
+from stages.lib.core.files import read_json, write_json
+from stages.lib.core.predictor import Arrays
+from stages.lib.scoring.store import SampleStore
+
+Run = Callable[[Arrays], Mapping[str, np.ndarray]]
+
+# Float arithmetic is all but exact, so a few samples show a fault.
+FLOAT_SAMPLES = 3
+# After a threshold or a rounding, a last bit moves a few elements by a whole step.
+_STEPPED_SHARE = 1e-3
+_FACTS, _STORED = ("picked", "stepped", "synthetic", "untied", "checks"), ("inputs", "expected", "simulated")
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What a run is held to."""
+
+    tolerance: Tolerance
+    least_db: float = -math.inf
+    doubtful_db: float = -math.inf
+    """An output's SQNR against the source, under which it is refused or warned of."""
+    simulated: bool = False
+    """Whether it must be as accurate as the simulation, in place of being close to the source."""
+    beyond: Literal["refuse", "warn", "allow"] = "refuse"
+    """What follows if it is beyond the tolerance. NaN, infinity and a wrong shape are always refused."""
+
+
+SAME = Standard(FLOAT)
+"""For other float32 kernels."""
+UNCHANGED = Standard(FLOAT, least_db=80)
+"""For the same kernels."""
+HALF = Standard(replace(ROUNDED, negligible=1e-3), least_db=15, doubtful_db=30)
+AS_SIMULATED = Standard(AS_ACCURATE, doubtful_db=10, simulated=True)
+LOSSY = Standard(ROUNDED, beyond="allow")
+"""For a loss that the user has asked for, and that only the holdout can judge."""
+
+
+@dataclass
+class Proof:
+    """Samples with the source's outputs, and the record of each run that was compared with them."""
+
+    inputs: list[Arrays]
+    expected: list[Arrays]
+    simulated: list[Arrays] = field(default_factory=list)
+    picked: list[str] = field(default_factory=list)
+    """The outputs whose rows a TopK or an NMS chooses."""
+    stepped: bool = False
+    """Whether the graph rounds or compares floats."""
+    synthetic: bool = False
+    untied: int = FLOAT_SAMPLES
+    """In this many samples, which come first, no TopK meets a tie at its last place. A last bit would decide that."""
+    checks: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
+
+    def findings(self, run: Run, standard: Standard) -> tuple[list[Finding], list[Finding]]:
+        """Those that the standard judges, and those against the source."""
+        tolerance, count = standard.tolerance, len(self.inputs)
+        if tolerance.each_value:
+            count = min(count, self.untied or count, FLOAT_SAMPLES)
+            tolerance = replace(tolerance, stray_values=_STEPPED_SHARE * self.stepped) if self.untied else ROUNDED
+        expected, actual = self.expected[:count], [run(feeds) for feeds in self.inputs[:count]]
+        against_source = compare(expected, actual, tolerance, picked=self.picked)
+        if not standard.simulated:
+            return against_source, against_source
+        return compare(self.simulated, actual, tolerance, exact=expected, picked=self.picked), against_source
+
+    def passes(self, run: Run, standard: Standard) -> bool:
+        return not any(self._fault(finding, standard) for finding in self.findings(run, standard)[0])
+
+    def require(
+        self, label: str, run: Run, standard: Standard = SAME, advice: str = "", blame: Callable[[], str] | None = None
+    ) -> list[Finding]:
+        """Raises UserError unless `run` meets the standard. Only then is `blame` asked where the fault arose."""
+        judged, measured = self.findings(run, standard)
+        self.checks[label] = {
+            each.output: _row(each, other, self.expected) for each, other in zip(judged, measured, strict=True)
+        }
+        meant = "the simulation that the recipe chose by" if standard.simulated else "the source"
+        for finding in judged:
+            if not (fault := self._fault(finding, standard)):
+                continue
+            message = f"{label} computes something else than {meant}: its output {fault}."
+            unusable = finding.difference.broken or (finding.fault and finding.output not in self.picked)
+            if standard.beyond == "refuse" or unusable:
+                raise UserError(" ".join(filter(None, (message, blame and blame(), "Nothing was built.", advice))))
+            if standard.beyond == "warn":
+                warn(f"{message} {advice}")
+        for finding in filter(self._has_decibels, measured):
+            if (decibels := finding.difference.sqnr_db) < standard.doubtful_db:
+                warn(f"in {label}, {finding.output!r} has an SQNR of only {decibels:.0f} dB. {advice}")
+        return measured
+
+    def _fault(self, finding: Finding, standard: Standard) -> str:
+        if not finding.passed:
+            return str(finding)
+        if self._has_decibels(finding) and (decibels := finding.difference.sqnr_db) < standard.least_db:
+            return f"{finding.output!r} has an SQNR of {decibels:.0f} dB, and the limit is {standard.least_db:g}"
+        return ""
+
+    def _has_decibels(self, finding: Finding) -> bool:
+        """An SQNR says nothing of class numbers, of rows that were replaced, or of errors that are all negligible."""
+        is_float = self.expected[0][finding.output].dtype.kind == "f"
+        return is_float and finding.error > 0 and finding.output not in self.picked and self.untied > 0
+
+    def publish(self, label: str, folder: Path) -> None:
+        """Prints the figure of the saved file, which `label` names, and writes all figures to parity.json."""
+        name, row = min(self.checks[label].items(), key=lambda item: item[1]["sqnr_db"])
+        kind = "synthetic inputs" if self.synthetic else "calibration samples"
+        say(
+            f"parity: {label} was run on {kind}, and has an SQNR of {row['sqnr_db']:g} dB in its worst output, {name!r}"
+        )
+        write_json(folder / "parity.json", {"samples": len(self.inputs), **{key: getattr(self, key) for key in _FACTS}})
+
+    def save(self, work: Path) -> None:
+        """For the job's next step."""
+        store = SampleStore(work / "proof")
+        store.folder.mkdir(exist_ok=True)
+        write_json(store.folder / "facts.json", {key: getattr(self, key) for key in _FACTS})
+        for kind in _STORED:
+            for index, arrays in enumerate(getattr(self, kind)):
+                store.write(kind, index, arrays)
+
+    @classmethod
+    def load(cls, work: Path) -> "Proof":
+        store = SampleStore(work / "proof")
+        inputs, expected, simulated = ([store.read(kind, index) for index in store.indices(kind)] for kind in _STORED)
+        return cls(inputs, expected, simulated, **read_json(store.folder / "facts.json"))
+
+
+def _row(judged: Finding, measured: Finding, expected: Sequence[Arrays]) -> dict[str, Any]:
+    figures = {
+        "range": max(value_range(sample[judged.output]) for sample in expected),
+        "max_abs_diff": measured.difference.max_abs_diff,
+        "error": min(judged.error, 1e38),
+        "limit": judged.limit,
+    }
+    rounded = {key: float(f"{figure:.3g}") for key, figure in figures.items()}
+    return {"sqnr_db": round(measured.difference.sqnr_db, 1), "part": judged.part, **rounded}
+
+
+def value_range(array: np.ndarray) -> float:
+    """The range of the finite values, or their size if they are few or all the same."""
+    finite = array[np.abs(array.astype(np.float32)) < 1e38].astype(np.float64)
+    if not finite.size:
+        return 1.0
+    largest = np.abs(finite).max()
+    return float((np.ptp(finite) if finite.size > 4 else 0) or largest or 1)

@@ -1,1 +1,0 @@
-"""Timing an artifact beside its float source."""
