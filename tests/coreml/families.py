@@ -309,6 +309,21 @@ def odd_ends():
     return g
 
 
+def inverses():
+    """Pools with their indices, and the operators that undo a pool, an unfolding or a warp."""
+    g = Sketch(20)
+    x, columns = g("Relu", g.input(2, 3, 7, 6)), g.input(2, 12, 12)
+    g.out("MaxPool", x, kernel_shape=[3, 2], strides=[2, 1], pads=[1, 0, 1, 1], dilations=[1, 2], count=2)
+    pooled, places = g.out("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2], count=2)
+    unpooled = g.out("MaxUnpool", g("Add", pooled, 1.0), places, [2, 3, 7, 6], kernel_shape=[2, 2], strides=[2, 2])
+    g.shaped(unpooled, "in0")
+    g.out("Col2Im", columns, [3, 4], [3, 1], pads=[1, 0, 1, 0])
+    g.out("Col2Im", columns, [6, 9], [2, 2], strides=[2, 2], dilations=[1, 3], pads=[0, 1, 1, 1])
+    for aligned in (0, 1):
+        g.out("AffineGrid", g.input(2, 2, 3), [2, 3, 4, 5], align_corners=aligned)
+    return g
+
+
 VERSIONS = {
     resize: (13, 18, 19),
     grid_sample: (16, 20),
@@ -321,4 +336,4 @@ VERSIONS = {
     algebra: (17, NEWEST),
 }
 FAMILIES = {f"{family.__name__}-{opset}": family(opset) for family, opsets in VERSIONS.items() for opset in opsets}
-FAMILIES |= {family.__name__: family() for family in (integers, recurrent, many_axes, odd_ends, direct_only)}
+FAMILIES |= {family.__name__: family() for family in (integers, recurrent, inverses, many_axes, odd_ends, direct_only)}

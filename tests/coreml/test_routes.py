@@ -14,6 +14,7 @@ pytestmark = pytest.mark.pipeline
 # The patches leave every version of an op in much the same form, so the rest can wait for `make test-slow`.
 USUAL = {"resize-18", "grid_sample-20", "pad_split_reshape-19", "reductions-18", "windows-25", "elementwise-24"}
 USUAL |= {"layout-25", "algebra-25", "integers", "many_axes", "odd_ends", "direct_only", "recurrent", "regions-16"}
+USUAL |= {"inverses"}
 OURS_IN_TORCH = {"resize-19", "grid_sample-16", "pad_split_reshape-18"}
 
 

@@ -127,6 +127,11 @@ def test_a_written_out_gelu_is_one_operator(halved):
     assert sqnr_db(result) > 90
 
 
+def test_a_recurrent_layer_may_give_only_its_last_state():
+    text = 'g (float[5, 1, 3] x) => (float[1, 1, 4] last) { "", last = LSTM <hidden_size = 4> (x, w, r) }'
+    assert sqnr_db(converted(parse(text, w=(1, 16, 3), r=(1, 16, 4)))) > 90
+
+
 def test_every_unsupported_node_is_listed_with_a_cut():
     model = parse(
         """net (float[1, 3, 8, 8] x) => (int64[4, n] places, float[1, 4] determinants, float[1, 4, 8, 8] cubic) {

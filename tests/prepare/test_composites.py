@@ -93,6 +93,7 @@ def test_the_runtimes_fused_operators_are_taken_apart(text, opset):
         (23, "y = Attention <softcap = 0.5> (x, x, x, bias)"),
         (24, "y = Attention <q_num_heads = 2, kv_num_heads = 2> (rows, rows, rows, mask)"),
         (23, 'a, k, v = Attention(x, x, x, "", past, past)  y = Concat <axis = 2> (a, k, v)'),
+        (23, 'a, "", "", map = Attention <qk_matmul_output_mode = 3> (x, x, x)  y = MatMul(map, a)'),
         (23, "y = RotaryEmbedding(x, cos, sin, places)"),
         (23, "y = RotaryEmbedding <interleaved = 1, rotary_embedding_dim = 4> (x, cos2, sin2)"),
         (23, "y = RotaryEmbedding <num_heads = 2> (rows, cos2, sin2)"),
@@ -101,6 +102,19 @@ def test_the_runtimes_fused_operators_are_taken_apart(text, opset):
 )
 def test_the_standards_composite_operators_are_written_out(opset, text):
     assert_plain(prepared(one_node(text, opset)).model)
+
+
+def test_the_layer_normalization_of_keras_stores_nothing_for_each_pixel():
+    text = """g (float[1, 600, 8, 1] x) => (float[1, 600, 8, 1] y) {
+        mean = ReduceMean <axes = [0, 2, 3], keepdims = 0> (x)
+        variance = ReduceSumSquare <axes = [0, 2, 3], keepdims = 0> (x)
+        ones = Expand(one, pixels)
+        zeros = Expand(zero, pixels)
+        y = BatchNormalization <epsilon = 0.001> (x, ones, zeros, mean, variance)
+    }"""
+    model = prepared(parse(text, one=np.float32(1), zero=np.float32(0), pixels=np.array([600]))).model
+    assert "BatchNormalization" not in {node.op_type for node in model.graph}
+    assert max(value.const_value.size for value in model.graph.initializers.values()) < 9
 
 
 def saved_by_the_optimizer(model, folder, level):

@@ -1,10 +1,10 @@
-"""RoiAlign as a GridSample and an average."""
+"""Sampling at computed places: RoiAlign as a GridSample and an average, and AffineGrid as a matrix product."""
 
 import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph.builder import Builder
-from stages.lib.graph.nodes import attribute, operands, shape
+from stages.lib.graph.nodes import attribute, operands, shape, source
 from stages.lib.rewrite.passes import Rule
 
 
@@ -37,4 +37,12 @@ def roi_align(node: ir.Node, build: Builder) -> ir.Value | None:
     return build.transpose(build.reshape(means, [channels, count, rows, columns]), [1, 0, 2, 3])
 
 
-RULES: dict[str, Rule] = {"RoiAlign": roi_align}
+def affine_grid(node: ir.Node, build: Builder) -> ir.Value:
+    sizes, aligned = shape(node.outputs[0]), attribute(node, "align_corners", 0)
+    axes = [np.linspace(-1, 1, side) * (1 if aligned else (side - 1) / side) for side in sizes[1:-1]]
+    places = np.meshgrid(*axes, indexing="ij")[::-1]
+    points = np.stack([*places, np.ones_like(places[0])]).reshape(len(axes) + 1, -1).astype(np.float32)
+    return build.reshape(build.transpose(build("MatMul", source(node), points), [0, 2, 1]), sizes)
+
+
+RULES: dict[str, Rule] = {"AffineGrid": affine_grid, "RoiAlign": roi_align}

@@ -22,6 +22,7 @@ from stages.lib.rewrite.windows import (
     Window,
     cropped_conv_transpose,
     dilated_maximum,
+    maximum_with_indices,
     padded_pool,
     transposed_crops,
     window_pads,
@@ -85,11 +86,11 @@ def conv_transpose(node: ir.Node, build: Builder) -> ir.Value | None:
     return cropped_conv_transpose(node, build)
 
 
-def pool(node: ir.Node, build: Builder) -> ir.Value | None:
+def pool(node: ir.Node, build: Builder) -> ir.Value | list[ir.Value] | None:
     """Leaves only even padding of at most half a window, and no `ceil_mode`, which runtimes read differently."""
     window = Window.of(node)
     if len(node.outputs) > 1:
-        return None
+        return maximum_with_indices(node, build)
     before, declared = window_pads(node, window.overhang)
     needed = np.maximum(window.overhang - before, 0)
     if (window.span != window.kernel).any():

@@ -16,12 +16,14 @@ from stages.targets.litert.lowering.views import RESIZE
 _SAMPLINGS: tuple[dict[str, bool], ...] = ({}, {"halfPixelCenters": True}, {"alignCorners": True})
 
 
-def pool(node: ir.Node, build: Builder) -> ir.Value | None:
+def pool(node: ir.Node, build: Builder) -> ir.Value | list[ir.Value] | None:
     """LiteRT's average leaves the padding out of its count."""
+    if len(node.outputs) > 1:
+        return windows.maximum_with_indices(node, build)
     window, is_maximum = Window.of(node), node.op_type == "MaxPool"
     if (window.span != window.kernel).any():
         before, _ = windows.window_pads(node, window.overhang)
-        return windows.dilated_maximum(node, window, before, build) if is_maximum and len(node.outputs) == 1 else None
+        return windows.dilated_maximum(node, window, before, build) if is_maximum else None
     mode = padding_mode(node)
     if is_maximum or mode == "VALID" or (mode == "SAME" and not attribute(node, "count_include_pad", 0)):
         return None
