@@ -94,7 +94,7 @@ def test_a_corrupted_weight_shows_in_the_score(project, capsys):
     inside("corrupt_weights", project.root / "artifacts/a/model.tflite")
     build(project, "litert", stages=["evaluate-{}"], upstream=False)
     assert project.metrics("a")["sqnr_db"] < sound["sqnr_db"] - 15
-    assert "has changed since it was built" in capsys.readouterr().err
+    assert "is not the file that was built" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])

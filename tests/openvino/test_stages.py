@@ -65,7 +65,7 @@ def test_a_corrupted_or_missing_weight_shows(project, capsys):
     file.write_bytes(bytes(400) + weights[400:])
     build(project, "openvino", stages=["evaluate-{}"], upstream=False)
     assert project.metrics("a")["sqnr_db"] < 20
-    assert "model.bin has changed since it was built" in capsys.readouterr().err
+    assert "model.bin is not the file that was built" in capsys.readouterr().err
     file.write_bytes(weights[:400])
     with pytest.raises(UserError, match=r"OpenVINO cannot load model\.xml: \w"):
         build(project, "openvino", stages=["evaluate-{}"], upstream=False)

@@ -1,9 +1,11 @@
 """Imports point one way, shared code names no target or task, and the generated files are up to date."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
+from collections import defaultdict
 
 import pytest
 from ruamel.yaml import YAML
@@ -22,6 +24,7 @@ NEUTRAL = sorted(
 )
 # These names are also everyday words of the field, so they count only where code takes them for a name.
 EVERYDAY = {"cut", "quantize", "image", "tensors", "text", "instances"}
+GRAPH_LAYER = re.compile(r"stages\.lib\.(graph|rewrite|int8|convert)\.")
 
 
 def imported_by(path):
@@ -67,11 +70,38 @@ def test_imports_point_one_way():
             "lib": r"lib",
             "tasks": r"lib|tasks",
             "targets": rf"lib|tasks|targets\.{second}",
-            "config": r"lib|config|\w+\.settings|export\.declaration|(plan|prepare|calibrate|report)$",
+            "config": r"lib|config|\w+\.settings|export\.declaration|(plan|prepare|calibrate|report|verdict)$",
             "export": r"lib|verdict|export",
+            "report": r"lib|verdict|report",
             "tools": r"\w+",
         }.get(top, rf"lib|{top}")
         assert {name for name in imported_by(path) if not re.match(rf"stages\.({allowed})\b", name)} == set(), path
+
+
+def cycle_among(imports):
+    """`imports` maps each name to those that it imports. Gives one cycle, or None."""
+    try:
+        graphlib.TopologicalSorter({name: others - {name} for name, others in imports.items()}).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
+
+
+def test_no_cycle_runs_between_the_folders_of_lib_or_the_modules_of_the_graph_layer():
+    paths = [file.relative_to(REPOSITORY).as_posix() for file in (REPOSITORY / "stages/lib").glob("*/**/*.py")]
+    modules = {path.removesuffix(".py").replace("/", "."): imported_by(path) for path in paths}
+    folders = defaultdict(set)
+    for module, imported in modules.items():
+        folders[module.rpartition(".")[0]] |= {name.rpartition(".")[0] for name in imported if name in modules}
+    assert "stages.lib.graph" in folders["stages.lib.int8"]
+    assert cycle_among(folders) is None
+    assert cycle_among({name: imported for name, imported in modules.items() if GRAPH_LAYER.match(name)}) is None
+    assert cycle_among({"a": {"b"}, "b": {"c"}, "c": {"a"}})
+
+
+def test_passes_talk_only_through_typed_notes():
+    files = (REPOSITORY / "stages").rglob("*.py")
+    assert [file.name for file in files if re.search(rb"\.meta\b", file.read_bytes())] == ["builder.py"]
 
 
 def test_dvc_yaml_is_what_the_declarations_give():

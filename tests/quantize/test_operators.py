@@ -136,7 +136,7 @@ def test_any_operator_means_the_same_with_and_without_the_optimizer(seed):
 
 def test_a_wrong_fusion_stops_the_default_recipe(project, monkeypatch):
     without_pass(monkeypatch, shield_float_nodes)
-    with pytest.raises(UserError, match="other values for 'Conv_5_0' with its optimizer than without"):
+    with pytest.raises(UserError, match=r"its output 'Conv_5_0' is off .* right with ONNX Runtime's optimizer off"):
         build_targets(project, around(ceil_pool, 17), SAMPLES, t={})
     assert not artifact(project, "t").exists()
 

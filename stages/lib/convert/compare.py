@@ -26,6 +26,8 @@ _FEW_VALUES, _FEW_FIELDS, _FEW_ROWS = 32, 8, 8
 _PIXELS = 16
 # The worst of many fields is further off, by chance, than all of them together.
 _ONE_FIELD = 2.0
+# In float, a field's scale is this many times its range, and at most the range of the whole output.
+_SMALL_FIELD = 5.0
 _ROWS_AT_ONCE, _COLUMNS_TO_PAIR_BY = 1024, 128
 # Masks hold the largest float in place of infinity.
 _HUGE = 1e38
@@ -258,8 +260,9 @@ def _parts(
 
     if tolerance.each_value:
         sizes = np.maximum(high - low, np.maximum(-low, high))
+        whole = max(high.max() - low.min() if values.size > 4 else sizes.max(), sizes.max() / 64) or 1
         # A small field still carries the rounding of the large sums that it comes from.
-        scales = np.maximum(_floored(sizes, families, few), sizes.max() * 2 * FLOAT.share or 1)
+        scales = np.clip(_SMALL_FIELD * _floored(sizes, families, few), _SMALL_FIELD * FLOAT.share * whole, whole)
         shares = errors / scales[:, None]
         if strays := int(tolerance.stray_values * shares.size):
             shares.flat[np.argpartition(shares, -strays, axis=None)[-strays:]] = 0
@@ -301,7 +304,7 @@ def _unequal(samples: Sequence[Sequence[np.ndarray]], tolerance: Tolerance) -> t
 
 
 def _field_axis(arrays: Sequence[np.ndarray], references: Sequence[np.ndarray]) -> int | None:
-    """The first axis after the batch, or the last (-1). None for a map of one channel, or if the arrays differ in both."""
+    """The first axis after the batch, or the last (-1). None for a map of one channel, or if neither is fixed."""
     shape = arrays[0].shape
     first = next((axis for axis, size in enumerate(shape[:-1]) if size > 1 and axis), -1)
 
@@ -320,7 +323,8 @@ def _field_axis(arrays: Sequence[np.ndarray], references: Sequence[np.ndarray]) 
             return None
         if (shape[1] == shape[2]) != (shape[2] == shape[3]):
             return -1 if shape[1] == shape[2] else first
-    return max(axes, key=variety, default=None)
+    # Fields are usually fewer than places, so the longer axis must show clearly more variety.
+    return max(axes, key=lambda axis: variety(axis) - (shape[axis] > min(shape[first], shape[-1])) / 2, default=None)
 
 
 def _fields(arrays: Sequence[np.ndarray], axis: int | None) -> np.ndarray:
