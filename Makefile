@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal --durations 15
 LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotate --python-version 3.11
 
-.PHONY: demo test test-quick test-slow lint format lock docs base
+.PHONY: demo test test-quick test-accuracy test-slow lint format lock docs base
 
 demo: $(VENV)/installed base
 	$(BIN)/python -m demo
@@ -20,7 +20,10 @@ test: lint base
 	$(PYTEST)
 
 test-quick: $(VENV)/installed
-	$(PYTEST) -m 'not (pipeline or docker or zoo or slow)' $(addprefix --ignore tests/,quantize tasks hailo export)
+	$(PYTEST) -m 'not (pipeline or docker or zoo or slow or accuracy)' $(addprefix --ignore tests/,quantize tasks hailo export)
+
+test-accuracy: $(VENV)/installed base
+	$(PYTEST) -m accuracy
 
 test-slow: $(VENV)/installed base
 	$(BIN)/pytest -m slow

@@ -31,5 +31,6 @@ hailo: {}
 
 gates:
   resnet18-int8: {cosine: {min: 0.99}, size_bytes: {max: 13000000}}
+  resnet18-minmax: {agreement: {min: 25}}   # plain min-max is here to compare with, so its loss is accepted
   resnet18-ios: {cosine: {min: 0.999}}
   resnet18-android: {cosine: {min: 0.99}, xnnpack_share: {min: 100}}

@@ -29,7 +29,7 @@ jobs:
       - name: Lint and test
         env:
           # The zoo of real models is not distributed.
-          PYTEST_ADDOPTS: -m 'not slow and not zoo'
+          PYTEST_ADDOPTS: -k 'not zoo'
         run: |
           docker run --rm --privileged --env PYTEST_ADDOPTS --volume /var/lib/docker \
             --volume "$MAMBA_EXE:/usr/local/bin/micromamba:ro" --volume "$PWD:/edgekiln" --workdir /edgekiln \

@@ -51,12 +51,15 @@ def base_notices(
     # Every score against labels counts, since keypoints or masks can be as good as before while their boxes are not.
     compared = [each for each in shared if (each is shared[0] or each.needs_labels) and each.name not in accepted]
     falls = ((each, _fall(each, prefix, then, now, base, is_main=each is shared[0])) for each in compared)
+    is_another = base.model_changed or (
+        "settings" in base.changed and now.get("artifact_id") != then.get("artifact_id")
+    )
     if fallen := next(((each, fall) for each, fall in falls if fall), None):
         remedy = f"If that is acceptable, say how much is with a gate on {fallen[0].name}: `min` or `max_regression`."
         yield Notice(target, "regression", f"{fallen[1]} {remedy}", fails=True)
-    elif base.model_changed and now.get("labelled", 0) < then.get("labelled", 0):
+    elif is_another and now.get("labelled", 0) < then.get("labelled", 0):
         message = (
-            f"its float model has changed since {base.revision}, and only {now.get('labelled', 0)} labelled samples "
+            f"it has changed since {base.revision}, and only {now.get('labelled', 0)} labelled samples "
             f"are left of {then['labelled']}, which could hide a regression. Commit the change to the holdout by "
             f"itself first, or set a `min` gate on {main.name}."
         )

@@ -82,7 +82,7 @@ def judge(target: str, metric: Metric, bound: str, limit: float, metrics: Metric
     if bound == "max_drop":
         return _within(outcome, metric, "float")
     if base.unreachable:
-        return replace(outcome, baseline=None, note="cannot be judged, since the base is not in this clone")
+        return replace(outcome, baseline=None, note="cannot be judged, since the base cannot be read")
     if not isinstance(base.metrics.get(name), int | float):
         return replace(outcome, passed=None, baseline=None, note=f"{base.revision} has no such figure")
     outcome = replace(outcome, baseline=base.metrics[name])

@@ -11,7 +11,6 @@ import pytest
 from stages.lib.graph.runtime import Session
 from tests.support.models import parse
 from tests.support.project import REPOSITORY
-from tests.support.scripted import add_stages
 
 
 def use_example(project, name):
@@ -29,8 +28,7 @@ def finish(project, target="yolo-int8"):
     project.build(skip=())
     project.run_stages("report")
     assert target in (project.root / "report/index.html").read_text()
-    add_stages(project)
-    return project.edgekiln("check", check=False)
+    return project.verdict(target)
 
 
 def operators(project):
@@ -57,12 +55,9 @@ def test_raw_head_yolo(project, zoo, capsys, train, val):
     assert "QLinearConv" in dict(operators(project))
     metrics = project.metrics("yolo-int8")
     assert metrics["map"] > 20
-    # Sixteen images cannot resolve the example's gate, so there the verdict need only follow from the scores.
-    is_within_gate = metrics["float_map"] - metrics["map"] <= 4
-    assert checked.returncode == (0 if is_within_gate else 1), checked.stdout
-    assert f"1 of 1 gates {'passed' if is_within_gate else 'failed'}" in checked.stdout
-    if val is None:
-        assert is_within_gate
+    # Sixteen images cannot resolve the example's gate, and the verdict says so.
+    assert not any(notice.fails for notice in checked.notices)
+    assert checked.passed if val is None else "few_labels" in [notice.kind for notice in checked.notices]
 
 
 @pytest.mark.parametrize(("train", "val"), [(24, 16), pytest.param(None, None, marks=pytest.mark.slow)])
@@ -78,7 +73,7 @@ def test_yolo_with_its_decoder_and_unnamed_nodes(project, zoo, train, val):
 
     assert all(quantized for kind, quantized in operators(project) if kind == "Conv")
     assert "collapsed" not in project.metrics("yolo-int8")
-    assert checked.returncode == 0, checked.stdout
+    assert checked.passed, checked
 
 
 def test_segmentation(project, zoo):
@@ -92,7 +87,7 @@ def test_segmentation(project, zoo):
     metrics = project.metrics("deeplab-int8")
     print(metrics)
     assert metrics["float_miou"] > 15 and metrics["agreement"] > 70
-    assert checked.returncode == (metrics["float_miou"] - metrics["miou"] > 3), checked.stdout
+    assert checked.passed, checked
     assert (project.root / "report/index.html").read_text().count('class="layer"') == 8
 
 
@@ -149,7 +144,7 @@ def test_yolo_with_an_attention_softmax(project):
         "rows"
     ]
     assert 0 < rows[..., 4:].min() < rows[..., 4:].max() < 1
-    assert checked.returncode == 0, checked.stdout
+    assert checked.passed, checked
 
 
 @pytest.mark.pipeline

@@ -62,7 +62,8 @@ def test_removing_the_hard_images_hides_no_regression(labelled):
 @pytest.mark.pipeline
 def test_a_new_name_hides_no_regression(labelled):
     labelled.add_model("data/net.onnx", channel_picker((0, 1, 1)))
-    labelled.params["quantize"]["c"] = labelled.params["quantize"].pop("b")
+    target = {"model": "new", "mode": "fp16"}
+    labelled.params = {"models": {"new": labelled.params["models"]["net"]}, "quantize": {"c": target}}
     labelled.write_params(labelled.params)
     assert edgekiln(labelled, "build", "c")[0] == 0
     assert reasons(labelled, "c") == {"c": ["regression"]}
@@ -129,6 +130,15 @@ def test_metrics_of_format_1_still_compare(labelled):
     review = json.loads(printed)
     assert (status, review["verdicts"][1]["baseline"], review["base"]["a"]["same_images"]) == (0, 80, True)
     assert review["base"]["a"]["changed"] == []
+
+
+@pytest.mark.pipeline
+def test_a_base_with_an_unfinished_merge_fails_the_verdict_but_not_the_report(labelled):
+    (labelled.root / "metrics/a.json").write_text("<<<<<<< HEAD")
+    labelled.commit()
+    labelled.run("git", "checkout", "-q", "HEAD~1", "--", "metrics")
+    status, printed = edgekiln(labelled, "run", "report")
+    assert (status, "FAIL: a, b: it cannot be compared with its base: metrics/a.json at HEAD" in printed) == (0, True)
 
 
 @pytest.mark.pipeline

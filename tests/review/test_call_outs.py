@@ -1,6 +1,5 @@
 """What is said of an artifact whatever its gates."""
 
-import contextlib
 import html
 import json
 import re
@@ -13,8 +12,6 @@ from stages.lib.core.metrics import DIFFERENCES
 from stages.lib.core.notices import score_notices
 from stages.tasks.detection.settings import DetectionTask
 from stages.tasks.embedding.settings import EmbeddingTask
-from stages.verdict.settings import VerdictSettings
-from stages.verdict.verdict import verdict
 from tests.review.labelled import new_project
 from tests.support.models import parse
 from tests.support.scripted import evaluate, write
@@ -65,16 +62,10 @@ def test_a_call_out_fails_nothing(metrics, kind):
     assert (notice.kind, notice.fails) == (kind, False)
 
 
-def judged(project, name):
-    settings = VerdictSettings.from_json(project.read_json("build/config/report.json")["settings"])
-    with contextlib.chdir(project.root):
-        return verdict(settings, name)
-
-
 def called_out(project, name):
     """By `check`. The report must say the same."""
     project.run_stage("report")
-    found = {notice.kind: notice.message for notice in judged(project, name).notices}
+    found = {notice.kind: notice.message for notice in project.verdict(name).notices}
     page = html.unescape(re.sub("</?code>", "`", (project.root / "report/index.html").read_text()))
     assert all(message in page for message in found.values())
     return found
@@ -135,7 +126,7 @@ def test_a_limit_finer_than_the_margin_is_called_out(tmp_path):
 
     def notices(margin):
         write(project, "metrics/a.json", json.dumps({"top1": 80.0, "float_top1": 80.0, "margin": margin}))
-        return judged(project, "a").notices
+        return project.verdict("a").notices
 
     assert notices(4.9) == []
     drop, regression = notices(5.1)
@@ -174,7 +165,7 @@ def test_a_doubt_is_stored_and_fails_the_target_whatever_its_gates(project, grap
         }
     )
     project.build()
-    found = judged(project, "t")
+    found = project.verdict("t")
     assert (found.passed, [each.kind for each in found.notices if each.fails]) == (not kind, [kind] * bool(kind))
     assert not kind or kind in called_out(project, "t")
 

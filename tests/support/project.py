@@ -17,6 +17,8 @@ from PIL import Image
 from ruamel.yaml import YAML
 
 from stages.lib.core.job import Job
+from stages.verdict.settings import VerdictSettings
+from stages.verdict.verdict import verdict
 
 REPOSITORY = Path(__file__).parents[2]
 TARGET_STAGES = ("cut", "quantize", "evaluate", "benchmark")
@@ -65,6 +67,11 @@ class Project:
 
     def metrics(self, name):
         return self.read_json(f"metrics/{name}.json")
+
+    def verdict(self, name):
+        """Of a build in this process, which has no lock and no base."""
+        with contextlib.chdir(self.root):
+            return verdict(VerdictSettings.from_json(self.read_json("build/config/report.json")["settings"]), name)
 
     def run_stages(self, *addresses):
         """`configure`, then each STAGE@NAME, in this process. A user's mistake is raised as a UserError."""

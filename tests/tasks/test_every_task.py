@@ -9,9 +9,6 @@ import pytest
 
 from stages.lib.core.errors import UserError
 from stages.lib.core.plugins import task_names
-from stages.verdict.base import Base
-from stages.verdict.gates import judge_gates
-from stages.verdict.settings import VerdictSettings
 from tests.support.project import REPOSITORY
 from tests.support.scripted import details, evaluate, write
 from tests.tasks import outputs as scripted
@@ -21,8 +18,7 @@ PICTURES = {"answers", "boxes", "masks", "keypoints", "neighbours", "strings"}
 
 
 def passed(project):
-    settings = VerdictSettings.from_json(project.read_json("build/config/report.json")["settings"])
-    return {verdict.metric: verdict.passed for verdict in judge_gates(settings, "t", project.metrics("t"), {}, Base())}
+    return {gate.metric: gate.passed for gate in project.verdict("t").gates}
 
 
 @pytest.mark.parametrize("case", TASKS)

@@ -22,7 +22,7 @@ MODEL_KEYS = ("preprocess", "inputs", "task")
 
 
 class NoBase(Exception):
-    """There is a base, but not in this clone."""
+    """There is a base, but it cannot be read here."""
 
 
 def _git(project: Path, *arguments: str) -> str:
@@ -113,14 +113,11 @@ class _Side:
         plan = self.lock.get(f"plan@{self.model}")
         return plan.inputs.get("data") if plan else None, self.settings("models", self.model)
 
-    def siblings(self) -> list[str]:
+    def targets(self) -> dict[str, Any]:
+        """The model of each."""
         sections = (entries for entries in self.params.values() if isinstance(entries, dict))
-        return [
-            str(name)
-            for entries in sections
-            for name, entry in entries.items()
-            if isinstance(entry, dict) and entry.get("model") == self.model
-        ]
+        entries = (item for entries in sections for item in entries.items())
+        return {str(name): entry["model"] for name, entry in entries if isinstance(entry, dict) and "model" in entry}
 
 
 def compare(revision: Revision, jobs: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -130,15 +127,11 @@ def compare(revision: Revision, jobs: dict[str, Any]) -> dict[str, dict[str, Any
     params = read_yaml(revision.read("params.yaml")), read_yaml(content_of(project / "params.yaml"))
     code_differs, found = revision.differs("stages", ARCHIVE), {}
 
-    def committed(*paths: str) -> dict[str, Any]:
-        return _metrics({path: revision.read(path) for path in paths}, f" at {revision.name}")
-
     for name, target in jobs["report"]["settings"]["targets"].items():
         files, model = target["metric_files"], target["model"]
         then, now = (_Side(model, *side) for side in zip(locks, params, strict=True))
-        own, current = committed(*files), _metrics({path: content_of(project / path) for path in files}, "")
-        others = [] if own else [committed(f"metrics/{other}.json") for other in then.siblings()]
-        sibling = max(others, key=lambda each: each.get("holdout_id") == current.get("holdout_id"), default={})
+        own, current = _committed(revision, *files), _metrics({path: content_of(project / path) for path in files}, "")
+        sibling = {} if own else _sibling(revision, then, now, current.get("holdout_id"))
         same_weights, same_images, same_calibration = (
             _same(then, now, (own or sibling).get(key), current.get(key), file, code_differs)
             for key, file in (("source_id", "source.json"), ("holdout_id", "holdout.json"), ("", "calibration.json"))
@@ -169,12 +162,28 @@ def compare(revision: Revision, jobs: dict[str, Any]) -> dict[str, dict[str, Any
     return found
 
 
+def _sibling(revision: Revision, then: _Side, now: _Side, holdout_id: str | None) -> dict[str, Any]:
+    """The metrics of another target of this model, or of a model on the same images that has since lost its name."""
+    found = []
+    for name, model in then.targets().items():
+        if model == now.model or not now.settings("models", str(model)):
+            metrics = _committed(revision, f"metrics/{name}.json")
+            same_images = holdout_id is not None and metrics.get("holdout_id") == holdout_id
+            found += [(same_images, "samples" in metrics, metrics)] if model == now.model or same_images else []
+    return max(found, key=lambda each: each[:2])[2] if found else {}
+
+
+def _committed(revision: Revision, *paths: str) -> dict[str, Any]:
+    try:
+        return _metrics({path: revision.read(path) for path in paths}, f" at {revision.name}")
+    except UserError as error:
+        raise NoBase(f"{error} Commit a new build there, or name another base with `--against`.") from None
+
+
 def _device_metrics(revision: Revision, name: str, artifact_id: str) -> dict[str, dict[str, Any]]:
     """By label, for the devices that the target has now. A record that was stale then is left out."""
     paths = (path.relative_to(revision.project) for path in (revision.project / devices.FOLDER).glob(f"*/{name}.json"))
-    records = {
-        path.parent.name: _metrics({str(path): revision.read(str(path))}, f" at {revision.name}") for path in paths
-    }
+    records = {path.parent.name: _committed(revision, str(path)) for path in paths}
     return {label: record for label, record in records.items() if record.get("artifact_id") == artifact_id}
 
 
