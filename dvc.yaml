@@ -15,18 +15,38 @@ vars:
   - export: {}
 
 stages:
+  # The folders that `guard` looks into.
+  folders:
+    cmd: edgekiln run guard
+    outs:
+      - artifacts/.guarded
+      - build/coreml/.guarded
+      - build/exports/.guarded
+      - build/hailo/.guarded
+      - build/litert/.guarded
+      - build/openvino/.guarded
+      - build/quantize/.guarded
+
   # It runs when an output folder holds a file that no stage wrote, and moves that to set-aside/.
   guard:
     cmd: edgekiln run guard
+    deps: [artifacts/.guarded]
     outs:
-      - build/guarded
+      - build/.guarded
       - .edgekiln/watch/artifacts.link: {cache: false, persist: true}
-      - .edgekiln/watch/build.link: {cache: false, persist: true}
-      - .edgekiln/watch/report.link: {cache: false, persist: true}
+      - .edgekiln/watch/build.link/config: {cache: false, persist: true}
+      - .edgekiln/watch/build.link/coreml: {cache: false, persist: true}
+      - .edgekiln/watch/build.link/exports: {cache: false, persist: true}
+      - .edgekiln/watch/build.link/hailo: {cache: false, persist: true}
+      - .edgekiln/watch/build.link/litert: {cache: false, persist: true}
+      - .edgekiln/watch/build.link/models: {cache: false, persist: true}
+      - .edgekiln/watch/build.link/openvino: {cache: false, persist: true}
+      - .edgekiln/watch/build.link/quantize: {cache: false, persist: true}
+      - .edgekiln/watch/build.link/results: {cache: false, persist: true}
 
   configure:
     cmd: edgekiln run configure
-    deps: [build/guarded, docker, stages]
+    deps: [build/.guarded, docker, stages]
     params:
       - params.yaml:
     outs: [build/config, build/results/_index.json]
@@ -324,4 +344,5 @@ stages:
       - metrics
       - .edgekiln/watch/bytes.link
     outs:
-      - report
+      - report/index.html
+      - report/shared.html

@@ -30,7 +30,8 @@ PREPARE = Stage("prepare", [SOURCE], [GRAPH])
 CHECK_FLOAT = Stage("check-float", [GRAPH, HOLDOUT, MASKS], [FLOAT_CHECKED])
 CALIBRATE = Stage("calibrate", [GRAPH, CALIBRATION, FLOAT_CHECKED], [STATISTICS])
 MODEL_STAGES = (PLAN, PREPARE, CHECK_FLOAT, CALIBRATE)
-REPORT = Stage("report", ["build/results", "metrics"], ["report"])
+# Files, so that DVC leaves alone whatever the user saves beside them.
+REPORT = Stage("report", ["build/results", "metrics"], ["report/index.html", "report/shared.html"])
 
 
 def model_work(params: Params, name: str) -> list[Work]:

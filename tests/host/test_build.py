@@ -14,7 +14,7 @@ def untimed_lock(root):
     entries = YAML(typ="safe").load(root / "dvc.lock")["stages"]
     for entry in entries.values():
         for file in (*entry.get("deps", ()), *entry["outs"]):
-            if re.fullmatch(r"metrics|report|.*\.speed\.json", file["path"]):
+            if re.fullmatch(r"metrics|report.*|.*\.speed\.json", file["path"]):
                 del file["md5"], file["size"]
     return list(entries.items())
 
@@ -65,7 +65,7 @@ def test_stages_overlap_but_never_a_benchmark_and_a_failure_stops_only_its_targe
 def test_names_choose_the_stages(built):
     assert json.loads(command(built.root, "build", "--list")) == ["body", "int8"]
     assert "Did you mean 'int8'?" in command(built.root, "build", "int9", status=1)
-    for name, count in {"calibrate": 7, "body": 6, "int8": 10, "quantize@int8": 8, "net": 11}.items():
+    for name, count in {"calibrate": 8, "body": 7, "int8": 11, "quantize@int8": 9, "net": 12}.items():
         assert f"Stages: {count} up to date" in command(built.root, "build", name)
 
 

@@ -37,9 +37,10 @@ def clone(example, remote, tmp_path, local_runtime):
 def test_what_was_damaged_in_the_remote_is_noticed_and_repaired_everywhere(example, remote, clone):
     cut_short(remote / object_of(example, BODY))
     clone.dvc("pull")
+    cut_short(next(path for path in remote.glob("files/md5/*/*.dir") if "0003.png" in path.read_text()))
     said = command(clone.root, "doctor", status=1)
     for place in ("the workspace", "DVC's cache", "the remote"):
-        assert f"{BODY} is damaged in {place}" in said
+        assert re.search(f"{BODY} (is|and 1 more are) damaged in {place}", said)
     stopped = clone.dvc("repro", check=False)
     assert stopped.returncode and f"error: {BODY} was damaged" in stopped.stdout
 
@@ -87,7 +88,9 @@ def test_half_of_data_is_never_recorded_unless_on_purpose(built):
         (built.root / ".dvc/cache" / object_of(built, path)).unlink()
         (built.root / path).unlink()
     stopped = built.dvc("repro", check=False)
-    assert stopped.returncode
+    assert stopped.returncode and (built.root / "data.dvc").read_text() == record
+    # As `dvc repro` leaves it when it is interrupted before the first stage.
+    built.dvc("repro", "data.dvc")
     for said in (
         stopped.stdout,
         command(built.root, "build", "plan", status=1),

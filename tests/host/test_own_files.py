@@ -14,7 +14,7 @@ import pytest
 from edgekiln.project import additions, tracking
 from edgekiln.project.pipeline import write_files
 from edgekiln.run.job import IN_BUILD
-from tests.host.team import PARAMS, at, command, hashes
+from tests.host.team import PARAMS, at, clone_of, command, hashes
 
 pytestmark = pytest.mark.pipeline
 
@@ -47,7 +47,7 @@ def test_prune_recognises_an_unchanged_folder_without_the_cache(built):
     assert not (built.root / "artifacts/body").exists()
 
 
-@pytest.mark.parametrize("path", ["build/config/app.toml", "report/a.pdf", "metrics/model-int8.json"])
+@pytest.mark.parametrize("path", ["build/config/app.toml", "report/index.html", "metrics/model-int8.json"])
 def test_init_refuses_a_folder_where_a_build_would_replace_something(sources, path):
     write_files(sources.root / "new", {path: b"mine"})
     assert "which a build would replace" in command(sources.root, *INIT, status=1)
@@ -70,26 +70,37 @@ def test_files_saved_in_output_folders_are_set_aside_and_named(built):
     own = {
         "artifacts/int8/backup.onnx": model,
         "artifacts/body/notes/[1] é.pyc": b"hidden from DVC",
-        "report/for-review.pdf": b"mine",
+        "build/results/int8/notes.txt": b"mine",
         "build/models/net/graph/drawing.svg": b"mine",
     }
-    elsewhere = {"artifacts/release-1.0/NOTES.txt": b"mine", "build/models/best.pt": b"mine"}
-    before = hashes(built.root, "artifacts/int8", "artifacts/body", "report")
+    elsewhere = dict.fromkeys(["artifacts/release-1.0/NOTES.txt", "build/models/best.pt", "report/a.pdf"], b"mine")
+    before = hashes(built.root, "artifacts/int8", "artifacts/body")
     write_files(built.root, own | elsewhere)
     said = built.dvc("repro", "cut@body").stdout
     assert re.findall(r"Running stage '(.+)'", said) == ["guard"]
     for path, content in own.items():
         assert f"Moved {path} to set-aside/{path}" in said
         assert (built.root / "set-aside" / path).read_bytes() == content
-    assert hashes(built.root, "artifacts/int8", "artifacts/body", "report") == before
+    assert hashes(built.root, "artifacts/int8", "artifacts/body") == before
     assert all((built.root / path).exists() for path in elsewhere)
     assert built.run("git", "status", "--porcelain").stdout == ""
+
+    assert "report built" in command(built.root, "build", "report")
+    assert (built.root / "report/a.pdf").read_bytes() == b"mine"
 
     # Other ways to replace an output, and a name that has been set aside before.
     for number, arguments in enumerate([("build", "body"), ("run", "cut", "body")], start=2):
         write_files(built.root, {"artifacts/body/notes/[1] é.pyc": b"%d" % number})
         command(built.root, *arguments)
         assert (built.root / f"set-aside/{number}/artifacts/body/notes/[1] é.pyc").read_bytes() == b"%d" % number
+
+
+def test_dvc_works_with_the_guards_links_when_outputs_are_missing(built, tmp_path):
+    assert "deleted" in clone_of(built, tmp_path / "clone").dvc("status").stdout
+    for folder in ("artifacts", "report", "build/results"):
+        shutil.rmtree(built.root / folder)
+    assert built.repro() == ["folders"]
+    assert built.run("git", "status", "--porcelain").stdout == ""
 
 
 def test_an_experiment_commits_no_output_through_the_guards_links(built):

@@ -1,6 +1,7 @@
 """A project that edgekiln 0.1 built keeps working under today's host, and after `upgrade`."""
 
 import json
+from pathlib import Path
 
 import pytest
 from ruamel.yaml import YAML
@@ -62,7 +63,7 @@ def test_after_upgrade_every_path_key_and_metric_is_still_there(released):
     before, stages = interface(released), locked_stages(released)
     lock, params = ((released.root / path).read_bytes() for path in (EDITED_LOCK, "params.yaml"))
     said = command(released.root, "upgrade")
-    assert set(said.splitlines()[-1].split()) == {*stages, "guard", "check-float@net"}
+    assert set(said.splitlines()[-1].split()) == {*stages, "folders", "guard", "check-float@net"}
 
     upgraded, shipped = read_pipeline(released.root), read_pipeline(REPOSITORY)
     [moved] = {path for path in upgraded | shipped if upgraded.get(path) != shipped.get(path) and "stages" in path}
@@ -74,7 +75,8 @@ def test_after_upgrade_every_path_key_and_metric_is_still_there(released):
         if label != "configure":
             (coreml.run_stage if "coreml" in label else type(released).run_stage)(released, label)
             outputs = released.read_json(f"build/config/{label.replace('@', '/')}.json")["outputs"]
-            assert {output["path"] for output in entry["outs"]} <= set(outputs)
+            for output in entry["outs"]:
+                assert any(Path(path).is_relative_to(output["path"]) for path in outputs)
     assert before - interface(released) == set()
 
 

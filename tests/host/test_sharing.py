@@ -189,7 +189,15 @@ def test_the_workflows_steps_in_separate_clones(built, tmp_path):
         said = "".join(clone.run("bash", "-eo", "pipefail", "-c", step["run"], env=env).stdout for step in steps)
         return set(re.findall(r"\] (\S+) built", said))
 
-    assert stages_run("models") == {"guard", "configure", "plan@net", "prepare@net", "check-float@net", "calibrate@net"}
+    assert stages_run("models") == {
+        "folders",
+        "guard",
+        "configure",
+        "plan@net",
+        "prepare@net",
+        "check-float@net",
+        "calibrate@net",
+    }
     targets = json.loads((tmp_path / "output").read_text().removeprefix("targets="))
     assert {target: stages_run("target", target) for target in targets} == {
         "body": {"cut@body"},

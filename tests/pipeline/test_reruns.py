@@ -31,7 +31,7 @@ def test_each_edit_reruns_only_what_it_touches(project, tmp_path, monkeypatch):
 
     project.init_dvc()
     of_model = {"plan@net", "prepare@net", "check-float@net", "calibrate@net"}
-    assert rerun() == {"guard", "configure", *of_model, *of_target("small"), *of_target("half"), "report"}
+    assert rerun() == {"folders", "guard", "configure", *of_model, *of_target("small"), *of_target("half"), "report"}
     project.commit()
 
     # A gate, which here also fails, and fails no stage.

@@ -111,7 +111,7 @@ class Ledger:
     def _record(self, ours: Stage) -> bool:
         """False if the run cache has restored a damaged file."""
         stage = ours.in_dvc
-        if ours.label == GUARD:
+        if ours.arguments == ["run", GUARD]:
             self._repository.reread_ignore_files()
         stage.save()
         # The cache may hold a damaged object under a new output's hash, and DVC would keep that one.
@@ -129,11 +129,12 @@ class Ledger:
         """`dvc push --run-cache` leaves out the metrics that git keeps, and without them a scoring stage must rerun."""
         cache = self._repo.cache.local
         uncached = [out.hash_info for stage in stages for out in stage.outs if not out.use_cache and out.hash_info]
-        self._repo.cloud.push([info for info in uncached if cache.exists(info.value)])
-        self._repo.push([stage.addressing for stage in stages], run_cache=True)
         own = (stage for stage in stages if not stage.is_import)
         cached = [info for stage in own for objects in stage.get_used_objs().values() for info in objects]
+        # First, since DVC's push stops at a folder's listing that is damaged.
         resend_damaged(self._repo, {info.value for info in (*cached, *uncached)}, self._hashes)
+        self._repo.cloud.push([info for info in uncached if cache.exists(info.value)])
+        self._repo.push([stage.addressing for stage in stages], run_cache=True)
 
     def _has_added_files(self, ours: Stage) -> bool:
         """A checkout would delete them."""

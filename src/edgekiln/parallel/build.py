@@ -14,6 +14,7 @@ from edgekiln.parallel.scheduler import Scheduler
 from edgekiln.parallel.selection import select
 from edgekiln.parallel.view import View
 from edgekiln.project.config import Config
+from edgekiln.run.guard import undo_partial_records
 from edgekiln.run.results import print_results
 from edgekiln.run.written import is_guarded, make_links
 
@@ -37,6 +38,8 @@ def build(
     `config` shows that params.yaml is valid and within its limits, which DVC's own reader does not check.
     """
     with Repository.locked(project) as repository, Hashes.remembered(project) as hashes, ExitStack() as connection:
+        # An interrupted `dvc repro` may have left one. The source's own stage then says what is missing.
+        undo_partial_records(project)
         if is_guarded(project):
             make_links(project)
         stages = repository.project_stages()

@@ -21,7 +21,7 @@ HEADING = "# edgekiln: a clone needs these, and another of git's rules would ign
 ALWAYS = (
     *("params.yaml", "dvc.yaml", "dvc.lock", "data.dvc", ".gitignore", ".gitattributes", ".dvcignore"),
     *(".dvc/config", ".dvc/.gitignore", "metrics/*.json", "metrics/devices/*/*.json", "plots/*/*.json"),
-    *(f"{written.WATCH}/{name}" for name in ("*.link", ".dvcignore", ".gitignore", ".gitattributes")),
+    *(f"{written.WATCH}/*.link", str(written.LIST), *written.FILES),
 )
 # The user keeps nothing of their own in these, so an exception for the folder can cover all of it.
 WHOLLY_NEEDED = ("stages", ".edgekiln")

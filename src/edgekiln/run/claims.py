@@ -12,6 +12,7 @@ from pathlib import Path
 from edgekiln.errors import UserError
 from edgekiln.files import write_whole
 from edgekiln.programs import capture
+from edgekiln.review.lock import read_lock
 from edgekiln.run.job import CONFIG
 from edgekiln.run.scratch import SCRATCH_ROOT
 
@@ -31,7 +32,10 @@ def claim_outputs(project: Path, outputs: Iterable[str]) -> None:
     text = lock.read_text(encoding="utf-8", errors="replace") if lock.is_file() else ""
     if (present := occupied(project, new)) and (claimed or CONFIG in text):
         recorded = set(re.findall(r"path:\s+(\S+)", text))
-        if taken := [path for path in present if path not in recorded and not _is_safe_in_git(project, path)]:
+        # An earlier pipeline may have had the whole folder as its output.
+        whole = {path for entry in read_lock(text.encode()).values() for path in entry.outputs}
+        unknown = (path for path in present if path not in recorded and path.rpartition("/")[0] not in whole)
+        if taken := [path for path in unknown if not _is_safe_in_git(project, path)]:
             raise UserError(
                 f"the build would replace {', '.join(taken)}, which edgekiln has no record of writing. "
                 "Move or delete that, or give the model or target another name in params.yaml."

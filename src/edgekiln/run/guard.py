@@ -19,14 +19,11 @@ from edgekiln.run import written
 from edgekiln.run.claims import claimed_outputs
 from edgekiln.run.job import Job
 
-# Its content never changes. `configure` depends on it only so that every stage comes after `guard`.
-GUARDED = "build/guarded"
-
 
 def guard(project: Path) -> None:
     written.make_links(project)
     clear_output_folders(project)
-    write_whole(project / GUARDED, b"The output folders hold only what the stages wrote.\n")
+    written.write_markers(project)
 
 
 def clear_output_folders(project: Path) -> None:
@@ -49,8 +46,8 @@ def guarded(project: Path, job: Job) -> Iterator[None]:
     has_guard = written.is_guarded(project)
     if has_guard:
         clear_output_folders(project)
-    if job.needs.data:
-        _refuse_partial_data(project)
+    if job.needs.data and (reasons := undo_partial_records(project)):
+        raise UserError(reasons[0])
     read = [*job.record.get("inputs", []), *(["artifacts"] if job.needs.review else [])]
     _refuse_damage(project, [path for path in written.listed(project) if _overlaps(path, read)], job.needs.data)
     try:
@@ -90,8 +87,9 @@ def _refuse_damage(project: Path, folders: list[str], with_data: bool) -> None:
         )
 
 
-def _refuse_partial_data(project: Path) -> None:
-    """DVC has just recorded data/ as it found it. The record from before that is in git."""
+def undo_partial_records(project: Path) -> list[str]:
+    """`dvc repro` records data/ as it finds it, before any stage runs. Gives why each record was put back from git."""
+    reasons = []
     changed = ["git", "diff", "-z", "--name-only", "--relative", "--diff-filter=M", "HEAD", "--"]
     for name in filter(None, capture([*changed, "data.dvc", "data/*.dvc"], cwd=project).stdout.split("\0")):
         committed = capture(["git", "show", f"HEAD:./{name}"], cwd=project).stdout
@@ -105,7 +103,8 @@ def _refuse_partial_data(project: Path) -> None:
             reason = Integrity(repository, hashes).why_partial(project / name, before["outs"])
         if reason:
             write_whole(project / name, committed.encode())
-            raise UserError(reason)
+            reasons.append(reason)
+    return reasons
 
 
 def _hash(project: Path, path: Path, hashes: Hashes) -> str:

@@ -18,7 +18,7 @@ from edgekiln.run.scratch import SCRATCH_ROOT
 
 WATCH = Path(".edgekiln/watch")
 LIST = WATCH / ".dvcignore"
-WATCHED = ("artifacts", "build", "report")
+WATCHED = ("artifacts", "build")
 # `report` depends on the last link, through which nothing is hidden. DVC remembers hashes by path, so there it reads
 # the bytes of a file that it has checked out.
 LINKS = {f"{folder}.link": folder for folder in WATCHED} | {"bytes.link": "artifacts"}
@@ -27,9 +27,13 @@ LITTER = ("__pycache__", ".DS_Store", "._*", "Thumbs.db", "desktop.ini")
 FILLER = ".empty"
 
 _HEADER = "# Written by each build, and committed with dvc.lock: the files that the stages write.\n"
-_GITIGNORE = b"# `dvc exp run` would follow the links, and commit the outputs.\n/*/*\n"
-# Two branches that each add a target merge without a conflict.
-_GITATTRIBUTES = b".dvcignore text eol=lf merge=union\n"
+FILES = {
+    f"{WATCH}/.gitignore": b"# `dvc exp run` would follow the links, and commit the outputs.\n/*/*\n",
+    # Two branches that each add a target merge without a conflict.
+    f"{WATCH}/.gitattributes": b".dvcignore text eol=lf merge=union\n",
+    # It has no line end for git to convert.
+    "artifacts/.gitkeep": b"Links in .edgekiln/watch/ lead to this folder, so git keeps it.",
+}
 
 Names = dict[str, set[str]]
 """By output folder, the names of files in it."""
@@ -37,23 +41,32 @@ Names = dict[str, set[str]]
 
 def is_guarded(project: Path) -> bool:
     """False for the pipeline of an earlier release."""
-    file = project / "dvc.yaml"
-    return file.is_file() and f"edgekiln run {GUARD}".encode() in file.read_bytes()
+    return f"edgekiln run {GUARD}" in _stages_text(project)
 
 
 def make_links(project: Path) -> None:
     note(project, {})
-    for name, content in ((".gitignore", _GITIGNORE), (".gitattributes", _GITATTRIBUTES)):
-        if not (project / WATCH / name).is_file():
-            write_whole(project / WATCH / name, content)
+    for path, content in FILES.items():
+        if not (project / path).is_file():
+            write_whole(project / path, content)
     for name, folder in LINKS.items():
         link = project / WATCH / name
         if not link.is_symlink():
             # A copy of the project may have followed the link.
             remove(link)
             link.symlink_to(f"../../{folder}")
-        if not os.path.lexists(project / folder):
-            (project / folder / FILLER).mkdir(parents=True)
+    for folder in _parts_of_build(project):
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def write_markers(project: Path) -> None:
+    """The outputs of `folders` and `guard` that DVC caches. Their content never changes."""
+    for path in re.findall(r"- ((?:artifacts|build)[\w/-]*/\.guarded)$", _stages_text(project), re.MULTILINE):
+        if not (project / path).exists():
+            write_whole(project / path, b"The stage `guard` looks into this folder.\n")
+    for folder in _parts_of_build(project):
+        if not any(folder.iterdir()):
+            (folder / FILLER).mkdir()
 
 
 def files_in(folder: Path) -> set[str]:
@@ -82,12 +95,10 @@ def note(project: Path, names: Mapping[str, set[str]]) -> None:
     """Adds to the list. Nothing leaves it, since DVC may bring any earlier output back from its run cache."""
     with locked(project / SCRATCH_ROOT / "written.lock", None):
         known = listed(project)
-        for folder, files in names.items():
-            if PurePosixPath(folder).parts[0] in WATCHED:
-                known.setdefault(folder, set()).update(files)
-        content = _patterns(known).encode()
-        if not (project / LIST).is_file() or (project / LIST).read_bytes() != content:
-            write_whole(project / LIST, content)
+        watched = (folder for folder in names if PurePosixPath(folder).parts[0] in WATCHED)
+        after = known | {folder: known.get(folder, set()) | names[folder] for folder in watched}
+        if after != known or not (project / LIST).is_file():
+            write_whole(project / LIST, _patterns(after).encode())
 
 
 def note_outputs(project: Path, outputs: Iterable[str], root: Path | None = None) -> None:
@@ -97,15 +108,23 @@ def note_outputs(project: Path, outputs: Iterable[str], root: Path | None = None
     folders = {path: (root or project) / path for path in outputs}
     names = {path: files_in(folder) for path, folder in folders.items() if not folder.is_file()}
     note(project, names)
-    for top in {PurePosixPath(path).parts[0] for path, files in names.items() if files}:
+    for folder in _parts_of_build(project):
         with suppress(OSError):
-            (project / top / FILLER).rmdir()
+            (folder / FILLER).rmdir()
+
+
+def _stages_text(project: Path) -> str:
+    file = project / "dvc.yaml"
+    return file.read_text("utf-8", "replace") if file.is_file() else ""
+
+
+def _parts_of_build(project: Path) -> list[Path]:
+    return [project / "build" / part for part in re.findall(r"/build\.link/([\w-]+)", _stages_text(project))]
 
 
 def _patterns(names: Names) -> str:
     """All is hidden, then each output folder is shown, and then its own files are hidden again."""
-    depths = {folder: 3 if folder == "build" else 1 for folder in WATCHED}
-    lines = [f"/{folder}.link{'/*' * level}" for folder, depth in depths.items() for level in range(1, depth + 1)]
+    lines = ["/artifacts.link/*", "/build.link/*/*", "/build.link/*/*/*"]
     for folder in sorted(names):
         top, *parts = map(_escaped, folder.split("/"))
         steps = ["/".join([f"/{top}.link", *parts[:count]]) for count in range(len(parts) + 1)]

@@ -1,7 +1,7 @@
 """`python -m stages.tools.schema.dvc_yaml` prints dvc.yaml, from the stages that the targets declare."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from stages.config.common_stages import MODEL_STAGES, REPORT
@@ -21,19 +21,22 @@ _HEADER = """\
 # A link to artifacts/ that `guard` makes. Through it `report` reruns when an artifact's bytes are damaged.
 _ARTIFACT_BYTES = ".edgekiln/watch/bytes.link"
 _GUARD = """\
+  # The folders that `guard` looks into.
+  folders:
+    cmd: edgekiln run guard
+    outs:
+{markers}
   # It runs when an output folder holds a file that no stage wrote, and moves that to set-aside/.
   guard:
     cmd: edgekiln run guard
+    deps: [artifacts/.guarded]
     outs:
-      - build/guarded
-      - .edgekiln/watch/artifacts.link: {cache: false, persist: true}
-      - .edgekiln/watch/build.link: {cache: false, persist: true}
-      - .edgekiln/watch/report.link: {cache: false, persist: true}
-"""
+      - build/.guarded
+{links}"""
 _CONFIGURE = """\
   configure:
     cmd: edgekiln run configure
-    deps: [build/guarded, docker, stages]
+    deps: [build/.guarded, docker, stages]
     params:
       - params.yaml:
     outs: [build/config, build/results/_index.json]
@@ -41,7 +44,7 @@ _CONFIGURE = """\
 
 
 def dvc_yaml() -> str:
-    blocks = [_GUARD, _CONFIGURE, *(_for_each(stage, "models", "${key}") for stage in MODEL_STAGES)]
+    blocks = [_guard(), _CONFIGURE, *(_for_each(stage, "models", "${key}") for stage in MODEL_STAGES)]
     for section in target_names():
         blocks += [_for_each(stage, section, "${item.model}") for stage in target_class(section).stages]
     blocks.append(_for_each(EXPORT, EXPORT_SECTION, ""))
@@ -50,6 +53,24 @@ def dvc_yaml() -> str:
     optional = "".join(f"  - {section}: {{}}\n" for section in (*target_names(), EXPORT_SECTION))
     return f"{_HEADER}\n# These sections may be left out of params.yaml.\nvars:\n{optional}\nstages:\n" + "\n".join(
         blocks
+    )
+
+
+def _guard() -> str:
+    """DVC cannot read a link that leads nowhere, so an earlier stage, or a pull, makes each folder."""
+
+    def parts(stages: Iterable[Stage]) -> set[str]:
+        return {path.split("/")[1] for stage in stages for path in stage.outputs if path.startswith("build/")}
+
+    always = {"config", "models", "results"}
+    optional = (
+        parts([EXPORT, *(stage for section in target_names() for stage in target_class(section).stages)]) - always
+    )
+    links = ["artifacts.link", *(f"build.link/{part}" for part in sorted(always | optional))]
+    marked = ["artifacts", *(f"build/{part}" for part in sorted(optional))]
+    return _GUARD.format(
+        markers="".join(f"      - {folder}/.guarded\n" for folder in marked),
+        links="".join(f"      - .edgekiln/watch/{link}: {{cache: false, persist: true}}\n" for link in links),
     )
 
 
