@@ -12,7 +12,7 @@ from stages.lib.core.files import sha256
 from stages.lib.samples.ignored import Ignored
 from stages.lib.samples.listing import find_samples
 from stages.lib.scoring.class_names import NAME_LISTS
-from stages.lib.scoring.labels import FORMATS_OF_FOLDERS
+from stages.lib.scoring.labels import FORMATS_OF_FILES, FORMATS_OF_FOLDERS
 from stages.plan.function_files import function_files
 from stages.plan.settings import PlanSettings
 
@@ -55,14 +55,22 @@ def _samples(sources: Mapping[str, str], ignored: Ignored) -> Iterator[tuple[Pat
 
 
 def _labels(sources: Mapping[str, str], stems: Mapping[str, Path]) -> Iterator[tuple[Path, str]]:
-    """A data.yaml does not say where its label files lie, so those are known by the samples' names."""
-    for key, source in sources.items():
-        files = (file for file in Path(source).rglob("*") if file.suffix.casefold() in FORMATS_OF_FOLDERS)
-        for file in (Path(source), *(file for file in files if file.name.casefold() not in NAME_LISTS)):
-            yield file, f"a label file of `{key}`"
+    """A data.yaml leaves its label files to be found in a folder called `labels`, or beside the samples."""
+    for key, source in ((key, Path(source)) for key, source in sources.items()):
+        is_data_set = FORMATS_OF_FILES.get(source.suffix.casefold()) == "yolo"
+        folders = list(Path("data").rglob("labels")) if is_data_set else [source]
+        files = (file for folder in folders for file in folder.rglob("*") if _may_be_label(file, folder))
+        yield from ((file, f"a label file of `{key}`") for file in (source, *files))
     for file in Path("data").rglob("*"):
         if file.suffix.casefold() in FORMATS_OF_FOLDERS and (sample := _sample_of(file, stems)) not in (None, file):
             yield file, f"named after the sample {sample}, as its labels would be"
+
+
+def _may_be_label(file: Path, folder: Path) -> bool:
+    """data/ itself also holds the models and the functions' own files."""
+    suffix = file.suffix.casefold()
+    is_of_a_kind = suffix in FORMATS_OF_FOLDERS if folder == Path("data") else suffix != ".py"
+    return is_of_a_kind and file.name.casefold() not in NAME_LISTS
 
 
 def _sample_of(file: Path, stems: Mapping[str, Path]) -> Path | None:

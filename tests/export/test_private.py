@@ -33,6 +33,7 @@ def test_no_sample_and_no_label_goes_with_a_function_under_any_name(project):
     named = [
         *("data/val/0001.png", "val/0002.png", "data/images/0019.png", "data/labels.csv"),
         *("data/copy.bin", "data/link.txt", "data/other/list.txt", "data/other/a/0000.png", "data/yolo/extra.txt"),
+        *("data/yolo/notes.json", "data/set/data.yaml", "data/set/train/labels/elsewhere.txt"),
     ]
     metric = "def metric(candidate, reference, sample):\n    return len(truth())\n"
     metric += 'def truth():\n    return open("data/own.json").read()\n'
@@ -45,9 +46,12 @@ def test_no_sample_and_no_label_goes_with_a_function_under_any_name(project):
     write(project, "data/other/list.txt", "a/0000.png\na/0001.png\n")
     for name in ("own.json", "yolo/extra.txt", "masks/0001_mask.png", "masks/0002.npy", "tables/gamma.txt"):
         write(project, f"data/{name}", name)
+    for name in named[-3:]:
+        write(project, name, name)
     classifier = {"onnx": "data/m.onnx", "holdout": "data/val", "task": {"type": "classification"}}
     detector = classifier | {"holdout": "data/other/list.txt", "task": {"type": "detection", "format": "yolov5"}}
     others = {"n": classifier | {"labels": "data/labels.csv"}, "o": detector | {"labels": "data/yolo"}}
+    others["p"] = detector | {"labels": "data/set/data.yaml"}
     project.write_params(project.params | {"models": project.params["models"] | others})
 
     folder = exported(project, "t")
