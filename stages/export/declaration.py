@@ -69,7 +69,7 @@ def export_work(
         ],
         {**(scoring.settings if scoring else {}), "export": export.to_json()},
         preprocess=True,
-        task=task.to_json(),
+        task=target.scored_task(),
     )
 
 

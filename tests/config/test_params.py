@@ -9,6 +9,7 @@ from stages.config.document import MAX_BYTES, Document
 from stages.config.params import validate
 from stages.lib.core.errors import UserError
 from stages.tools.schema.__main__ import json_schema
+from tests.support.models import classifier
 from tests.support.project import REPOSITORY
 
 GOOD = """\
@@ -238,3 +239,11 @@ def test_a_key_that_a_job_leaves_out_cannot_be_read_as_its_default(tmp_path):
     assert part.mode == "static"
     with pytest.raises(AttributeError, match="method"):
         _ = part.method
+
+
+def test_float_is_scored_with_the_thresholds_that_are_fixed_in_an_artifact(project):
+    model = {"onnx": project.add_model("data/m.onnx", classifier()), "task": {"type": "detection", "format": "yolov8"}}
+    project.write_params({"models": {"m": model}, "coreml": {"a": {"model": "m", "nms": {}}, "b": {"model": "m"}}})
+    project.run_stages()
+    tasks = [project.read_json(f"build/config/evaluate-coreml/{name}.json")["task"] for name in "ab"]
+    assert [(task["score_threshold"], task["iou_threshold"]) for task in tasks] == [(0.25, 0.7), (0.01, 0.6)]

@@ -79,7 +79,15 @@ class Target(ABC, Generic[S]):
 
     def scoring(self, stage: Stage, steps: Sequence[Step], settings: Mapping[str, Any] | None = None) -> Work:
         """The job of a `scoring_stage`."""
-        return Work(stage, steps, settings or {}, preprocess=True, task=self.model.task.to_json(), advice=self.advice())
+        return Work(stage, steps, settings or {}, preprocess=True, task=self.scored_task(), advice=self.advice())
+
+    def scored_task(self) -> dict[str, Any]:
+        """Float is decoded with the thresholds that an `nms` fixes in the artifact, or they would pass for a loss."""
+        task, nms = self.model.task.to_json(), self.settings.to_json().get("nms")
+        if nms and "score_threshold" in task:
+            task["score_threshold"] = max(task["score_threshold"], nms["score_threshold"])
+            task["iou_threshold"] = nms["iou_threshold"]
+        return task
 
 
 def target_class(section: str) -> type[Target[Any]]:

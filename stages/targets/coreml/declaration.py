@@ -53,11 +53,6 @@ class CoremlTarget(Target[CoremlSettings]):
         return [self.settings.precision, *compression, *(["NMS"] if self.settings.nms else []), *super().details()]
 
     def advice(self) -> str:
-        if self.settings.nms and self.settings.nms.score_threshold > self.model.task.to_json()["score_threshold"]:
-            return (
-                "The package drops boxes under `nms.score_threshold`, which lowers mAP. To see what the conversion "
-                "alone costs, give `nms` the task's thresholds."
-            )
         if self.settings.compress != "none":
             return "Try a milder `compress`."
         return "List op types in `keep_fp32`, or set `precision: fp32`."
