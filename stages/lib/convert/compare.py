@@ -28,6 +28,8 @@ _PIXELS = 16
 _ONE_FIELD = 2.0
 # In float, a field's scale is this many times its range, and at most the range of the whole output.
 _SMALL_FIELD = 5.0
+# An axis that is longer than this, beside one that is not, counts anchors or places.
+_MOST_FIELDS = 512
 _ROWS_AT_ONCE, _COLUMNS_TO_PAIR_BY = 1024, 128
 # Masks hold the largest float in place of infinity.
 _HUGE = 1e38
@@ -324,6 +326,7 @@ def _field_axis(arrays: Sequence[np.ndarray], references: Sequence[np.ndarray]) 
         if (shape[1] == shape[2]) != (shape[2] == shape[3]):
             return -1 if shape[1] == shape[2] else first
     # Fields are usually fewer than places, so the longer axis must show clearly more variety.
+    axes = [axis for axis in axes if shape[axis] <= _MOST_FIELDS] or axes
     return max(axes, key=lambda axis: variety(axis) - (shape[axis] > min(shape[first], shape[-1])) / 2, default=None)
 
 

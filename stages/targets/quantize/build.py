@@ -54,6 +54,7 @@ def main(job: Job) -> None:
         check_other_size(lambda feeds: parts.chain().run(saved, feeds), prepared, label)
     except RuntimeRefusal as error:
         raise UserError(str(error).replace(str(folder / MODEL), label)) from None
+    del saved, chosen
     if settings.from_ or settings.mode != "fp16":
         check_optimizer(job, folder / MODEL, parts.body, calibration)
     proof.publish(label, job.out_folder(checks_folder(job)))
