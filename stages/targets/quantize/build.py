@@ -1,5 +1,6 @@
 """quantize@NAME"""
 
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -51,7 +52,7 @@ def main(job: Job) -> None:
     try:
         saved = Session(folder / MODEL)
         proof = prove_saved(saved, label, settings, parts.body, calibration, chosen)
-        check_other_size(lambda feeds: parts.chain().run(saved, feeds), prepared, label)
+        check_other_size(partial(calibration.chain.run, saved), prepared, label)
     except RuntimeRefusal as error:
         raise UserError(str(error).replace(str(folder / MODEL), label)) from None
     del saved, chosen
