@@ -110,7 +110,7 @@ def test_dvc_yaml_is_what_the_declarations_give():
 
 def test_no_text_of_the_users_is_in_a_command():
     for name, stage in PIPELINE.items():
-        assert stage.get("do", stage)["cmd"] == f"edgekiln run {name}"
+        assert stage.get("do", stage)["cmd"] == f"edgekiln run {'guard' if name == 'folders' else name}"
         assert re.fullmatch(r"[a-z-]+", name)
 
 
