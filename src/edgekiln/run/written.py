@@ -49,12 +49,12 @@ def make_links(project: Path) -> None:
     for path, content in FILES.items():
         if not (project / path).is_file():
             write_whole(project / path, content)
-    for name, folder in LINKS.items():
+    for name, place in LINKS.items():
         link = project / WATCH / name
         if not link.is_symlink():
             # A copy of the project may have followed the link.
             remove(link)
-            link.symlink_to(f"../../{folder}")
+            link.symlink_to(f"../../{place}")
     for folder in _parts_of_build(project):
         folder.mkdir(parents=True, exist_ok=True)
 
