@@ -60,6 +60,7 @@ stages:
         - data
       outs:
         - build/models/${key}/plan
+        - build/models/${key}/private.json
 
   prepare:
     foreach: ${models}

@@ -10,6 +10,7 @@ from stages.lib.core.stage import (
     GRAPH,
     HOLDOUT,
     MASKS,
+    PRIVATE,
     SOURCE,
     STATISTICS,
     Stage,
@@ -24,7 +25,7 @@ from stages.verdict.settings import ModelEntry, TargetEntry
 
 DATA = "data"
 NOT_PLANNED = ("preprocess", "inputs", "open_axes", "task", "unconfirmed")
-PLAN = Stage("plan", [DATA], ["build/models/{model}/plan"])
+PLAN = Stage("plan", [DATA], ["build/models/{model}/plan", PRIVATE])
 PREPARE = Stage("prepare", [SOURCE], [GRAPH])
 # Its output never changes. Stages depend on it only so that they wait for it, and none is rerun because of it.
 CHECK_FLOAT = Stage("check-float", [GRAPH, HOLDOUT, MASKS], [FLOAT_CHECKED])

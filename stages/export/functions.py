@@ -1,10 +1,12 @@
 """The user's functions as an export has them: with the files that they read, but for samples and labels."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from stages.lib.core.files import read_json
 from stages.lib.core.job import Job
+from stages.lib.core.stage import PRIVATE
 from stages.lib.samples.functions import load_function
 
 
@@ -30,4 +32,4 @@ def load_exported(job: Job, spec: str) -> Callable[..., Any]:
 
 
 def _private(job: Job) -> dict[str, str]:
-    return read_json(job.plan_folder / "private.json")
+    return read_json(Path(PRIVATE.format(model=job.model)))

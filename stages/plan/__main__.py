@@ -5,6 +5,7 @@ from stages.lib.core.console import recorded_warnings, warn
 from stages.lib.core.errors import UserError
 from stages.lib.core.files import describe, files_of, write_json
 from stages.lib.core.job import Job, run
+from stages.lib.core.stage import PRIVATE
 from stages.lib.graph.io import external_files
 from stages.lib.samples.ignored import Ignored
 from stages.lib.samples.listing import find_samples
@@ -48,7 +49,7 @@ def main(job: Job) -> None:
     write_json(out / "calibration.json", vars(calibration) | {"functions": feeding, "labels": None})
     write_json(out / "holdout.json", vars(holdout) | {"functions": every, "labels": labels, "warnings": left_out})
     exported = [entry for key, entry in functions.items() if key.endswith(".function")]
-    write_json(out / "private.json", private_files(settings, exported, ignored))
+    write_json(job.out_file(PRIVATE.format(model=job.model)), private_files(settings, exported, ignored))
 
 
 def _describe(path: Path, ignored: Ignored) -> dict[str, Any]:

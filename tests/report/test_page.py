@@ -120,10 +120,10 @@ def test_names_and_labels_stay_text(browser, pages):
 def test_every_artifact_stands_beside_float_with_its_verdicts(browser, pages):
     browser.open(pages["classifier"], WIDE)
     assert browser.each(".scores td:first-child b") == ["float", "body", "int8", LONG[:60]]
-    assert browser.each(".scores td:last-child") == ["", "no gates", "1 of 2 failed", "no gates"]
+    assert browser.each(".scores td:last-child") == ["", "passed", "1 of 2 failed", "passed"]
     assert browser.each(".scores .missed", "e.parentElement.dataset.name") == ["Size"]
     assert browser.each(".gates td:first-child") == ["fail", "pass"]
-    assert browser.each("header .pill") == ["1 of 2 gates failed"]
+    assert browser.each("header .pill") == ["1 of 3 artifacts failed", "1 of 2 gates failed"]
     [alert] = [text for text in browser.each(".alerts li") if "saturate" in text]
     assert alert.startswith(f"int8, {LONG[:60]}: INT8 kernels saturate on Some CPU")
     assert {
@@ -169,7 +169,7 @@ def test_boxes_lie_on_their_objects_and_lost_ones_stand_out(browser, pages):
 
 def test_a_collapse_is_the_first_thing_seen(browser, pages):
     browser.open(pages["image"], WIDE)
-    assert browser.each("header .pill") == ["1 artifact collapsed"]
+    assert browser.each("header .pill") == ["1 of 1 artifact failed", "1 artifact collapsed"]
     [alert] = browser.each(".alerts .fail")
     assert alert.startswith("t: collapsed: constant output. Do not ship it. ")
     assert browser.each(".case:first-child figcaption") == ["float", "artifact", "difference x8"]

@@ -61,7 +61,7 @@ def make_links(project: Path) -> None:
 
 def write_markers(project: Path) -> None:
     """The outputs of `folders` and `guard` that DVC caches. Their content never changes."""
-    for path in re.findall(r"- ((?:artifacts|build)[\w/-]*/\.guarded)$", _stages_text(project), re.MULTILINE):
+    for path in re.findall(r"\b(?:artifacts|build)[\w/-]*/\.guarded\b", _stages_text(project)):
         if not (project / path).exists():
             write_whole(project / path, b"The stage `guard` looks into this folder.\n")
     for folder in _parts_of_build(project):

@@ -10,6 +10,8 @@ CALIBRATION = "build/models/{model}/plan/calibration.json"
 HOLDOUT = "build/models/{model}/plan/holdout.json"
 MASKS = "build/models/{model}/plan/masks.bin"
 NAMED_FILES = "build/models/{model}/plan/files/{name}.json"
+# Beside the plan and not in it, since a clone works out the hash of that folder from what later stages have read of it.
+PRIVATE = "build/models/{model}/private.json"
 GRAPH = "build/models/{model}/graph"
 FLOAT_CHECKED = "build/models/{model}/checked"
 STATISTICS = "build/models/{model}/statistics"
