@@ -29,7 +29,8 @@ def test_one_corrupted_weight_is_noticed(project, package, capsys):
     (package / WEIGHTS / "weight.bin").write_bytes(weights)
     run_stage(project, "evaluate-coreml@a")
     assert project.metrics("a")["sqnr_db"] < 20
-    assert "weight.bin has changed since it was built" in capsys.readouterr().err
+    assert "weight.bin is not the file that was built" in capsys.readouterr().err
+    assert [(doubt["kind"], doubt["voids"]) for doubt in project.metrics("a")["doubts"]] == [("damaged", True)]
 
 
 @pytest.mark.parametrize("file", [SPEC, f"{WEIGHTS}/weight.bin"])

@@ -65,7 +65,8 @@ def test_an_existing_repository_is_joined_and_nothing_overwritten(sources):
     assert not (sources.root / "edge/.dvc").exists()
     workflow = read_yaml(sources.root / ".github/workflows/edgekiln.yml")
     assert workflow["defaults"]["run"]["working-directory"] == "edge"
-    assert sources.repro("edge/dvc.yaml:plan@model") == ["edge/dvc.yaml:configure", "edge/dvc.yaml:plan@model"]
+    stages = ("folders", "guard", "configure", "plan@model")
+    assert sources.repro("edge/dvc.yaml:plan@model") == [f"edge/dvc.yaml:{stage}" for stage in stages]
 
 
 def test_data_that_is_tracked_already_is_not_lost(sources):

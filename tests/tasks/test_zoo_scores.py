@@ -7,7 +7,6 @@ from stages.lib.core.parallel import ordered_map
 from stages.lib.graph.runtime import Session
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring.comparison import Comparison
-from tests.support.scripted import add_stages
 from tests.support.zoo import FLOAT_SCORES, add_zoo_model
 
 pytestmark = pytest.mark.zoo
@@ -48,6 +47,4 @@ def test_a_gate_fails_whole_graph_int8_and_passes_the_cut_one(project):
     assert whole["map"] < 12 < 22 < body["map"]
     assert ("collapsed" in whole, "collapsed" in body) == (True, False)
 
-    add_stages(project)
-    assert project.edgekiln("check", "body").returncode == 0
-    assert project.edgekiln("check", "whole", check=False).returncode == 1
+    assert project.verdict("body").passed and project.verdict("whole").failed_gates

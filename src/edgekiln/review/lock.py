@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
-
 Hashes = dict[str, str]
 
 
@@ -20,6 +18,9 @@ class Entry:
 
 def read_yaml(content: bytes | None) -> dict[str, Any]:
     """Empty for a file that is missing or damaged, which then vouches for nothing."""
+    # Every stage imports this module, and few of them read YAML.
+    from ruamel.yaml import YAML, YAMLError
+
     try:
         return dict(YAML(typ="safe").load(content or b""))
     except (YAMLError, TypeError, ValueError):

@@ -11,7 +11,6 @@ from pathlib import Path
 from edgekiln.errors import AlreadyReported, UserError
 from edgekiln.files import overlap, write_whole
 from edgekiln.hashes import Hashes
-from edgekiln.ignore import visible_files
 from edgekiln.programs import capture
 from edgekiln.project.dvc_config import config_file
 from edgekiln.review.lock import content_of, folder_md5, read_yaml
@@ -111,6 +110,8 @@ def _hash(project: Path, path: Path, hashes: Hashes) -> str:
     """As DVC would record it."""
     if not path.is_dir():
         return hashes.of(path) or ""
+    from edgekiln.ignore import visible_files
+
     start = len(f"{path}/")
     return folder_md5({str(file)[start:]: hashes.of(file) or "" for file in visible_files(project, path)})
 
