@@ -60,7 +60,8 @@ def test_an_existing_repository_is_joined_and_nothing_overwritten(sources):
     assert hashes(sources.root) == before
 
     assert "git commit" in command(sources.root, "init", "edge", *FROM_SOURCES, "--github")
-    assert sources.run("git", "diff", "--name-only", "HEAD").stdout == "edge/.gitignore\n"
+    assert sources.run("git", "diff", "--name-only", "HEAD").stdout == ".dvc/config\nedge/.gitignore\n"
+    assert "analytics = false" in (sources.root / ".dvc/config").read_text()
     assert (sources.root / "edge/.gitignore").read_text().startswith("*.log\n")
     assert not (sources.root / "edge/.dvc").exists()
     workflow = read_yaml(sources.root / ".github/workflows/edgekiln.yml")

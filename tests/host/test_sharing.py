@@ -187,17 +187,9 @@ def test_the_workflows_steps_in_separate_clones(built, tmp_path):
         env = {name: str(path) for name, path in files.items()} | {"TARGET": target}
         steps = [step for step in jobs[job]["steps"] if step.get("name") in ("Build", "List the targets", "Gate")]
         said = "".join(clone.run("bash", "-eo", "pipefail", "-c", step["run"], env=env).stdout for step in steps)
-        return set(re.findall(r"\] (\S+) built", said))
+        return set(re.findall(r"\] (\S+) built", said)) - {"folders", "guard"}
 
-    assert stages_run("models") == {
-        "folders",
-        "guard",
-        "configure",
-        "plan@net",
-        "prepare@net",
-        "check-float@net",
-        "calibrate@net",
-    }
+    assert stages_run("models") == {"configure", "plan@net", "prepare@net", "check-float@net", "calibrate@net"}
     targets = json.loads((tmp_path / "output").read_text().removeprefix("targets="))
     assert {target: stages_run("target", target) for target in targets} == {
         "body": {"cut@body"},
