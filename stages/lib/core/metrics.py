@@ -45,7 +45,7 @@ AGREEMENT = Metric(
     name="agreement",
     title="Agreement",
     of_float=100.0,
-    poor_below=80.0,
+    poor_below=70.0,
     meaning="Agreement takes the float model's answers as the truth.",
     in_summary=True,
 )

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from stages.lib.core.metrics import SQNR, Metric, accuracies, headline
+from stages.lib.core.metrics import AGREEMENT, SQNR, Metric, accuracies, headline
 
 # With fewer labelled images than this, one image moves a score by over five points.
 ENOUGH_LABELLED = 20
@@ -17,6 +17,8 @@ LARGE_SHARE = 0.1
 CLEAR_DB = 3.0
 # Where no task gives a score, the raw outputs alone must vouch for an artifact, so they must be closer to float's.
 LEAST_SQNR_ALONE = 15.0
+# This is above the metric's `poor_below`, by which the INT8 recipe judges a few samples with no margin.
+LEAST_AGREEMENT = 80.0
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,8 @@ def _clear_loss(metrics: dict[str, Any], declared: list[Metric], accepted: Conta
     for metric in measured:
         value, reference = metrics[metric.name], metrics.get(f"float_{metric.name}")
         is_main, is_reliable = metric is measured[0], not (metric.needs_labels and _has_few_labels(metrics))
-        floor = LEAST_SQNR_ALONE if is_main and metric.name == SQNR.name else metric.poor_below
+        floors = {AGREEMENT.name: LEAST_AGREEMENT} | ({SQNR.name: LEAST_SQNR_ALONE} if is_main else {})
+        floor = floors.get(metric.name, metric.poor_below)
         margin = margin_of(metric, metrics, is_main)
         if metric.name in accepted:
             if is_reliable and (is_main or floor is not None):
