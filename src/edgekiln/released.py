@@ -11,7 +11,6 @@ from edgekiln import bundled
 
 PROTOCOL = 1
 
-SUMMARY_METRICS = ("top1", "map", "psnr_db", "agreement", "sqnr_db", "size_bytes", "latency_ms", "speedup")
 PREFLIGHTS = {"hailo": "Hailo"}
 # A model's plan also lists these settings of its targets, and a change to one target's concerns no other.
 PLAN_KEYS_OF_TARGETS = ("files", "hailo_levels")
@@ -19,7 +18,6 @@ PLAN_KEYS_OF_TARGETS = ("files", "hailo_levels")
 _TITLES = {"cut": "Cut", "quantize": "ONNX", "coreml": "Core ML", "hailo": "Hailo"}
 _DESCRIBED_TOOLCHAINS = ("hailo8", "hailo10", "coreml-torch")
 _MODULES = {
-    "stages.report.gates": "stages.core.gates",
     "stages.tools.inspect": "stages.inspect",
     "stages.tools.verify": "stages.verify",
     "stages.tools.schema": "stages.config.schema",
