@@ -9,12 +9,12 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.common import measure, print_table
-from stages.lib.core.job import Job
-from stages.lib.core.parallel import ordered_map
 from stages.lib.graph import io
 from stages.lib.graph.calibrator import Calibrator
 from stages.lib.graph.runtime import Arrays, Session
 from stages.lib.samples.samples import Samples
+from stages.lib.step.job import Job
+from stages.lib.step.parallel import ordered_map
 
 MODEL = "yolov5n_raw_416"
 GRAPH = Path("build/models/net/graph/model.onnx")

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import measure, print_table
-from stages.lib.core.console import say
-from stages.lib.core.files import read_json, write_json
-from stages.lib.core.job import Job
-from stages.lib.core.parallel import ordered_map
 from stages.lib.graph.runtime import Session
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring.comparison import Comparison
 from stages.lib.scoring.evaluate import main as evaluate
+from stages.lib.step.console import say
+from stages.lib.step.files import read_json, write_json
+from stages.lib.step.job import Job
+from stages.lib.step.parallel import ordered_map
 from stages.tasks.detection.resampling import Matches
 from stages.tasks.segmentation.scorer import IouSums
 

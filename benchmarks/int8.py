@@ -16,9 +16,9 @@ import numpy as np
 from benchmarks.common import REPOSITORY, Usage, measure, print_table
 from benchmarks.int8_plot import STYLES, draw
 from benchmarks.int8_scores import METRICS, Run, least_score, runner, score, speeds
-from stages.lib.core.files import read_json, write_json
-from stages.lib.core.job import Job
 from stages.lib.samples.samples import Samples
+from stages.lib.step.files import read_json, write_json
+from stages.lib.step.job import Job
 from tests.support.project import Project
 from tests.support.zoo import add_zoo_model, model_path
 

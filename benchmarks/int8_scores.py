@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from stages.lib.core.job import Job
-from stages.lib.core.notices import SMALL_LOSS, SMALL_SHARE
-from stages.lib.core.parallel import ordered_map
+from stages.lib.declare.notices import SMALL_LOSS, SMALL_SHARE
 from stages.lib.graph import io
 from stages.lib.graph.runtime import Arrays, Session
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring.comparison import Comparison
+from stages.lib.step.job import Job
+from stages.lib.step.parallel import ordered_map
 from stages.targets.quantize.optimizer_check import exact_session
 
 METRICS = {

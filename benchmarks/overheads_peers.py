@@ -7,10 +7,10 @@ import time
 from pathlib import Path
 
 from benchmarks.int8_peers import advice
-from stages.lib.core.job import Job
-from stages.lib.core.parallel import ordered_map
 from stages.lib.graph.runtime import Session
 from stages.lib.samples.samples import Samples
+from stages.lib.step.job import Job
+from stages.lib.step.parallel import ordered_map
 
 JOB = Job.load(Path("build/config/calibrate/net.json"), Path())
 FLOAT = JOB.graph_folder / "model.onnx"

@@ -2,7 +2,7 @@ import sys
 from pathlib import Path
 
 from demo.assemble import assemble
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 
 try:
     assemble(Path("data"))

@@ -9,9 +9,9 @@ import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 
-from stages.lib.core.console import say
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import sha256
+from stages.lib.declare.errors import UserError
+from stages.lib.step.console import say
+from stages.lib.step.files import sha256
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "edgekiln-demo"
 

@@ -12,14 +12,14 @@ from typing import Any
 from benchmarks.common import REPOSITORY, machine, print_table
 from edgekiln.run.step import FIXED_VARIABLES
 from edgekiln.toolchain.local import install_locked
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import read_json, write_json
-from stages.lib.core.job import Job
-from stages.lib.core.notices import is_clear
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.notices import is_clear
 from stages.lib.graph.runtime import Session
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring.comparison import Comparison
 from stages.lib.scoring.store import SampleStore
+from stages.lib.step.files import read_json, write_json
+from stages.lib.step.job import Job
 from tests.coreml.toolchains import call
 from tests.support.converted import build
 from tests.support.project import Project

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.files import read_json
-from stages.lib.core.predictor import Arrays
 from stages.lib.scoring.store import SampleStore
+from stages.lib.step.files import read_json
+from stages.lib.step.predictor import Arrays
 
 os.environ["NNCF_CI"] = "1"
 

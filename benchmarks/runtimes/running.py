@@ -4,9 +4,9 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 from stages.lib.convert.timing import interleaved_medians
-from stages.lib.core.files import read_json
-from stages.lib.core.plugins import target_module
-from stages.lib.core.predictor import Arrays, Predictor
+from stages.lib.declare.plugins import target_module
+from stages.lib.step.files import read_json
+from stages.lib.step.predictor import Arrays, Predictor
 
 
 @lru_cache(maxsize=3)

@@ -1,9 +1,9 @@
-from stages.lib.core.console import progress, say
-from stages.lib.core.job import Job, run
-from stages.lib.core.parallel import ordered_map
 from stages.lib.graph import io
 from stages.lib.graph.calibrator import Calibrator
 from stages.lib.samples.samples import Samples
+from stages.lib.step.console import progress, say
+from stages.lib.step.job import Job, run
+from stages.lib.step.parallel import ordered_map
 
 
 def main(job: Job) -> None:

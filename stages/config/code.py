@@ -2,7 +2,7 @@
 
 Imports are followed through the source. Where a module's name is computed, every module that it could be counts. A
 data file counts if it lies with a module that counts, or if such a module spells out its name. Whatever this misses
-is caught when the step runs: see `stages.lib.core.job.check_code`.
+is caught when the step runs: see `stages.lib.step.job.check_code`.
 """
 
 import functools
@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from stages.config.references import References, cached_references, references
-from stages.lib.core.errors import UserError
-from stages.lib.core.plugins import ROOT
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.plugins import ROOT
 from stages.lib.samples.ignored import is_litter
 
 # Its computed imports are followed from its callers, for the job's own target and task alone.
-PLUGIN_LOADER = "stages/lib/core/plugins.py"
+PLUGIN_LOADER = "stages/lib/declare/plugins.py"
 
 
 class Code:

@@ -4,7 +4,7 @@ from typing import Any
 
 from stages.config.gates import measured
 from stages.config.params import Params
-from stages.lib.core.stage import (
+from stages.lib.declare.stage import (
     CALIBRATION,
     FLOAT_CHECKED,
     GRAPH,
@@ -17,7 +17,7 @@ from stages.lib.core.stage import (
     Step,
     Work,
 )
-from stages.lib.core.target import Target
+from stages.lib.declare.target import Target
 from stages.plan.settings import PlanSettings
 from stages.prepare.settings import PrepareSettings
 from stages.report.settings import ReportSettings

@@ -8,9 +8,9 @@ from typing import Any
 from ruamel.yaml import YAML, events, nodes
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.settings import Key
-from stages.lib.core.text import read_text
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.settings import Key
+from stages.lib.step.text import read_text
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32

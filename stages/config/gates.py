@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from stages.lib.core.errors import suggest
-from stages.lib.core.metrics import Metric
-from stages.lib.core.settings import KeyProblem
-from stages.lib.core.target import Target
+from stages.lib.declare.errors import suggest
+from stages.lib.declare.metrics import Metric
+from stages.lib.declare.settings import KeyProblem
+from stages.lib.declare.target import Target
 from stages.verdict.settings import Gate, on_devices
 
 

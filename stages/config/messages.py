@@ -7,9 +7,8 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from stages.lib.core.errors import suggest
-from stages.lib.core.settings import Key, KeyProblem
-from stages.lib.core.values import shown
+from stages.lib.declare.errors import suggest
+from stages.lib.declare.settings import Key, KeyProblem, shown
 
 _EXPECTED = {
     "bool_type": "true or false",

@@ -14,13 +14,11 @@ from stages.config.gates import check_gates
 from stages.config.messages import explain
 from stages.config.validation import STRICT, validating
 from stages.export.settings import ExportSettings
-from stages.lib.core.errors import UserError, listing, suggest
-from stages.lib.core.model import Model
-from stages.lib.core.plugins import target_names
-from stages.lib.core.settings import Key, KeyProblem
-from stages.lib.core.target import Target, target_class
-from stages.lib.core.target_settings import TargetSettings
-from stages.lib.core.values import Name
+from stages.lib.declare.errors import UserError, listing, suggest
+from stages.lib.declare.model import Model
+from stages.lib.declare.plugins import target_names
+from stages.lib.declare.settings import Key, KeyProblem, Name
+from stages.lib.declare.target import Target, TargetSettings, target_class
 from stages.report.settings import PageSettings
 from stages.verdict.settings import Gate
 

@@ -10,9 +10,9 @@ from stages.config.code import Code
 from stages.config.common_stages import DATA, REPORT, model_work, report_work
 from stages.config.params import Params
 from stages.export.declaration import EXPORT, export_work
-from stages.lib.core.errors import UserError
-from stages.lib.core.job import PROTOCOL
-from stages.lib.core.stage import Memo, Step, Work
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.stage import Memo, Step, Work
+from stages.lib.step.job import PROTOCOL
 
 JobSpec = dict[str, Any]
 

@@ -20,9 +20,9 @@ from pydantic import (
 )
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
-from stages.lib.core.errors import suggest
-from stages.lib.core.plugins import task_names
-from stages.lib.core.settings import (
+from stages.lib.declare.errors import suggest
+from stages.lib.declare.plugins import task_names
+from stages.lib.declare.settings import (
     After,
     Before,
     Expecting,
@@ -33,9 +33,9 @@ from stages.lib.core.settings import (
     fields_of,
     is_section,
     key_of,
+    shown,
 )
-from stages.lib.core.task import Task, task_class
-from stages.lib.core.values import shown
+from stages.lib.declare.task import Task, task_class
 
 STRICT = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
 SECTIONS: dict[str, type[Section]] = {}

@@ -15,17 +15,17 @@ from stages.export.manifest import processing_entries
 from stages.export.parts import ONNX_RUNTIME, describe_parts
 from stages.export.requirements import Packages
 from stages.export.settings import ExportJob
-from stages.lib.core.console import warn
-from stages.lib.core.deployment import Deployment
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import checked_path, files_of, read_json, sha256, write_json
-from stages.lib.core.job import Job, run
-from stages.lib.core.plugins import ROOT, target_module, task_module
-from stages.lib.core.predictor import Arrays, Decoded
-from stages.lib.core.provenance import artifact_id
+from stages.lib.declare.deployment import Deployment
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.plugins import ROOT, target_module, task_module
 from stages.lib.graph.chain import Chain
 from stages.lib.scoring import predict
 from stages.lib.scoring.store import SampleStore
+from stages.lib.step.console import warn
+from stages.lib.step.files import checked_path, files_of, read_json, sha256, write_json
+from stages.lib.step.job import Job, run
+from stages.lib.step.predictor import Arrays, Decoded
+from stages.lib.step.provenance import artifact_id
 from stages.verdict.base import Base
 from stages.verdict.settings import VerdictSettings
 from stages.verdict.verdict import verdict

@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from stages.export.settings import ExportJob
-from stages.lib.core.errors import UserError
-from stages.lib.core.scoring_steps import scoring_steps
-from stages.lib.core.stage import ARTIFACT, METRICS, Stage, Step, Work
-from stages.lib.core.target import Target
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.stage import ARTIFACT, METRICS, Stage, Step, Work, scoring_steps
+from stages.lib.declare.target import Target
 
 RecordCode = Callable[[list[str], list[str], list[str]], dict[str, Any]]
 """`Code.record`, which finds the files that some modules can run."""

@@ -12,13 +12,13 @@ from stages.export.device.check import distance_between
 from stages.export.device.model import Processing
 from stages.export.known import write_arrays
 from stages.lib.convert.compare import AS_ACCURATE, FLOAT, Finding, Tolerance, compare
-from stages.lib.core.files import write_json
-from stages.lib.core.job import Job
-from stages.lib.core.predictor import Arrays, Decoded
 from stages.lib.graph import io
 from stages.lib.graph.runtime import Session
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.scoring import has_row_picker
+from stages.lib.step.files import write_json
+from stages.lib.step.job import Job
+from stages.lib.step.predictor import Arrays, Decoded
 
 # A resize that rounds the other way on some pixels stays well above this.
 INPUT_DB = 40.0

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.files import read_json
-from stages.lib.core.job import Job
-from stages.lib.core.stage import PRIVATE
+from stages.lib.declare.stage import PRIVATE
 from stages.lib.samples.functions import load_function
+from stages.lib.step.files import read_json
+from stages.lib.step.job import Job
 
 
 def exported_functions(job: Job) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """For `edgekiln measure --holdout`: lists the samples to send, and scores the outputs that the device sent back."""
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import PAIRED, files_of, read_json, write_json
-from stages.lib.core.job import Job, run
+from stages.lib.declare.errors import UserError
 from stages.lib.graph.chain import Chain
 from stages.lib.scoring.feed import holdout
 from stages.lib.scoring.score import score_body
 from stages.lib.scoring.store import SampleStore
+from stages.lib.step.files import PAIRED, files_of, read_json, write_json
+from stages.lib.step.job import Job, run
 
 # The folder of work/ into which the host puts the device's outputs.
 FROM_DEVICE = "device"

@@ -20,10 +20,8 @@ from stages.export.device.model import Processing
 from stages.export.drawing import Drawing, dithered, most_telling
 from stages.export.functions import load_exported
 from stages.export.manifest import processing_entries
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import checked_bytes, read_json
-from stages.lib.core.job import Job, run
-from stages.lib.core.plugins import task_module
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.plugins import task_module
 from stages.lib.graph import io
 from stages.lib.graph.chain import Chain
 from stages.lib.graph.probes import constant_feeds, probe_feeds
@@ -33,6 +31,8 @@ from stages.lib.samples.decode import decode_image
 from stages.lib.samples.functions import RefusedRead
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.store import SampleStore
+from stages.lib.step.files import checked_bytes, read_json
+from stages.lib.step.job import Job, run
 
 FOLDER = "known"
 # Not square, and no common input size, so that a port's resizing and padding are put to the test.

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stages.export.functions import exported_functions
-from stages.lib.core.files import read_json
-from stages.lib.core.job import Job
-from stages.lib.core.preprocess import Preprocess
+from stages.lib.declare.preprocess import Preprocess
 from stages.lib.samples.image_input import ImageInput, image_inputs
+from stages.lib.step.files import read_json
+from stages.lib.step.job import Job
 
 
 def processing_entries(job: Job) -> dict[str, Any]:

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.deployment import Deployment, Port
-from stages.lib.core.predictor import Arrays, Decoded
+from stages.lib.declare.deployment import Deployment, Port
 from stages.lib.graph.chain import Chain
+from stages.lib.step.predictor import Arrays, Decoded
 
 ONNX_RUNTIME: dict[str, Any] = {
     "name": "ONNX Runtime",

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
-from stages.lib.core.deployment import Deployment
+from stages.lib.declare.deployment import Deployment
 
 SCORING_TOOLCHAIN = "onnx"
 FOR_IMAGES = ("numpy", "opencv-python-headless", "pillow")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stages.lib.core.settings import Section
+from stages.lib.declare.settings import Section
 
 
 class ExportSettings(Section):

@@ -1,18 +1,18 @@
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.console import recorded_warnings, warn
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import describe, files_of, write_json
-from stages.lib.core.job import Job, run
-from stages.lib.core.stage import PRIVATE
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.stage import PRIVATE
 from stages.lib.graph.io import external_files
+from stages.lib.labels.attaching import attach_labels
+from stages.lib.labels.mask_file import MaskFile
 from stages.lib.samples.ignored import Ignored
 from stages.lib.samples.listing import find_samples
 from stages.lib.samples.pairing import Partners, find_pairs
 from stages.lib.samples.picking import CALIBRATED_ON, Picked, pick, ranked
-from stages.lib.scoring.labels import attach_labels
-from stages.lib.scoring.mask_file import MaskFile
+from stages.lib.step.console import recorded_warnings, warn
+from stages.lib.step.files import describe, files_of, write_json
+from stages.lib.step.job import Job, run
 from stages.plan.function_files import function_files
 from stages.plan.private import private_files
 from stages.plan.settings import PlanSettings

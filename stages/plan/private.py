@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import sha256
+from stages.lib.declare.errors import UserError
+from stages.lib.labels.attaching import FORMATS_OF_FILES, FORMATS_OF_FOLDERS
+from stages.lib.labels.class_names import NAME_LISTS
 from stages.lib.samples.ignored import Ignored
 from stages.lib.samples.listing import find_samples
-from stages.lib.scoring.class_names import NAME_LISTS
-from stages.lib.scoring.labels import FORMATS_OF_FILES, FORMATS_OF_FOLDERS
+from stages.lib.step.files import sha256
 from stages.plan.function_files import function_files
 from stages.plan.settings import PlanSettings
 

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from stages.lib.core.requests import NamedFile, SampleMinimum
-from stages.lib.core.settings import Section
+from stages.lib.declare.settings import Section
+from stages.lib.declare.target import NamedFile, SampleMinimum
 
 
 class PlanSettings(Section):

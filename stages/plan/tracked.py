@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.samples.ignored import Ignored, is_litter
 
 VERSION_CONTROL = (".git", ".hg", ".dvc")

@@ -1,8 +1,8 @@
-from stages.lib.core.console import say
-from stages.lib.core.files import checked_path, read_json
-from stages.lib.core.job import Job, run
 from stages.lib.graph import io
 from stages.lib.graph.prepared import OPEN, Prepared
+from stages.lib.step.console import say
+from stages.lib.step.files import checked_path, read_json
+from stages.lib.step.job import Job, run
 from stages.prepare.canonical import prepare
 from stages.prepare.settings import PrepareSettings
 

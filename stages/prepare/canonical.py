@@ -13,8 +13,7 @@ from onnx_ir.passes.common import (
 
 from stages.lib.convert.proof import HALF, UNCHANGED, Run
 from stages.lib.convert.reference import probes, prove_graph, reference, runner
-from stages.lib.core.console import warn
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.graph.builder import Watch
 from stages.lib.graph.interface import Interface, OutputSpec
 from stages.lib.graph.io import LOWEST_IR_VERSION, lowest_ir_version
@@ -22,6 +21,7 @@ from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.probes import probe_feeds
 from stages.lib.graph.walk import name_of
 from stages.lib.rewrite.passes import Pass, run_passes
+from stages.lib.step.console import warn
 from stages.prepare.composite import expand_composites
 from stages.prepare.folding import annotate, fix_input_shapes, fold_constants
 from stages.prepare.interface import describe, resolve_inputs

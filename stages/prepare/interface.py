@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.core.errors import UserError, listing, suggest
+from stages.lib.declare.errors import UserError, listing, suggest
 from stages.lib.graph.interface import ImageSpec, InputSpec, Interface
 from stages.lib.graph.walk import name_of, shape_of
 from stages.prepare.settings import PrepareSettings

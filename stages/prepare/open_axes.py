@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from stages.lib.convert.proof import Run
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.graph.builder import Editor
 from stages.lib.graph.interface import Interface
 from stages.lib.graph.probes import probe_feeds

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.graph.builder import Builder, Editor, set_attributes
 from stages.lib.graph.nodes import attribute, constant, operands, source
 from stages.lib.graph.walk import name_of

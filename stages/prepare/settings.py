@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from stages.lib.core.preprocess import Preprocess
-from stages.lib.core.settings import Section
+from stages.lib.declare.preprocess import Preprocess
+from stages.lib.declare.settings import Section
 
 
 class PrepareSettings(Section):

@@ -3,7 +3,7 @@
 import onnx
 import onnx_ir as ir
 
-from stages.lib.core.errors import UserError, listing
+from stages.lib.declare.errors import UserError, listing
 
 # What the pinned ONNX Runtime runs.
 OLDEST_OPSET, NEWEST_OPSET = 7, 28

@@ -1,5 +1,5 @@
-from stages.lib.core.console import say
-from stages.lib.core.job import Job, run
+from stages.lib.step.console import say
+from stages.lib.step.job import Job, run
 from stages.report.page import page
 from stages.report.results import load_models
 from stages.report.settings import ReportSettings

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from stages.lib.core.errors import listing
-from stages.lib.core.metrics import DIFFERENCES, SQNR
+from stages.lib.declare.errors import listing
+from stages.lib.declare.metrics import DIFFERENCES, SQNR
 from stages.report import gallery
 from stages.report.charts import bars
 from stages.report.figures import counted, signed, written

@@ -1,6 +1,6 @@
 """A model's artifacts as they ran on each device."""
 
-from stages.lib.core.metrics import LATENCY, headline
+from stages.lib.declare.metrics import LATENCY, headline
 from stages.report.figures import written
 from stages.report.markup import Content, Html, join, panel, table, tag
 from stages.report.results import Model, Target

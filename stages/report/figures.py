@@ -1,6 +1,6 @@
 """How figures are written."""
 
-from stages.lib.core.metrics import Metric
+from stages.lib.declare.metrics import Metric
 
 
 def written(metric: Metric, value: float | None) -> str:

@@ -4,7 +4,7 @@ import math
 import statistics
 from typing import Any
 
-from stages.lib.core.metrics import COSINE, SQNR, Metric, headline
+from stages.lib.declare.metrics import COSINE, SQNR, Metric, headline
 from stages.report.charts import Point, scatter
 from stages.report.figures import signed, written
 from stages.report.markup import Content, Html, join, panel, table, tag

@@ -3,7 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
-from stages.lib.core.errors import listing
+from stages.lib.declare.errors import listing
 from stages.report import gallery, overview
 from stages.report.artifact import artifact
 from stages.report.device_table import devices

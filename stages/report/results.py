@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.files import read_json
-from stages.lib.core.metrics import Metric, in_order
+from stages.lib.declare.metrics import Metric, in_order
+from stages.lib.step.files import read_json
 from stages.verdict.base import Base
 from stages.verdict.gates import Outcome
 from stages.verdict.settings import TargetEntry, VerdictSettings

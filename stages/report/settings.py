@@ -1,6 +1,6 @@
 """The `report` section."""
 
-from stages.lib.core.settings import Section
+from stages.lib.declare.settings import Section
 from stages.verdict.settings import VerdictSettings
 
 

@@ -10,10 +10,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import read_json
-from stages.lib.core.job import EXIT_USER_ERROR
-from stages.lib.core.metrics import in_order
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.metrics import in_order
+from stages.lib.step.files import read_json
+from stages.lib.step.job import EXIT_USER_ERROR
 from stages.verdict.base import Base
 from stages.verdict.settings import VerdictSettings
 from stages.verdict.verdict import verdict

@@ -5,8 +5,8 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from stages.lib.core.metrics import Metric, accuracies, headline
-from stages.lib.core.notices import Notice, has_fallen, sampling_margin
+from stages.lib.declare.metrics import Metric, accuracies, headline
+from stages.lib.declare.notices import Notice, has_fallen, sampling_margin
 
 Metrics = dict[str, Any]
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import read_json
-from stages.lib.core.metrics import Metric, headline
-from stages.lib.core.notices import Notice, is_clear
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.metrics import Metric, headline
+from stages.lib.declare.notices import Notice, is_clear
+from stages.lib.step.files import read_json
 
 FOLDER = Path("metrics/devices")
 # Two timings of one model can differ by this much.

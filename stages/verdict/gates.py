@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from stages.lib.core.errors import suggest
-from stages.lib.core.metrics import Metric
+from stages.lib.declare.errors import suggest
+from stages.lib.declare.metrics import Metric
 from stages.verdict.base import Base, Metrics
 from stages.verdict.devices import Device
 from stages.verdict.settings import VerdictSettings, on_devices

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from stages.lib.core.metrics import TIMINGS, Metric
-from stages.lib.core.settings import KeyProblem, Section
+from stages.lib.declare.metrics import TIMINGS, Metric
+from stages.lib.declare.settings import KeyProblem, Section
 
 PEAK_MEMORY = Metric(name="peak_memory_bytes", title="Peak memory", unit="bytes", is_cost=True, lower_is_better=True)
 LATENCY_P90 = Metric(name="latency_p90_ms", title="Slow runs' latency", unit="ms", is_cost=True, lower_is_better=True)

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import read_json
-from stages.lib.core.metrics import Metric, headline
-from stages.lib.core.notices import Notice, score_notices, speed_notices
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.metrics import Metric, headline
+from stages.lib.declare.notices import Notice, score_notices, speed_notices
+from stages.lib.step.files import read_json
 from stages.verdict.base import Base, Metrics, base_notices
 from stages.verdict.devices import Device, device_notices, read_devices
 from stages.verdict.gates import Outcome, judge_gates

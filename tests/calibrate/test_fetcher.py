@@ -4,9 +4,9 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from stages.lib.core import parallel
 from stages.lib.graph import fetcher
 from stages.lib.graph.fetcher import Fetcher
+from stages.lib.step import parallel
 from tests.quantize.building import Noise, quantized
 from tests.quantize.networks import FAMILIES
 from tests.support.models import prepared

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from stages.config.document import MAX_BYTES, Document
 from stages.config.params import validate
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.tools.schema.__main__ import json_schema
 from tests.support.models import classifier
 from tests.support.project import REPOSITORY

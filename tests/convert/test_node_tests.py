@@ -13,8 +13,8 @@ from onnx.backend.test.case.node import collect_testcases
 
 from stages.lib.convert.proof import SAME
 from stages.lib.convert.reference import probes, reference
-from stages.lib.core.errors import UserError
-from stages.lib.core.preprocess import Preprocess
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.preprocess import Preprocess
 from stages.lib.graph.runtime import Session
 from stages.targets.coreml.handoff import Handoff
 from stages.targets.coreml.naming import name_features

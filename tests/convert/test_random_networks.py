@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.targets.quantize import modes
 from stages.targets.quantize.backend import ONNX_RUNTIME
 from stages.targets.quantize.costs import FOLDED

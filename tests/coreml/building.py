@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from stages.lib.core.job import Job
+from stages.lib.step.job import Job
 from tests.coreml.toolchains import call
 from tests.support.models import classifier
 from tests.support.project import step_in_process

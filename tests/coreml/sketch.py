@@ -6,7 +6,7 @@ import onnx_ir as ir
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from stages.lib.core.preprocess import Preprocess
+from stages.lib.declare.preprocess import Preprocess
 from stages.targets.coreml.handoff import Handoff
 from stages.targets.coreml.naming import name_features
 from stages.targets.coreml.settings import CoremlSettings

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from tests.coreml import building
 from tests.coreml.building import build, package_of, run_stage, tiny_project
 from tests.coreml.toolchains import call

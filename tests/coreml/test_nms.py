@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.task import make_task
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.task import make_task
 from stages.lib.graph.builder import Builder, Editor
 from stages.lib.graph.runtime import Session
 from stages.tasks.detection.graph_decoder import GraphDecoder

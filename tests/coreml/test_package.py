@@ -7,7 +7,7 @@ import onnx
 import pytest
 from PIL import Image
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.graph.runtime import Session
 from tests.coreml.building import CLASSES, build, checks_of, package_of, tiny_project
 from tests.coreml.toolchains import TOOLCHAINS, call

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.targets.coreml.picks import Picks
 from stages.targets.coreml.rules import RULES
 from tests.coreml.sketch import SETTINGS, Sketch

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from tests.coreml.sketch import Sketch
 from tests.coreml.toolchains import TOOLCHAINS, call
 

@@ -3,7 +3,7 @@
 import pytest
 from packaging.version import Version
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.targets.coreml.support import OPS
 from tests.coreml.families import FAMILIES
 from tests.coreml.sketch import SETTINGS

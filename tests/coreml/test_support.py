@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from ruamel.yaml import YAML
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.job import Job
+from stages.lib.declare.errors import UserError
+from stages.lib.step.job import Job
 from stages.targets.coreml import stage_in
 from tests.coreml.building import tiny_project
 from tests.support.models import parse

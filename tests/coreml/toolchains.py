@@ -11,7 +11,7 @@ from edgekiln.run.step import FIXED_VARIABLES
 from edgekiln.toolchain import conda
 from edgekiln.toolchain.local import ensure_environment
 from edgekiln.toolchain.spec import Toolchain
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from tests.support.needs import need
 from tests.support.project import REPOSITORY
 

@@ -8,7 +8,7 @@ import pkgutil
 import sys
 import traceback
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 
 
 def answer(function, arguments, folder):

@@ -7,8 +7,8 @@ import pytest
 
 from stages.export.device.check import findings
 from stages.export.device.model import Model
-from stages.lib.core.predictor import Decoded
 from stages.lib.graph.session import OnnxPredictor
+from stages.lib.step.predictor import Decoded
 from tests.export.building import edit_manifest, exported, run_py
 from tests.support.converted import tiny_project
 from tests.support.models import parse

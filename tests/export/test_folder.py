@@ -9,8 +9,8 @@ import onnxruntime
 import pytest
 from PIL import Image
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.plugins import task_module, task_names
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.plugins import task_module, task_names
 from tests.export.building import edit_manifest, exported, manifest, results, run_py
 from tests.support.converted import tiny_project
 from tests.support.models import parse

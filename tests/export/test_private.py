@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from tests.export.building import exported, manifest, run_py
 from tests.support.converted import tiny_project
 from tests.support.scripted import write

@@ -8,7 +8,7 @@ import pytest
 from edgekiln.errors import UserError as HostError
 from edgekiln.measure.records import parse_result, write_record
 from edgekiln.review.devices import device_rows
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.verdict.__main__ import review
 from stages.verdict.base import Base
 from stages.verdict.settings import VerdictSettings

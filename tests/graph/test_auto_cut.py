@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from stages.lib.convert.reference import cut_model
-from stages.lib.core.target_settings import Cut
+from stages.lib.declare.target import Cut
 from tests.support.models import classifier, parse, prepared
 from tests.support.zoo import MODELS, model_path
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stages.lib.convert.reference import cut_model
-from stages.lib.core.errors import UserError
-from stages.lib.core.target_settings import Cut
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.target import Cut
 from stages.lib.graph.chain import Chain
 from stages.lib.graph.probes import probe_feeds
 from stages.lib.graph.runtime import Session

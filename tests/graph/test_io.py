@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.graph import io
 from stages.lib.graph.runtime import Session
 from tests.support.models import classifier

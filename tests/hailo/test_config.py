@@ -3,7 +3,7 @@
 import onnx_ir as ir
 import pytest
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.targets.hailo.levels import levels_short_of_images
 from stages.targets.hailo.preflight import preflight
 from tests.hailo.harness import set_up

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from ruamel.yaml import YAML
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.job import Job
+from stages.lib.declare.errors import UserError
+from stages.lib.step.job import Job
 from stages.targets.hailo.sdk import session
 from tests.hailo import graphs
 from tests.hailo.harness import STAGES, build, seen_by_sdk

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.targets.hailo.hef import Header, check_chip, read_header
 
 VERSIONS = (0, 1, 2, 3)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.targets.hailo.emulate import Emulator
 from tests.hailo import graphs
 from tests.hailo.harness import artifact_files, build, seen_by_sdk

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.targets.hailo import export
 from tests.hailo import graphs
 from tests.hailo.harness import STAGES, build, provenance, seen_by_sdk, set_up
@@ -109,6 +109,6 @@ def test_provenance_lists_the_lock_of_the_python_that_ran(project, monkeypatch):
     for version, pin in (("", "1.0"), ("-3.11", "2.0")):
         (project.root / f"docker/hailo8/requirements{version}.txt").write_text(f"matplotlib=={pin}\n")
     for python, pin in (("3.10", "1.0"), ("3.11", "2.0")):
-        monkeypatch.setattr("stages.lib.core.provenance.PYTHON", python)
+        monkeypatch.setattr("stages.lib.step.provenance.PYTHON", python)
         build(project, graphs.cubes(), until="hailo-compile")
         assert provenance(project)["toolchains"]["hailo8"]["packages"] == {"matplotlib": pin}

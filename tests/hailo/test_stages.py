@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.targets.hailo import emulate
 from stages.targets.hailo.compile import hailort_version
 from tests.hailo import graphs

@@ -77,7 +77,7 @@ def edit(path, old, new):
 def plant(project, code):
     """Adds code that every step runs once it has written its outputs, with `job` defined."""
     lines = textwrap.indent(textwrap.dedent(code).strip(), " " * 8)
-    edit(project.root / "stages/lib/core/job.py", "        main(job)\n", f"        main(job)\n{lines}\n")
+    edit(project.root / "stages/lib/step/job.py", "        main(job)\n", f"        main(job)\n{lines}\n")
 
 
 def hashes(root, *folders):

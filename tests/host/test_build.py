@@ -40,7 +40,7 @@ def test_stages_overlap_but_never_a_benchmark_and_a_failure_stops_only_its_targe
             print(job.stage, STARTED, __import__("time").monotonic(), file=spans)
         """,
     )
-    with (built.root / "stages/lib/core/job.py").open("a") as file:
+    with (built.root / "stages/lib/step/job.py").open("a") as file:
         file.write("STARTED = __import__('time').monotonic()\n")
     recipes = {"int8": {"model": "net"}, "broken": {"model": "net", "keep_float": ["absent"]}}
     built.write_params(PARAMS | {"quantize": recipes | {"half": {"model": "net", "mode": "fp16"}}})

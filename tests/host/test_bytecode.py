@@ -65,7 +65,7 @@ def test_a_syntax_error_fails_only_the_step_that_imports_it(local):
 
 
 def test_cached_references_are_those_of_the_source(tmp_path):
-    path = "stages/lib/core/task.py"
+    path = "stages/lib/declare/task.py"
     source, read = (REPOSITORY / path).read_bytes(), cached_references.__wrapped__
     assert read(source, path, tmp_path) == read(source, path, tmp_path) == references(source, path)
     assert "stages.new" in read(source + b"import stages.new\n", path, tmp_path).modules

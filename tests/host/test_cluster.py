@@ -12,7 +12,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from edgekiln.cluster.protocol import PARCEL_BYTES
-from stages.lib.core.plugins import target_names
+from stages.lib.declare.plugins import target_names
 from tests.hailo.harness import add_wheel
 from tests.host.cluster import ADDRESS, Cluster, can_isolate
 from tests.host.cluster_jobs import Jobs, start_build

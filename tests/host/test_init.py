@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 from edgekiln.project.holdout_overlap import separate_holdout
 from edgekiln.project.params_file import flow
 from edgekiln.project.sources import Sources
-from stages.lib.core.plugins import target_names
+from stages.lib.declare.plugins import target_names
 from tests.host.team import at, command, hashes
 from tests.support.models import classifier
 

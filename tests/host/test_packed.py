@@ -65,12 +65,12 @@ def test_the_archive_depends_on_content_alone():
 
 
 def test_a_change_to_the_unpacked_copy_is_undone_before_it_is_used(bare):
-    file = code_root(bare) / "stages/lib/core/job.py"
+    file = code_root(bare) / "stages/lib/step/job.py"
     file.unlink()
     file.write_text("changed")
     (file.parent / "errors.py").unlink()
-    assert hashes(code_root(bare), "stages/lib/core") == {
-        path: digest for path, digest in hashes(REPOSITORY, "stages/lib/core").items() if "__pycache__" not in path
+    assert hashes(code_root(bare), "stages/lib/step") == {
+        path: digest for path, digest in hashes(REPOSITORY, "stages/lib/step").items() if "__pycache__" not in path
     }
 
 
@@ -83,10 +83,10 @@ def test_a_damaged_archive_is_named(bare):
 def test_code_that_was_unzipped_by_hand_is_refused_until_eject_tells_dvc_of_it(bare):
     with zipfile.ZipFile(bare / ARCHIVE) as archive:
         archive.extractall(bare, [name for name in archive.namelist() if name.startswith("stages/")])
-    (bare / "stages/lib/core/job.py").write_text("# Mine.\n")
+    (bare / "stages/lib/step/job.py").write_text("# Mine.\n")
     assert "Run `edgekiln eject`" in command(bare, "run", "configure", status=1)
     command(bare, "eject")
-    assert (bare / "stages/lib/core/job.py").read_text() == "# Mine.\n"
+    assert (bare / "stages/lib/step/job.py").read_text() == "# Mine.\n"
     assert (bare / "dvc.yaml").read_text() == (REPOSITORY / "dvc.yaml").read_text()
     assert "already" in command(bare, "eject")
 

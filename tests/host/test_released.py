@@ -67,7 +67,7 @@ def test_after_upgrade_every_path_key_and_metric_is_still_there(released):
 
     upgraded, shipped = read_pipeline(released.root), read_pipeline(REPOSITORY)
     [moved] = {path for path in upgraded | shipped if upgraded.get(path) != shipped.get(path) and "stages" in path}
-    assert moved != EDITED_FILE and EDIT.replace("stages.core", "stages.lib.core").encode() in upgraded[moved]
+    assert moved != EDITED_FILE and EDIT.replace("stages.core", "stages.lib.step").encode() in upgraded[moved]
     assert (upgraded[EDITED_LOCK], (released.root / "params.yaml").read_bytes()) == (lock, params)
 
     released.run_stages()

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.preprocess import Preprocess
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.preprocess import Preprocess
 from stages.lib.samples.decode import BadSample
 from stages.lib.samples.feeder import Feeder
 from stages.lib.samples.functions import load_function

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.job import Job
-from stages.lib.core.preprocess import Preprocess
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.preprocess import Preprocess
 from stages.lib.samples.decode import decode_image
 from stages.lib.samples.resize import fit
 from stages.lib.samples.samples import Samples
+from stages.lib.step.job import Job
 from tests.support.inputs import FOLDERS, add_pairs, four_channels, stereo
 
 RGBA = np.random.default_rng(0).integers(0, 256, (8, 8, 4), np.uint8)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from stages.lib.core.files import read_json
-from stages.lib.core.job import Job
+from stages.lib.step.files import read_json
+from stages.lib.step.job import Job
 from stages.tools.inspect.__main__ import main
 from stages.tools.inspect.trials import FIRST_ROUND
 from tests.support.models import classifier, parse

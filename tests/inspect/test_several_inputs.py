@@ -5,8 +5,8 @@ import contextlib
 import pytest
 
 from edgekiln.project.params_file import model_lines
-from stages.lib.core.files import read_json
-from stages.lib.core.job import Job
+from stages.lib.step.files import read_json
+from stages.lib.step.job import Job
 from stages.tools.inspect.__main__ import main
 from tests.support.inputs import four_channels, stereo
 

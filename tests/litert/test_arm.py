@@ -6,10 +6,10 @@ import subprocess
 
 import pytest
 
-from stages.lib.core.job import Job
 from stages.lib.graph.difference import Difference
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring.store import SampleStore
+from stages.lib.step.job import Job
 from tests.coreml.toolchains import python_of
 from tests.support.arm import arm_python
 from tests.support.converted import build
@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.zoo]
 IMAGES = 8
 PREDICT = """
 import json, pathlib, platform, sys
-from stages.lib.core.plugins import target_module
+from stages.lib.declare.plugins import target_module
 from stages.lib.scoring.store import SampleStore
 folder, store = pathlib.Path(sys.argv[1]), SampleStore(pathlib.Path(sys.argv[2]))
 provenance = json.loads((folder / "provenance.json").read_text())

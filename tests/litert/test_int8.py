@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.int8.quantize import quantize
 from stages.lib.int8.recipe import Recipe
 from stages.targets.litert import int8

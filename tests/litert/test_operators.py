@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 from onnx import TensorProto
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.targets.litert.conversion import Converter
 from tests.coreml.families import FAMILIES, floats
 from tests.coreml.sketch import Sketch

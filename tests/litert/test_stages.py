@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.targets.litert import convert
 from stages.targets.litert.conversion import Converter
 from stages.verdict.verdict import stated_warnings

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.graph import io
 from stages.targets.openvino import convert
 from tests.coreml.toolchains import call

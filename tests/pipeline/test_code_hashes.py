@@ -9,7 +9,7 @@ from stages.config.code import Code
 from stages.config.document import Document
 from stages.config.params import validate
 from stages.config.pipeline import _JobWriter
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from tests.support.project import REPOSITORY
 
 PARAMS = """
@@ -99,7 +99,7 @@ def test_a_syntax_error_is_named_with_its_line(tmp_path):
 )
 def test_a_step_that_uses_a_file_outside_its_hash_fails(project, line, missed):
     shutil.copytree(REPOSITORY / "stages", project.root / "stages", ignore=shutil.ignore_patterns("__pycache__"))
-    step = f"from stages.lib.core.job import run\n{line}\nrun(lambda job: None)\n"
+    step = f"from stages.lib.step.job import run\n{line}\nrun(lambda job: None)\n"
     (project.root / "stages/step.py").write_text(step)
     record = Code(project.root / "stages").record(["stages.step"], [], [])
     (project.root / "job.json").write_text(f'{{"stage": "s", "code": {record}}}'.replace("'", '"'))

@@ -11,7 +11,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from stages.config.references import references
-from stages.lib.core.plugins import target_names, task_names
+from stages.lib.declare.plugins import target_names, task_names
 from stages.tools.schema.dvc_yaml import dvc_yaml
 from tests.support.project import REPOSITORY
 
@@ -118,7 +118,7 @@ def test_the_host_and_configure_load_no_numerical_library():
     code = """
 import importlib, pkgutil, sys, edgekiln, stages.config.__main__, stages.tools.schema.dvc_yaml
 stages.tools.schema.dvc_yaml.dvc_yaml()
-[stages.lib.core.task.task_class(name) for name in stages.lib.core.plugins.task_names()]
+[stages.lib.declare.task.task_class(name) for name in stages.lib.declare.plugins.task_names()]
 for module in pkgutil.walk_packages(edgekiln.__path__, "edgekiln."):
     if not module.name.endswith("__main__"):
         importlib.import_module(module.name)

@@ -12,7 +12,7 @@ import zlib
 import numpy as np
 import pytest
 
-from stages.lib.core.job import EXIT_USER_ERROR
+from stages.lib.step.job import EXIT_USER_ERROR
 from tests.support.models import classifier
 from tests.support.project import REPOSITORY
 

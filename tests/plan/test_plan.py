@@ -4,8 +4,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.job import Job
+from stages.lib.declare.errors import UserError
+from stages.lib.step.job import Job
 from stages.plan.__main__ import main
 from tests.support.models import classifier, parse
 

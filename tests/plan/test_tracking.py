@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from tests.support.models import classifier
 from tests.support.scripted import write
 

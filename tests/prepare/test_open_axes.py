@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.graph.chain import Chain
 from stages.lib.graph.difference import Difference
 from stages.lib.graph.runtime import Session

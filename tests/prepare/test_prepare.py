@@ -3,7 +3,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.graph.probes import probe_feeds
 from stages.lib.graph.runtime import Session
 from stages.prepare import fused

@@ -6,7 +6,7 @@ import onnx_ir as ir
 import pytest
 from onnxruntime import quantization
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.int8.explain import explain
 from stages.prepare.support import NEWEST_OPSET
 from stages.targets.quantize.finishing import shield_float_nodes

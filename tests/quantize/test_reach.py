@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.graph.runtime import Session
 from tests.quantize.building import artifact, build_targets, precisions, sqnr_db
 from tests.quantize.networks import Net

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from edgekiln.cli import main
-from stages.lib.core.errors import UserError
-from stages.lib.core.metrics import AGREEMENT, LATENCY, SIZE
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.metrics import AGREEMENT, LATENCY, SIZE
 from stages.tasks.classification.settings import TOP1
 from stages.tasks.detection.settings import MAP
 from stages.verdict.base import Base

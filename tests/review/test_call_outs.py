@@ -8,8 +8,8 @@ import shutil
 import numpy as np
 import pytest
 
-from stages.lib.core.metrics import DIFFERENCES
-from stages.lib.core.notices import score_notices
+from stages.lib.declare.metrics import DIFFERENCES
+from stages.lib.declare.notices import score_notices
 from stages.tasks.detection.settings import DetectionTask
 from stages.tasks.embedding.settings import EmbeddingTask
 from tests.review.labelled import new_project

@@ -20,8 +20,8 @@ from ruamel.yaml import YAML
 
 from edgekiln.cli import main
 from edgekiln.errors import AlreadyReported
-from stages.lib.core.errors import UserError
-from stages.lib.core.plugins import task_names
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.plugins import task_names
 from tests.host.team import at, command, copy_of
 from tests.review.labelled import edgekiln
 from tests.sabotage import subjects

@@ -8,7 +8,7 @@ import onnx.parser
 import onnx_ir as ir
 from onnx import numpy_helper
 
-from stages.lib.core.preprocess import Preprocess
+from stages.lib.declare.preprocess import Preprocess
 from stages.prepare.canonical import prepare
 from stages.prepare.settings import PrepareSettings
 

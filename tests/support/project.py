@@ -16,7 +16,7 @@ import onnx
 from PIL import Image
 from ruamel.yaml import YAML
 
-from stages.lib.core.job import Job
+from stages.lib.step.job import Job
 from stages.verdict.settings import VerdictSettings
 from stages.verdict.verdict import verdict
 

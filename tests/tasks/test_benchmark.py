@@ -109,7 +109,7 @@ import json, sys
 from pathlib import Path
 from stages.lib.convert import timing
 from stages.targets.quantize.benchmark import main
-from stages.lib.core.job import Job
+from stages.lib.step.job import Job
 from stages.lib.graph.runtime import Session
 import numpy as np
 timing.ENOUGH = ((1, 0),)

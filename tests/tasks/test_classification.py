@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from tests.support.scripted import details, doubts, evaluate, write
 
 TASK = {"type": "classification"}

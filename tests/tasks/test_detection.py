@@ -4,11 +4,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.job import Job
-from stages.lib.core.predictor import Decoded
+from stages.lib.declare.errors import UserError
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring import scoring
+from stages.lib.step.job import Job
+from stages.lib.step.predictor import Decoded
 from tests.support.scripted import HEIGHT, SIDE, WIDTH, details, doubts, evaluate, write
 
 CATEGORIES = {3: "cat", 7: "dog", 90: "owl"}

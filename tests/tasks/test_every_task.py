@@ -7,8 +7,8 @@ import sys
 import numpy as np
 import pytest
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.plugins import task_names
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.plugins import task_names
 from tests.support.project import REPOSITORY
 from tests.support.scripted import details, evaluate, write
 from tests.tasks import outputs as scripted

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.tasks.image.scorer import ssim
 from tests.support.scripted import details, doubts, evaluate
 

@@ -10,10 +10,10 @@ import pytest
 from faster_coco_eval.core import mask as coco_masks
 from PIL import Image
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.task import make_task
-from stages.lib.scoring.labels import attach_labels
-from stages.lib.scoring.mask_file import MaskFile, read_masks
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.task import make_task
+from stages.lib.labels.attaching import attach_labels
+from stages.lib.labels.mask_file import MaskFile, read_masks
 
 VOC = """<?xml version="1.0" encoding="utf-8"?>
 <annotation><size><width>20</width><height>10</height></size>

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import pytest
 
-from stages.lib.core.errors import UserError
-from stages.lib.scoring.label_matching import match_names
+from stages.lib.declare.errors import UserError
+from stages.lib.labels.matching import match_names
 
 
 def calls_to_match(classes, root, folder):

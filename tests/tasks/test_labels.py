@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.task import make_task
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.task import make_task
+from stages.lib.labels import table
+from stages.lib.labels.attaching import attach_labels
 from stages.lib.samples.ignored import Ignored
-from stages.lib.scoring import table
-from stages.lib.scoring.labels import attach_labels
 from stages.tasks.detection.labels import coco, yolo
 from tests.support.project import REPOSITORY
 
@@ -274,9 +274,9 @@ def test_labels_for_another_task_are_refused():
 CAPPED = """
 import resource, sys
 from pathlib import Path
-from stages.lib.core.errors import UserError
-from stages.lib.core.task import make_task
-from stages.lib.scoring.labels import attach_labels
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.task import make_task
+from stages.lib.labels.attaching import attach_labels
 resource.setrlimit(resource.RLIMIT_DATA, (100 << 20, 100 << 20))
 samples = [{"path": "data/val/a.jpg", "width": 200, "height": 100}]
 try:

@@ -4,7 +4,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from stages.lib.core import parallel
+from stages.lib.step import parallel
 from tests.support.scripted import evaluate, write
 
 RANDOM = np.random.default_rng(0)

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from stages.lib.core import parallel
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.graph.difference import Difference
 from stages.lib.scoring.comparison import _difference
+from stages.lib.step import parallel
 from tests.support.models import classifier, parse
 from tests.support.scripted import details, doubts, evaluate, write
 

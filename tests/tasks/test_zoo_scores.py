@@ -2,11 +2,11 @@
 
 import pytest
 
-from stages.lib.core.job import Job
-from stages.lib.core.parallel import ordered_map
 from stages.lib.graph.runtime import Session
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring.comparison import Comparison
+from stages.lib.step.job import Job
+from stages.lib.step.parallel import ordered_map
 from tests.support.zoo import FLOAT_SCORES, add_zoo_model
 
 pytestmark = pytest.mark.zoo

@@ -10,15 +10,15 @@ import numpy as np
 
 from stages.export.device.model import MANIFEST, Model
 from stages.lib.convert.compare import Tolerance, compare
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import read_json, sha256
-from stages.lib.core.plugins import task_module
-from stages.lib.core.predictor import Arrays, Decoded
-from stages.lib.core.task import load_task
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.plugins import task_module
+from stages.lib.declare.task import load_task
 from stages.lib.graph.difference import MAX_DB, Difference
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.decoding import Decoding
 from stages.lib.scoring.distance import distance_of_values
+from stages.lib.step.files import read_json, sha256
+from stages.lib.step.predictor import Arrays, Decoded
 
 AS_EXPORTED = "known/manifest.json"
 # The decoder is given the stored outputs, so only the last bits of its own arithmetic can differ.

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 
 WORKER = "stages.export.device.worker"
 START = f"import sys; sys.path[:] = ['.', *sys.path, *sys.argv[1:]]; import {WORKER}; {WORKER}.serve()"

@@ -11,16 +11,16 @@ import numpy as np
 
 from stages.export.device.functions import Functions
 from stages.export.device.network import Network
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import PAIRED, describe, read_json
-from stages.lib.core.plugins import task_module
-from stages.lib.core.predictor import Arrays, Decoded
-from stages.lib.core.preprocess import Preprocess
-from stages.lib.core.task import load_task
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.plugins import task_module
+from stages.lib.declare.preprocess import Preprocess
+from stages.lib.declare.task import load_task
 from stages.lib.samples.arrays import is_array_file
 from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.decoding import Decoding
 from stages.lib.scoring.outputs import first_row
+from stages.lib.step.files import PAIRED, describe, read_json
+from stages.lib.step.predictor import Arrays, Decoded
 
 MANIFEST, SCHEMA = "manifest.json", "manifest.schema.json"
 

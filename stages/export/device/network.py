@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stages.lib.core.files import read_json
-from stages.lib.core.plugins import target_module
-from stages.lib.core.predictor import Arrays, Predictor
+from stages.lib.declare.plugins import target_module
+from stages.lib.step.files import read_json
+from stages.lib.step.predictor import Arrays, Predictor
 
 if TYPE_CHECKING:
     from stages.lib.graph.chain import Chain

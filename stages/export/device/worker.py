@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.samples.functions import load_function
 
 

@@ -7,15 +7,15 @@ import onnx_ir as ir
 
 from stages.lib.convert.proof import FLOAT_SAMPLES, Proof
 from stages.lib.convert.reference import cut_model, prove_graph, reference, runner
-from stages.lib.core.console import say
-from stages.lib.core.files import write_json
-from stages.lib.core.job import Job
-from stages.lib.core.precision_target import PrecisionSettings
+from stages.lib.declare.precision_target import PrecisionSettings
 from stages.lib.graph.prepared import Prepared
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.costs import elements
 from stages.lib.int8.quantize import Quantized, quantize
 from stages.lib.int8.recipe import Backend, Recipe
+from stages.lib.step.console import say
+from stages.lib.step.files import write_json
+from stages.lib.step.job import Job
 
 # An INT8 file's error is a matter of chance, so it is judged on about this many values, from this many samples.
 _VALUES, _FEWEST_SAMPLES, _MOST_SAMPLES = 1 << 21, 4, 16

@@ -13,11 +13,11 @@ from typing import Any, Literal
 import numpy as np
 
 from stages.lib.convert.compare import AS_ACCURATE, FLOAT, ROUNDED, Finding, Tolerance, compare
-from stages.lib.core.console import say, warn
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import read_json, write_json
-from stages.lib.core.predictor import Arrays
+from stages.lib.declare.errors import UserError
 from stages.lib.scoring.store import SampleStore
+from stages.lib.step.console import say, warn
+from stages.lib.step.files import read_json, write_json
+from stages.lib.step.predictor import Arrays
 
 Run = Callable[[Arrays], Mapping[str, np.ndarray]]
 

@@ -12,10 +12,8 @@ import onnx_ir as ir
 
 from stages.lib.convert.compare import Finding
 from stages.lib.convert.proof import FLOAT_SAMPLES, SAME, UNCHANGED, Proof, Run, Standard
-from stages.lib.core.console import say
-from stages.lib.core.errors import UserError
-from stages.lib.core.predictor import Arrays
-from stages.lib.core.target_settings import Cut
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.target import Cut
 from stages.lib.graph.boundary import SELECTING
 from stages.lib.graph.builder import Watch
 from stages.lib.graph.chain import Chain
@@ -27,6 +25,8 @@ from stages.lib.graph.probes import probe_feeds
 from stages.lib.graph.runtime import Session
 from stages.lib.graph.session import BaseSession, RuntimeRefusal
 from stages.lib.graph.walk import descendants, name_of, shape_of, typical_shape
+from stages.lib.step.console import say
+from stages.lib.step.predictor import Arrays
 
 Replay = Callable[[Watch], object]
 """Makes the same changes again, from the start."""

@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 from stages.lib.convert.proof import AS_SIMULATED, HALF, SAME, Proof, Standard
 from stages.lib.convert.timing import Call, interleaved_medians, speed_figures
-from stages.lib.core.console import say, warn
-from stages.lib.core.files import read_json, write_json
-from stages.lib.core.job import Job
-from stages.lib.core.precision_target import PrecisionSettings
-from stages.lib.core.predictor import Arrays, P
+from stages.lib.declare.precision_target import PrecisionSettings
 from stages.lib.scoring.store import SampleStore
+from stages.lib.step.console import say, warn
+from stages.lib.step.files import read_json, write_json
+from stages.lib.step.job import Job
+from stages.lib.step.predictor import Arrays, P
 
 Form = Literal["float", "rewritten", "artifact"]
 """The body in float32; the graph that was quantized, still in float32; and what ships."""

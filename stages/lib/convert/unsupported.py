@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from stages.lib.core.errors import UserError, listing
+from stages.lib.declare.errors import UserError, listing
 from stages.lib.graph.boundary import network_nodes
 from stages.lib.graph.walk import activations, ancestors, descendants, name_of
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.core.parallel import ordered_map
 from stages.lib.graph.fetcher import Fetcher
 from stages.lib.graph.runtime import Arrays
 from stages.lib.graph.statistics import BINS, Statistics, TensorStatistics, bins_of
 from stages.lib.graph.walk import name_of
+from stages.lib.step.parallel import ordered_map
 
 VALUES_PER_TENSOR = 4096
 

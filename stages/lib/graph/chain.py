@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from stages.lib.core.predictor import Arrays, Decoded
 from stages.lib.graph.session import BaseSession, FileSession
+from stages.lib.step.predictor import Arrays, Decoded
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,15 @@ from typing import Any
 
 import onnx_ir as ir
 
-from stages.lib.core.console import say
-from stages.lib.core.errors import UserError, listing, suggest
-from stages.lib.core.target_settings import Cut
+from stages.lib.declare.errors import UserError, listing, suggest
+from stages.lib.declare.target import Cut
 from stages.lib.graph import io
 from stages.lib.graph.boundary import network_input, network_nodes
 from stages.lib.graph.chain import Chain
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.runtime import Session
 from stages.lib.graph.walk import activations, ancestors, name_of, reads, subgraphs
+from stages.lib.step.console import say
 
 Ends = Sequence[str] | str | None
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from stages.lib.core.parallel import workers_within_budget
 from stages.lib.graph.runtime import Arrays, Session
 from stages.lib.graph.walk import ancestors, name_of, reads, typical_shape
+from stages.lib.step.parallel import workers_within_budget
 
 SEGMENT_BYTES = 280_000_000
 # Besides the fetched tensors, a run holds one kernel's input and result, and the caller holds a copy or two.

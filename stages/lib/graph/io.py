@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 
 # Protobuf stops at 2 GiB; the margin is for the graph itself.
 MAX_EMBEDDED_BYTES = 1_900_000_000

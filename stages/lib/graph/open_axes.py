@@ -4,7 +4,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.graph.interface import Interface
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.probes import probe_feeds

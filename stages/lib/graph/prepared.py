@@ -8,11 +8,11 @@ from typing import Any
 
 import onnx_ir as ir
 
-from stages.lib.core.errors import UserError, suggest
-from stages.lib.core.files import read_json, write_json
+from stages.lib.declare.errors import UserError, suggest
 from stages.lib.graph import io
 from stages.lib.graph.interface import Interface
 from stages.lib.graph.walk import name_of
+from stages.lib.step.files import read_json, write_json
 
 # The subfolder that holds the graph with open axes, if the model has `open_axes`.
 OPEN = "open"

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.predictor import Arrays
+from stages.lib.step.predictor import Arrays
 
 
 def constant_feeds(interface: Mapping[str, Any]) -> Arrays:

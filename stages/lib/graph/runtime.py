@@ -7,9 +7,9 @@ from pathlib import Path
 import onnx_ir as ir
 import onnxruntime as ort
 
-from stages.lib.core.predictor import Arrays
 from stages.lib.graph import io
 from stages.lib.graph.session import BaseSession, RuntimeRefusal, create_session, session_options
+from stages.lib.step.predictor import Arrays
 
 __all__ = ["Arrays", "Runner", "RuntimeRefusal", "Session"]
 

@@ -12,8 +12,8 @@ import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 import stages
-from stages.lib.core.errors import UserError
-from stages.lib.core.predictor import Arrays, Predictor
+from stages.lib.declare.errors import UserError
+from stages.lib.step.predictor import Arrays, Predictor
 
 _RUNTIME_ERRORS = (
     native.Fail,

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import read_json, write_json
+from stages.lib.declare.errors import UserError
+from stages.lib.step.files import read_json, write_json
 
 BINS = 1 << 16
 GRID_BITS = 10

@@ -9,10 +9,7 @@ from typing import TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.core.console import progress
-from stages.lib.core.job import Job
-from stages.lib.core.parallel import ordered_map
-from stages.lib.core.task import Task
+from stages.lib.declare.task import Task
 from stages.lib.graph import layers
 from stages.lib.graph.builder import Builder, Editor
 from stages.lib.graph.calibrator import Calibrator
@@ -26,6 +23,9 @@ from stages.lib.graph.walk import name_of, typical_shape
 from stages.lib.rewrite.passes import each_node, run_passes
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring.scoring import has_row_picker
+from stages.lib.step.console import progress
+from stages.lib.step.job import Job
+from stages.lib.step.parallel import ordered_map
 
 T = TypeVar("T")
 

@@ -11,8 +11,6 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.core.console import progress
-from stages.lib.core.parallel import ordered_map, workers_within_budget
 from stages.lib.graph import layers
 from stages.lib.graph.builder import redirect
 from stages.lib.graph.fetcher import size_in_bytes
@@ -22,6 +20,8 @@ from stages.lib.graph.walk import ancestors, descendants, name_of, reads
 from stages.lib.int8.calibration import Calibration, portable_session
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.comparison import Comparison, Measurement
+from stages.lib.step.console import progress
+from stages.lib.step.parallel import ordered_map, workers_within_budget
 
 SELECTING = ("TopK", "NonMaxSuppression", "NonZero", "ArgMax", "ArgMin")
 # A channel that hardly varies in a few samples must not count for much more than the others.

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from stages.lib.core.parallel import ordered_map
 from stages.lib.graph import layers
 from stages.lib.graph.builder import Watch
 from stages.lib.graph.nodes import kind, operands, source
@@ -20,6 +19,7 @@ from stages.lib.int8.recipe import Backend, Drafting, Finishing, Recipe
 from stages.lib.int8.weights import Rounded, round_weights, sample_patches
 from stages.lib.rewrite.operators import pointwise_conv_to_gemm
 from stages.lib.rewrite.passes import Pass, apply_rule, run_passes
+from stages.lib.step.parallel import ordered_map
 
 RANGE_SAMPLES = 64
 SMALL = "too small to gain from integers; its weights are stored in 8 bits"

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.core.metrics import Metric, headline
+from stages.lib.declare.metrics import Metric, headline
 from stages.lib.graph import layers
 from stages.lib.graph.nodes import kind, source
 from stages.lib.graph.walk import name_of

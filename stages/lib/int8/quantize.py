@@ -13,7 +13,6 @@ from typing import Any
 
 import onnx_ir as ir
 
-from stages.lib.core.console import say
 from stages.lib.graph.builder import Editor, Watch
 from stages.lib.graph.walk import name_of
 from stages.lib.int8.calibration import Calibration
@@ -26,6 +25,7 @@ from stages.lib.int8.recipe import Backend, Drafting, Recipe
 from stages.lib.int8.repairs import summary
 from stages.lib.rewrite.fold import FOLDS, lower_opset
 from stages.lib.rewrite.passes import run_passes
+from stages.lib.step.console import say
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from stages.lib.core.console import say
-from stages.lib.core.errors import UserError
-from stages.lib.core.metrics import DIFFERENCES
-from stages.lib.core.parallel import ordered_map
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.metrics import DIFFERENCES
 from stages.lib.graph import layers
 from stages.lib.graph.runtime import Arrays
 from stages.lib.int8.calibration import Calibration, portable_session
@@ -22,6 +20,8 @@ from stages.lib.int8.mixed_precision import HIGHEST_PRICE, price_at
 from stages.lib.int8.tradeoff import Choice, Tradeoff, causes_around, regions
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.comparison import Comparison
+from stages.lib.step.console import say
+from stages.lib.step.parallel import ordered_map
 
 MOST_SAMPLES = 128
 HELD_BYTES = 400_000_000

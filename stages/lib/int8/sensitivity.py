@@ -14,8 +14,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.core.console import progress
-from stages.lib.core.parallel import ordered_map
 from stages.lib.graph.builder import source_name
 from stages.lib.graph.fetcher import Fetcher
 from stages.lib.graph.nodes import attribute, constant, dims, float_inputs, kind, sole_reader, source
@@ -26,6 +24,8 @@ from stages.lib.int8.calibration import SUMMED_IN_LANES, Calibration, portable
 from stages.lib.int8.check import is_float_tensor, planes
 from stages.lib.int8.gradients import Backward, input_gradient, settings_of, signs
 from stages.lib.int8.parameters import CLIPPING, MOVING, QuantParams, rounded_tensors
+from stages.lib.step.console import progress
+from stages.lib.step.parallel import ordered_map
 
 # Values handled at once, so that they stay in the cache.
 _BLOCK = 1 << 16

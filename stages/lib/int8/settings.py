@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from stages.lib.core.settings import Expecting, Limits, Section
+from stages.lib.declare.settings import Expecting, Limits, Section
 
 
 class RecipeSettings(Section):

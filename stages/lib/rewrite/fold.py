@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.graph import layers
 from stages.lib.graph.builder import Editor, set_attributes
 from stages.lib.graph.nodes import (

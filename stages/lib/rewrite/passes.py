@@ -12,7 +12,7 @@ from typing import Protocol, TypeVar
 
 import onnx_ir as ir
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.graph.builder import Builder, Editor, Watch, redirect
 
 S = TypeVar("S", bound="Subject")

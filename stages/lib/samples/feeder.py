@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.errors import UserError, listing, suggest
-from stages.lib.core.predictor import Arrays
-from stages.lib.core.preprocess import Preprocess
+from stages.lib.declare.errors import UserError, listing, suggest
+from stages.lib.declare.preprocess import Preprocess
 from stages.lib.graph.probes import constant_feeds
 from stages.lib.samples.arrays import decode_arrays, fit_to_input
 from stages.lib.samples.decode import BadSample, decode_image
 from stages.lib.samples.image_input import ImageInput, image_inputs
 from stages.lib.samples.regions import chained, crop_region
 from stages.lib.samples.resize import Geometry
+from stages.lib.step.predictor import Arrays
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.errors import UserError, suggest
-from stages.lib.core.files import checked_bytes, checked_path
+from stages.lib.declare.errors import UserError, suggest
 from stages.lib.samples.read_guard import UntrackedRead, reading_only
+from stages.lib.step.files import checked_bytes, checked_path
 
 
 class RefusedRead(UserError):

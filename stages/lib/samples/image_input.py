@@ -7,8 +7,8 @@ from typing import Any
 import cv2
 import numpy as np
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.preprocess import Preprocess
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.preprocess import Preprocess
 from stages.lib.samples.arrays import fit_to_input
 from stages.lib.samples.resize import Geometry, fit
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from stages.lib.core.console import say
-from stages.lib.core.errors import UserError, listing
-from stages.lib.core.text import read_text
+from stages.lib.declare.errors import UserError, listing
 from stages.lib.samples.arrays import ARRAY_SUFFIXES
 from stages.lib.samples.ignored import NOTHING, Ignored, is_litter
+from stages.lib.step.console import say
+from stages.lib.step.text import read_text
 
 _READABLE = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".jp2", ".tga"),

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
-from stages.lib.core.console import warn
-from stages.lib.core.errors import UserError, listing
+from stages.lib.declare.errors import UserError, listing
 from stages.lib.samples.arrays import is_array_file
 from stages.lib.samples.ignored import Ignored
 from stages.lib.samples.listing import find_samples
+from stages.lib.step.console import warn
 
 Partners = dict[Path, dict[str, Path]]
 """For each file of the first input: the other inputs' files, by input name."""

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.console import progress, say, warn
-from stages.lib.core.errors import UserError, listing
-from stages.lib.core.files import PAIRED
-from stages.lib.core.parallel import ordered_map
+from stages.lib.declare.errors import UserError, listing
 from stages.lib.samples.arrays import decode_arrays, is_array_file
 from stages.lib.samples.decode import MAX_FILE_BYTES, BadSample, decode_image
 from stages.lib.samples.listing import UNREADABLE
 from stages.lib.samples.pairing import Partners
+from stages.lib.step.console import progress, say, warn
+from stages.lib.step.files import PAIRED
+from stages.lib.step.parallel import ordered_map
 
 SYNTHETIC_SAMPLES = 8
 # Marks a holdout sample whose content is also among the calibration samples.

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.plugins import ROOT
+from stages.lib.declare.plugins import ROOT
 
 SYSTEM_FOLDERS = ("/dev", "/etc", "/proc", "/sys", "/usr", "/System")
 # Libraries that open files in C, out of Python's sight: the module, and the function that takes the path.

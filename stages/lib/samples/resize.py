@@ -7,8 +7,8 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.preprocess import Preprocess
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.preprocess import Preprocess
 from stages.lib.samples.decode import MAX_PIXELS, BadSample
 
 _OPENCV = {

@@ -6,19 +6,19 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import PAIRED, checked_bytes, read_json
-from stages.lib.core.job import Job
-from stages.lib.core.parallel import ordered_map
-from stages.lib.core.predictor import Arrays
-from stages.lib.core.preprocess import Preprocess
-from stages.lib.core.requests import TASK_FUNCTION
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.preprocess import Preprocess
+from stages.lib.declare.target import TASK_FUNCTION
 from stages.lib.graph.probes import probe_feeds
 from stages.lib.samples.arrays import is_array_file
 from stages.lib.samples.decode import BadSample
 from stages.lib.samples.feeder import Fed, Feeder
 from stages.lib.samples.functions import load_function
 from stages.lib.samples.resize import Geometry
+from stages.lib.step.files import PAIRED, checked_bytes, read_json
+from stages.lib.step.job import Job
+from stages.lib.step.parallel import ordered_map
+from stages.lib.step.predictor import Arrays
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The holdout's samples with the float model's outputs, computed once for all the targets of a model.
 
-They are too large for DVC's cache, so they are a memo: see `stages.lib.core.stage.Memo`. A sample that the memo has no
-room for is computed again by each job.
+They are too large for DVC's cache, so they are a memo: see `stages.lib.declare.stage.Memo`. A sample that the memo has
+no room for is computed again by each job.
 """
 
 import pickle
@@ -9,9 +9,9 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from stages.lib.core.job import Job
 from stages.lib.graph.runtime import Arrays, Session
 from stages.lib.samples.samples import Sample, Samples
+from stages.lib.step.job import Job
 
 
 class Baseline:

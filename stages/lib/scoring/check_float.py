@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from stages.lib.core.console import progress, say, warn
-from stages.lib.core.job import Job, run
-from stages.lib.core.parallel import ordered_map
-from stages.lib.core.plugins import task_module
-from stages.lib.core.stage import FLOAT_CHECKED
+from stages.lib.declare.plugins import task_module
+from stages.lib.declare.stage import FLOAT_CHECKED
 from stages.lib.graph.runtime import Session
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring.comparison import make_scorer
 from stages.lib.scoring.outputs import first_row
 from stages.lib.scoring.scorer import refuse_misfit
+from stages.lib.step.console import progress, say, warn
+from stages.lib.step.job import Job, run
+from stages.lib.step.parallel import ordered_map
 
 FIRST_SAMPLES = 24
 

@@ -7,10 +7,9 @@ from typing import Any
 import cv2
 import numpy as np
 
-from stages.lib.core.errors import UserError, listing
-from stages.lib.core.plugins import task_module
-from stages.lib.core.predictor import Decoded
-from stages.lib.core.task import Task
+from stages.lib.declare.errors import UserError, listing
+from stages.lib.declare.plugins import task_module
+from stages.lib.declare.task import Task
 from stages.lib.graph.difference import Difference
 from stages.lib.samples.functions import load_function
 from stages.lib.samples.samples import Sample, Samples
@@ -18,6 +17,7 @@ from stages.lib.scoring.collapse import CollapseWatch
 from stages.lib.scoring.mixups import Mixups
 from stages.lib.scoring.outputs import Arrays, check_names, first_row
 from stages.lib.scoring.scorer import Scorer, Setup
+from stages.lib.step.predictor import Decoded
 
 
 @dataclass(frozen=True)

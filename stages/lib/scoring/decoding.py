@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.task import Task
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.task import Task
 from stages.lib.scoring.outputs import Arrays, numbers, only_output
 
 

@@ -3,13 +3,13 @@
 import contextlib
 import threading
 
-from stages.lib.core.job import Job, run
-from stages.lib.core.predictor import Arrays
 from stages.lib.graph.chain import Chain
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.feed import body_inputs, holdout
 from stages.lib.scoring.predict import open_predictor
 from stages.lib.scoring.score import score_body
+from stages.lib.step.job import Job, run
+from stages.lib.step.predictor import Arrays
 
 
 def main(job: Job) -> None:

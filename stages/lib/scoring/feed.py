@@ -4,16 +4,16 @@ from collections.abc import Collection
 
 import numpy as np
 
-from stages.lib.core.console import progress
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import read_json
-from stages.lib.core.job import Job, run
-from stages.lib.core.parallel import ordered_map
-from stages.lib.core.predictor import Arrays
+from stages.lib.declare.errors import UserError
 from stages.lib.graph.chain import Chain
 from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.baseline import Baseline
 from stages.lib.scoring.store import SampleStore
+from stages.lib.step.console import progress
+from stages.lib.step.files import read_json
+from stages.lib.step.job import Job, run
+from stages.lib.step.parallel import ordered_map
+from stages.lib.step.predictor import Arrays
 
 
 def main(job: Job) -> None:

@@ -4,11 +4,11 @@ import hashlib
 import json
 from typing import Any
 
-from stages.lib.core.files import PAIRED, read_json
-from stages.lib.core.job import Job
-from stages.lib.core.provenance import artifact_id, source_id
 from stages.lib.samples.picking import CALIBRATED_ON
 from stages.lib.samples.samples import Samples
+from stages.lib.step.files import PAIRED, read_json
+from stages.lib.step.job import Job
+from stages.lib.step.provenance import artifact_id, source_id
 
 
 def identity(job: Job, samples: Samples) -> dict[str, Any]:

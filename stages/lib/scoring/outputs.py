@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.errors import UserError, listing, suggest
-from stages.lib.core.task import Task
+from stages.lib.declare.errors import UserError, listing, suggest
+from stages.lib.declare.task import Task
 
 Arrays = dict[str, np.ndarray]
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.console import warn
-from stages.lib.core.errors import UserError
-from stages.lib.core.plugins import task_module
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.plugins import task_module
 from stages.lib.samples.functions import load_function
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.margins import Mean
 from stages.lib.scoring.outputs import Arrays, first_row
 from stages.lib.scoring.scorer import Setup
+from stages.lib.step.console import warn
 
 Figures = dict[str, float]
 # The keys of a metrics file that say what was scored, and how it went.

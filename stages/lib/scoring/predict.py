@@ -3,12 +3,12 @@
 A target that scores with an emulator in place of its predictor has a step of its own, which calls `predict_holdout`.
 """
 
-from stages.lib.core.console import progress
-from stages.lib.core.files import read_json, write_json
-from stages.lib.core.job import Job, run
-from stages.lib.core.plugins import target_module
-from stages.lib.core.predictor import Predictor
+from stages.lib.declare.plugins import target_module
 from stages.lib.scoring.store import SampleStore
+from stages.lib.step.console import progress
+from stages.lib.step.files import read_json, write_json
+from stages.lib.step.job import Job, run
+from stages.lib.step.predictor import Predictor
 
 SUMMARY = "predicted.json"
 

@@ -4,10 +4,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.files import read_json, sha256
-from stages.lib.core.job import Job, run
-from stages.lib.core.notices import Doubt
-from stages.lib.core.predictor import Arrays
+from stages.lib.declare.notices import Doubt
 from stages.lib.graph import io
 from stages.lib.graph.chain import Chain
 from stages.lib.samples.samples import Sample, Samples
@@ -15,6 +12,9 @@ from stages.lib.scoring.feed import holdout
 from stages.lib.scoring.predict import SUMMARY
 from stages.lib.scoring.scoring import score
 from stages.lib.scoring.store import SampleStore
+from stages.lib.step.files import read_json, sha256
+from stages.lib.step.job import Job, run
+from stages.lib.step.predictor import Arrays
 
 
 def main(job: Job) -> None:

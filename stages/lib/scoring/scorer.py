@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.notices import Doubt
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.notices import Doubt
 from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.decoding import Decoding
 from stages.lib.scoring.outputs import Arrays

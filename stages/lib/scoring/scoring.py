@@ -7,13 +7,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from stages.lib.core.console import progress, say, warn
-from stages.lib.core.files import read_json, write_json
-from stages.lib.core.job import Job
-from stages.lib.core.metrics import DIFFERENCES
-from stages.lib.core.notices import Doubt, score_notices
-from stages.lib.core.parallel import ordered_map
-from stages.lib.core.plugins import task_module
+from stages.lib.declare.metrics import DIFFERENCES
+from stages.lib.declare.notices import Doubt, score_notices
+from stages.lib.declare.plugins import task_module
 from stages.lib.graph.io import load
 from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.baseline import Baseline
@@ -24,6 +20,10 @@ from stages.lib.scoring.outputs import Arrays
 from stages.lib.scoring.own_metrics import Figures, OwnMetrics
 from stages.lib.scoring.pictures import input_picture
 from stages.lib.scoring.scorer import refuse_misfit
+from stages.lib.step.console import progress, say, warn
+from stages.lib.step.files import read_json, write_json
+from stages.lib.step.job import Job
+from stages.lib.step.parallel import ordered_map
 
 WORST_SHOWN = 4
 INPUTS_SHOWN = 6

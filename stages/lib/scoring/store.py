@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stages.lib.core.predictor import Arrays, Decoded
+from stages.lib.step.predictor import Arrays, Decoded
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.core.preprocess import Preprocess
+from stages.lib.declare.preprocess import Preprocess
 from stages.lib.graph.builder import Builder, Editor, Watch, origin_of, redirect, set_attributes
 from stages.lib.graph.nodes import dtype, is_static
 from stages.lib.rewrite.decompose import decomposition

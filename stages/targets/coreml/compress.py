@@ -8,7 +8,7 @@ import numpy as np
 from coremltools._deps import _kmeans1d
 from coremltools.converters.mil.converter import mil_convert
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.targets.coreml.package import read_program, read_spec
 from stages.targets.coreml.tools import Operation, ct, types
 

@@ -14,11 +14,11 @@ import onnx
 
 from stages.lib.convert.proof import HALF, LOSSY, SAME, Proof, Standard
 from stages.lib.convert.saving import checks_folder
-from stages.lib.core.console import say, warn
-from stages.lib.core.errors import UserError, listing, suggest
-from stages.lib.core.files import read_json
-from stages.lib.core.job import Job, run
-from stages.lib.core.provenance import write_provenance
+from stages.lib.declare.errors import UserError, listing, suggest
+from stages.lib.step.console import say, warn
+from stages.lib.step.files import read_json
+from stages.lib.step.job import Job, run
+from stages.lib.step.provenance import write_provenance
 from stages.targets.coreml.backend import to_model
 from stages.targets.coreml.compress import compress
 from stages.targets.coreml.features import PACKAGE

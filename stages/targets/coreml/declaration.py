@@ -2,11 +2,8 @@
 
 from typing import Any
 
-from stages.lib.core.first_entry import FirstEntry, ModelFacts
-from stages.lib.core.requests import NamedFile
-from stages.lib.core.scoring_steps import scoring_steps
-from stages.lib.core.settings import Key, KeyProblem
-from stages.lib.core.stage import (
+from stages.lib.declare.settings import Key, KeyProblem
+from stages.lib.declare.stage import (
     ARTIFACT,
     CALIBRATION,
     FLOAT_CHECKED,
@@ -16,8 +13,9 @@ from stages.lib.core.stage import (
     Step,
     Work,
     scoring_stage,
+    scoring_steps,
 )
-from stages.lib.core.target import Target
+from stages.lib.declare.target import FirstEntry, ModelFacts, NamedFile, Target
 from stages.targets.coreml.settings import CoremlSettings
 
 CONVERT = Stage("coreml", [GRAPH, CALIBRATION, NAMED_FILES, FLOAT_CHECKED], [ARTIFACT, "build/coreml/{name}"])

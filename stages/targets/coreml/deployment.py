@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from stages.lib.core.deployment import Deployment, Port
+from stages.lib.declare.deployment import Deployment, Port
 from stages.targets.coreml.features import CLASS_LABEL, CLASS_PROBABILITIES, CONFIDENCE, COORDINATES, Feature, Features
 
 SCORES = "A row for each box, with its score in the column of its class, and 0 elsewhere."

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from stages.lib.core.files import read_json, write_json
 from stages.lib.scoring.store import SampleStore
+from stages.lib.step.files import read_json, write_json
 from stages.targets.coreml.features import Features
 
 

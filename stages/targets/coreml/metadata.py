@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.preprocess import Preprocess
+from stages.lib.declare.preprocess import Preprocess
 from stages.lib.graph.interface import ImageSpec
 from stages.targets.coreml.features import CLASS_LABEL, CLASS_PROBABILITIES, CONFIDENCE, COORDINATES, Feature, Features
 from stages.targets.coreml.settings import CoremlSettings

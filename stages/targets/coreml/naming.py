@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from stages.lib.core.console import warn
-from stages.lib.core.errors import UserError, listing, suggest
-from stages.lib.core.job import Job
-from stages.lib.core.text import read_lines
+from stages.lib.declare.errors import UserError, listing, suggest
 from stages.lib.graph.interface import Interface
 from stages.lib.graph.nodes import dtype, is_static, shape
 from stages.lib.graph.walk import name_of
 from stages.lib.samples.image_input import ImageInput, image_inputs
+from stages.lib.step.console import warn
+from stages.lib.step.job import Job
+from stages.lib.step.text import read_lines
 from stages.targets.coreml.features import (
     CLASS_PROBABILITIES,
     RESERVED,

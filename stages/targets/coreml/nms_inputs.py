@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.core.console import warn
-from stages.lib.core.errors import UserError
-from stages.lib.core.job import Job
-from stages.lib.core.plugins import task_module
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.plugins import task_module
 from stages.lib.graph.builder import Builder, Editor
 from stages.lib.graph.interface import Interface
 from stages.lib.graph.nodes import is_static
 from stages.lib.graph.runtime import Arrays, Session
 from stages.lib.graph.walk import name_of
 from stages.lib.scoring.outputs import check_names
+from stages.lib.step.console import warn
+from stages.lib.step.job import Job
 from stages.targets.coreml.features import RAW_CONFIDENCE, RAW_COORDINATES
 
 # Between an ML Program and the NMS stage, Core ML mixes up the rows unless the number of classes suits it

@@ -10,7 +10,7 @@ import numpy as np
 
 from stages.lib.convert.compare import FLOAT
 from stages.lib.convert.proof import Run, value_range
-from stages.lib.core.predictor import Arrays
+from stages.lib.step.predictor import Arrays
 
 PICKING_OPS = ("TopK", "ArgMax", "ArgMin")
 # Among a proof's inputs, the names of what the source picked start with this.

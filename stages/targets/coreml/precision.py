@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from stages.lib.core.parallel import ordered_map
 from stages.lib.graph.difference import Difference
+from stages.lib.step.parallel import ordered_map
 from stages.targets.coreml.features import Arrays
 from stages.targets.coreml.mil.interpreter import Interpreter, Values, compute, reads, to_fp16
 from stages.targets.coreml.mil.kernels import MOVES

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.console import say
-from stages.lib.core.files import read_json
-from stages.lib.core.job import Job, run
 from stages.lib.scoring.predict import predict_holdout
+from stages.lib.step.console import say
+from stages.lib.step.files import read_json
+from stages.lib.step.job import Job, run
 from stages.targets.coreml.features import PACKAGE, Arrays
 from stages.targets.coreml.mil.interpreter import Interpreter
 from stages.targets.coreml.nms_stage import run_nms

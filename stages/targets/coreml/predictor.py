@@ -10,8 +10,8 @@ import coremltools as ct
 import numpy as np
 from PIL import Image
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.predictor import Arrays, Decoded, Predictor
+from stages.lib.declare.errors import UserError
+from stages.lib.step.predictor import Arrays, Decoded, Predictor
 from stages.targets.coreml.features import CONFIDENCE, COORDINATES, PACKAGE, Features
 
 

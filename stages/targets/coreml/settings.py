@@ -4,9 +4,8 @@ import re
 from dataclasses import field
 from typing import Annotated, Literal
 
-from stages.lib.core.settings import Expecting, KeyProblem, Section
-from stages.lib.core.target_settings import TargetSettings
-from stages.lib.core.values import Count, DataPath, Fraction, shown
+from stages.lib.declare.settings import Count, DataPath, Expecting, Fraction, KeyProblem, Section, shown
+from stages.lib.declare.target import TargetSettings
 
 
 class Metadata(Section):

@@ -6,12 +6,12 @@ from functools import partial
 import onnx_ir as ir
 
 from stages.lib.convert.reference import cut_model
-from stages.lib.core.files import write_json
-from stages.lib.core.job import Job, run
-from stages.lib.core.preprocess import Preprocess
+from stages.lib.declare.preprocess import Preprocess
 from stages.lib.graph import io
 from stages.lib.graph.prepared import Prepared
 from stages.lib.samples.samples import Samples
+from stages.lib.step.files import write_json
+from stages.lib.step.job import Job, run
 from stages.targets.coreml.adapt import WIDE_FLOATS, adapt, finish, retype
 from stages.targets.coreml.features import Arrays, Features
 from stages.targets.coreml.handoff import Handoff

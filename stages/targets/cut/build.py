@@ -1,16 +1,16 @@
 import shutil
 
 from stages.lib.convert.reference import prove_parts
-from stages.lib.core.files import write_json
-from stages.lib.core.job import Job, run
-from stages.lib.core.provenance import artifact_id, source_id, write_provenance
-from stages.lib.core.target_settings import Cut, TargetSettings
+from stages.lib.declare.target import Cut, TargetSettings
 from stages.lib.graph import io
 from stages.lib.graph.chain import Chain
 from stages.lib.graph.cut import parts_of
 from stages.lib.graph.open_axes import open_axes_record, restore_axis_names
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.runtime import Session
+from stages.lib.step.files import write_json
+from stages.lib.step.job import Job, run
+from stages.lib.step.provenance import artifact_id, source_id, write_provenance
 
 
 def main(job: Job) -> None:

@@ -1,8 +1,7 @@
 """The `cut` target: its stage and its metrics."""
 
-from stages.lib.core.first_entry import FirstEntry, ModelFacts
-from stages.lib.core.metrics import DIFFERENCES, SIZE, Metric
-from stages.lib.core.stage import (
+from stages.lib.declare.metrics import DIFFERENCES, SIZE, Metric
+from stages.lib.declare.stage import (
     ARTIFACT,
     GRAPH,
     METRICS,
@@ -11,8 +10,7 @@ from stages.lib.core.stage import (
     Step,
     Work,
 )
-from stages.lib.core.target import Target
-from stages.lib.core.target_settings import TargetSettings
+from stages.lib.declare.target import FirstEntry, ModelFacts, Target, TargetSettings
 
 CUT = Stage("cut", [GRAPH], [ARTIFACT, RESULTS], [METRICS])
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import onnx
 
-from stages.lib.core.files import read_json
-from stages.lib.core.job import Job, run
-from stages.lib.core.provenance import write_provenance
+from stages.lib.step.files import read_json
+from stages.lib.step.job import Job, run
+from stages.lib.step.provenance import write_provenance
 from stages.targets.hailo import hef
 from stages.targets.hailo.folders import HAR, NMS_CONFIG, RECIPE, SCRIPT, copy_present, optimize_folder, parse_folder
 from stages.targets.hailo.network import Network

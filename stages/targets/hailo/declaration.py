@@ -2,12 +2,9 @@
 
 from typing import Any
 
-from stages.lib.core.errors import suggest
-from stages.lib.core.first_entry import FirstEntry, ModelFacts
-from stages.lib.core.requests import NamedFile, SampleMinimum
-from stages.lib.core.scoring_steps import scoring_steps
-from stages.lib.core.settings import Key, KeyProblem
-from stages.lib.core.stage import (
+from stages.lib.declare.errors import suggest
+from stages.lib.declare.settings import Key, KeyProblem
+from stages.lib.declare.stage import (
     ARTIFACT,
     CALIBRATION,
     FLOAT_CHECKED,
@@ -17,8 +14,9 @@ from stages.lib.core.stage import (
     Step,
     Work,
     scoring_stage,
+    scoring_steps,
 )
-from stages.lib.core.target import Target
+from stages.lib.declare.target import FirstEntry, ModelFacts, NamedFile, SampleMinimum, Target
 from stages.targets.hailo.levels import FEWEST_IMAGES, sample_minimum
 from stages.targets.hailo.settings import KNOWN_CHIPS, HailoSettings
 

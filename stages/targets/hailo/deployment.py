@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from stages.lib.core.deployment import Deployment, Port, reordered
+from stages.lib.declare.deployment import Deployment, Port, reordered
 
 DETECTIONS = (
     "HailoRT's NMS by class: for each class, rows of top, left, bottom and right, as fractions of the input, and the "

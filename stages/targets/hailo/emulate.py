@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import read_json
-from stages.lib.core.job import Job, run
-from stages.lib.core.predictor import Arrays
+from stages.lib.declare.errors import UserError
 from stages.lib.scoring.predict import predict_holdout
+from stages.lib.step.files import read_json
+from stages.lib.step.job import Job, run
+from stages.lib.step.predictor import Arrays
 from stages.targets.hailo.folders import HAR, optimize_folder
 from stages.targets.hailo.network import dataset
 from stages.targets.hailo.predictor import ChipPredictor

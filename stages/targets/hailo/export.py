@@ -8,10 +8,7 @@ import onnx_ir as ir
 
 from stages.lib.convert.proof import UNCHANGED
 from stages.lib.convert.reference import cut_model, probes, prove_graph, reference
-from stages.lib.core.console import warn
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import write_json
-from stages.lib.core.job import Job, run
+from stages.lib.declare.errors import UserError
 from stages.lib.graph import io
 from stages.lib.graph.builder import Editor, Watch
 from stages.lib.graph.cut import Parts
@@ -20,6 +17,9 @@ from stages.lib.graph.probes import probe_feeds
 from stages.lib.graph.runtime import Session
 from stages.lib.graph.walk import name_of
 from stages.lib.rewrite.passes import run_passes, tidy
+from stages.lib.step.console import warn
+from stages.lib.step.files import write_json
+from stages.lib.step.job import Job, run
 from stages.targets.hailo.folders import parse_folder
 from stages.targets.hailo.network import End
 from stages.targets.hailo.older_forms import use_older_forms

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stages.lib.core.console import progress, say
-from stages.lib.core.job import Job
-from stages.lib.core.parallel import ordered_map
 from stages.lib.graph.chain import Chain
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring.feed import body_inputs
+from stages.lib.step.console import progress, say
+from stages.lib.step.job import Job
+from stages.lib.step.parallel import ordered_map
 from stages.targets.hailo.folders import parse_folder
 from stages.targets.hailo.network import Network
 from stages.targets.hailo.settings import HailoSettings

@@ -2,12 +2,12 @@
 
 from dataclasses import asdict
 
-from stages.lib.core.console import warn
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import write_json
-from stages.lib.core.job import Job, run
+from stages.lib.declare.errors import UserError
 from stages.lib.graph.chain import Chain
 from stages.lib.samples.samples import Samples
+from stages.lib.step.console import warn
+from stages.lib.step.files import write_json
+from stages.lib.step.job import Job, run
 from stages.targets.hailo.anchors import read_anchors
 from stages.targets.hailo.feed import choose_normalizations, write_inputs
 from stages.targets.hailo.folders import NMS_CONFIG, RECIPE, SCRIPT, optimize_folder, parse_folder

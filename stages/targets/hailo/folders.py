@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from stages.lib.core.job import Job
+from stages.lib.step.job import Job
 
 HAR = "model.har"
 RECIPE = "recipe.json"

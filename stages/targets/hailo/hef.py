@@ -5,8 +5,8 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from stages.lib.core.console import warn
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
+from stages.lib.step.console import warn
 
 MAGIC = b"\x01HEF"
 # By format version: the header's size, and where it holds the sizes of the sections that follow the protobuf.

@@ -3,7 +3,7 @@
 With too few the compiler still succeeds, and the HEF is merely wrong.
 """
 
-from stages.lib.core.requests import SampleMinimum
+from stages.lib.declare.target import SampleMinimum
 
 # By level: the fewest images accepted, and the fewest accepted without a warning.
 FEWEST_IMAGES = {0: 1, 1: 1, 2: 256, 3: 256, 4: 1024}

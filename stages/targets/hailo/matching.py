@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.console import warn
-from stages.lib.core.errors import UserError, listing
+from stages.lib.declare.errors import UserError, listing
+from stages.lib.step.console import warn
 from stages.targets.hailo.network import End, Port, from_chip
 
 # The relative error up to which the float emulator is taken to compute the same tensor.

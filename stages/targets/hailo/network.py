@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from stages.lib.core.files import read_json, write_json
+from stages.lib.step.files import read_json, write_json
 
 NETWORK = "network.json"
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.console import warn
-from stages.lib.core.errors import UserError, listing
+from stages.lib.declare.errors import UserError, listing
+from stages.lib.step.console import warn
 from stages.targets.hailo.network import Network, Port
 from stages.targets.hailo.settings import NmsSettings
 

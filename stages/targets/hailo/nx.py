@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from stages.lib.core.console import say, warn
-from stages.lib.core.errors import UserError, listing
+from stages.lib.declare.errors import UserError, listing
 from stages.lib.graph.interface import InputSpec, Interface, OutputSpec
+from stages.lib.step.console import say, warn
 from stages.targets.hailo.network import Network
 
 CHIP = {"hailo8": "hailo", "hailo8l": "hailo-8l"}

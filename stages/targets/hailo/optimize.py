@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import read_json, write_json
-from stages.lib.core.job import Job, run
+from stages.lib.declare.errors import UserError
+from stages.lib.step.files import read_json, write_json
+from stages.lib.step.job import Job, run
 from stages.targets.hailo.folders import HAR, NMS_CONFIG, RECIPE, SCRIPT, copy_present, optimize_folder, parse_folder
 from stages.targets.hailo.network import Network, dataset
 from stages.targets.hailo.sdk import session

@@ -5,9 +5,9 @@ import re
 
 import numpy as np
 
-from stages.lib.core.files import read_json
-from stages.lib.core.job import Job, run
-from stages.lib.core.target_settings import Cut
+from stages.lib.declare.target import Cut
+from stages.lib.step.files import read_json
+from stages.lib.step.job import Job, run
 from stages.targets.hailo.folders import HAR, parse_folder
 from stages.targets.hailo.matching import match_inputs, match_outputs
 from stages.targets.hailo.network import End, Network, dataset

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.predictor import Arrays, Decoded, Predictor
+from stages.lib.declare.errors import UserError
+from stages.lib.step.predictor import Arrays, Decoded, Predictor
 from stages.targets.hailo.network import Port
 
 HEF = "model.hef"

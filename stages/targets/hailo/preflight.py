@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from stages.lib.core.errors import listing
+from stages.lib.declare.errors import listing
 from stages.targets.hailo.levels import levels_short_of_images
 
 REJECTED = {"GatherElements", "If", "Loop", "Mod", "NonMaxSuppression", "NonZero", "Scan", "Tile", "TopK"}

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from stages.lib.core.console import warn
-from stages.lib.core.errors import UserError
-from stages.lib.core.text import read_text
+from stages.lib.declare.errors import UserError
+from stages.lib.step.console import warn
+from stages.lib.step.text import read_text
 from stages.targets.hailo.feed import Normalization
 from stages.targets.hailo.folders import NMS_CONFIG
 from stages.targets.hailo.network import Network

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.job import Job
+from stages.lib.declare.errors import UserError
+from stages.lib.step.job import Job
 from stages.targets.hailo.folders import SCRIPT, copy_present
 from stages.targets.hailo.logs import console_copied_to, plain_text
 from stages.targets.hailo.settings import HailoSettings

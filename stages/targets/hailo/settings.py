@@ -4,10 +4,21 @@ import re
 from dataclasses import field
 from typing import Annotated, Literal
 
-from stages.lib.core.errors import suggest
-from stages.lib.core.settings import After, Before, Expecting, KeyProblem, Limits, Section
-from stages.lib.core.target_settings import Cut, TargetSettings
-from stages.lib.core.values import Count, DataPath, Fraction, project_path, shown
+from stages.lib.declare.errors import suggest
+from stages.lib.declare.settings import (
+    After,
+    Before,
+    Count,
+    DataPath,
+    Expecting,
+    Fraction,
+    KeyProblem,
+    Limits,
+    Section,
+    project_path,
+    shown,
+)
+from stages.lib.declare.target import Cut, TargetSettings
 
 # Newer chips are let through, with a warning.
 KNOWN_CHIPS = ("hailo8", "hailo8l", "hailo8r", "hailo10h", "hailo10p", "hailo12l", "hailo15h", "hailo15l", "hailo15m")

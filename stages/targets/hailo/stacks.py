@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stages.lib.core.job import Job
+from stages.lib.step.job import Job
 
 
 class Stack:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from stages.lib.convert.proof import Proof
 from stages.lib.convert.reference import prove_graph
 from stages.lib.convert.unsupported import Problems, unsupported
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.graph.builder import Editor, Watch
 from stages.lib.graph.session import RuntimeRefusal
 from stages.lib.graph.walk import name_of

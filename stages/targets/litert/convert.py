@@ -4,9 +4,9 @@ import pickle
 
 from stages.lib.convert.conversion import Conversion
 from stages.lib.convert.saving import Form
-from stages.lib.core.console import warn
-from stages.lib.core.errors import listing
-from stages.lib.core.job import Job, run
+from stages.lib.declare.errors import listing
+from stages.lib.step.console import warn
+from stages.lib.step.job import Job, run
 from stages.targets.litert.conversion import Converter
 from stages.targets.litert.finish import with_half_weights
 from stages.targets.litert.int8 import to_int8

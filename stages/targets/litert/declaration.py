@@ -1,11 +1,8 @@
 """The `litert` target: its stages, its metrics, and how its settings must fit the model's."""
 
-from stages.lib.core.first_entry import FirstEntry, ModelFacts
-from stages.lib.core.metrics import Metric
-from stages.lib.core.precision_target import PrecisionTarget
-from stages.lib.core.requests import NamedFile
-from stages.lib.core.scoring_steps import scoring_steps
-from stages.lib.core.stage import (
+from stages.lib.declare.metrics import Metric
+from stages.lib.declare.precision_target import PrecisionTarget
+from stages.lib.declare.stage import (
     ARTIFACT,
     CALIBRATION,
     GRAPH,
@@ -16,7 +13,9 @@ from stages.lib.core.stage import (
     Step,
     Work,
     scoring_stage,
+    scoring_steps,
 )
+from stages.lib.declare.target import FirstEntry, ModelFacts, NamedFile
 from stages.targets.litert.settings import LitertSettings
 
 # The parity record, and the float file and the sample that the artifact is timed with.

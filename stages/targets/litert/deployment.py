@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from stages.lib.core.deployment import Deployment, Port, reordered
+from stages.lib.declare.deployment import Deployment, Port, reordered
 
 
 class LitertDeployment(Deployment):

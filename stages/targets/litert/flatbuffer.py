@@ -6,7 +6,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.targets.litert.program import INT8, Operator, Port, Program, Tensor
 
 SCHEMA_VERSION = 3

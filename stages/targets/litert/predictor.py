@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.predictor import Arrays, Predictor
+from stages.lib.declare.errors import UserError
+from stages.lib.step.predictor import Arrays, Predictor
 
 MODEL = "model.tflite"
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from stages.lib.convert.compare import ROUNDED
 from stages.lib.convert.proof import AS_SIMULATED
 from stages.lib.convert.saving import Form, save_and_prove
-from stages.lib.core.console import say
-from stages.lib.core.errors import UserError, listing
-from stages.lib.core.files import read_json
-from stages.lib.core.job import Job, run
-from stages.lib.core.provenance import write_provenance
+from stages.lib.declare.errors import UserError, listing
+from stages.lib.step.console import say
+from stages.lib.step.files import read_json
+from stages.lib.step.job import Job, run
+from stages.lib.step.provenance import write_provenance
 from stages.targets.litert.flatbuffer import nodes_by_tensor, serialize
 from stages.targets.litert.predictor import MODEL, LitertPredictor
 from stages.targets.litert.program import PROGRAMS, Program

@@ -2,9 +2,8 @@
 
 from typing import Annotated, Literal
 
-from stages.lib.core.precision_target import PrecisionSettings
-from stages.lib.core.settings import KeyProblem, Limits
-from stages.lib.core.values import DataPath
+from stages.lib.declare.precision_target import PrecisionSettings
+from stages.lib.declare.settings import DataPath, KeyProblem, Limits
 
 Npu = Literal[
     "ethos-u55-32", "ethos-u55-64", "ethos-u55-128", "ethos-u55-256", "ethos-u65-256", "ethos-u65-512",

@@ -11,10 +11,10 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.console import say, warn
-from stages.lib.core.errors import UserError, listing, suggest
-from stages.lib.core.files import write_json
-from stages.lib.core.job import Job
+from stages.lib.declare.errors import UserError, listing, suggest
+from stages.lib.step.console import say, warn
+from stages.lib.step.files import write_json
+from stages.lib.step.job import Job
 from stages.targets.litert.predictor import MODEL
 from stages.targets.litert.settings import LitertSettings
 

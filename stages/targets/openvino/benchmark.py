@@ -6,8 +6,8 @@ from typing import Any
 
 from stages.lib.convert.saving import benchmark
 from stages.lib.convert.timing import Call
-from stages.lib.core.job import Job, run
-from stages.lib.core.predictor import Arrays
+from stages.lib.step.job import Job, run
+from stages.lib.step.predictor import Arrays
 from stages.targets.openvino.predictor import OpenvinoPredictor
 
 

@@ -1,9 +1,9 @@
 """`openvino`, first step: cuts and quantizes the graph, and leaves ONNX files for the openvino toolchain."""
 
 from stages.lib.convert.conversion import Conversion
-from stages.lib.core.files import write_json
-from stages.lib.core.job import Job, run
 from stages.lib.graph import io
+from stages.lib.step.files import write_json
+from stages.lib.step.job import Job, run
 from stages.targets.openvino.backend import OPENVINO, add_quantizers
 from stages.targets.openvino.settings import OpenvinoSettings
 

@@ -1,9 +1,19 @@
 """The `openvino` target: its stages, and how its settings must fit the model's."""
 
-from stages.lib.core.first_entry import FirstEntry, ModelFacts
-from stages.lib.core.precision_target import PrecisionTarget
-from stages.lib.core.scoring_steps import scoring_steps
-from stages.lib.core.stage import ARTIFACT, CALIBRATION, GRAPH, SPEED, STATISTICS, Stage, Step, Work, scoring_stage
+from stages.lib.declare.precision_target import PrecisionTarget
+from stages.lib.declare.stage import (
+    ARTIFACT,
+    CALIBRATION,
+    GRAPH,
+    SPEED,
+    STATISTICS,
+    Stage,
+    Step,
+    Work,
+    scoring_stage,
+    scoring_steps,
+)
+from stages.lib.declare.target import FirstEntry, ModelFacts
 from stages.targets.openvino.settings import OpenvinoSettings
 
 # The parity record, and the float model and the sample that the artifact is timed with.

@@ -1,6 +1,6 @@
 """What an export says of OpenVINO. The model takes the ONNX graph's own tensors."""
 
-from stages.lib.core.deployment import Deployment
+from stages.lib.declare.deployment import Deployment
 
 
 class OpenvinoDeployment(Deployment):

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.predictor import Arrays, Predictor
+from stages.lib.declare.errors import UserError
+from stages.lib.step.predictor import Arrays, Predictor
 from stages.targets.openvino.runtime import openvino
 
 MODEL, WEIGHTS = "model.xml", "model.bin"

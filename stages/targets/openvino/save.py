@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from stages.lib.convert.saving import Form, save_and_prove
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import read_json
-from stages.lib.core.job import Job, run
-from stages.lib.core.provenance import write_provenance
+from stages.lib.declare.errors import UserError
+from stages.lib.step.files import read_json
+from stages.lib.step.job import Job, run
+from stages.lib.step.provenance import write_provenance
 from stages.targets.openvino.predictor import MODEL, OpenvinoPredictor, reason_of
 from stages.targets.openvino.runtime import openvino
 from stages.targets.openvino.settings import OpenvinoSettings

@@ -10,12 +10,8 @@ from stages.lib.convert.conversion import body_proof, prove_recipe
 from stages.lib.convert.proof import AS_SIMULATED, HALF, LOSSY, Proof
 from stages.lib.convert.reference import cut_model, first_fault
 from stages.lib.convert.saving import checks_folder
-from stages.lib.core.console import say, warn
-from stages.lib.core.errors import UserError, suggest
-from stages.lib.core.files import write_json
-from stages.lib.core.job import Job, run
-from stages.lib.core.notices import optimizer_message
-from stages.lib.core.provenance import write_provenance
+from stages.lib.declare.errors import UserError, suggest
+from stages.lib.declare.notices import optimizer_message
 from stages.lib.graph import io
 from stages.lib.graph.open_axes import check_other_size, open_axes_record, restore_axis_names
 from stages.lib.graph.prepared import Prepared
@@ -23,6 +19,10 @@ from stages.lib.graph.runtime import RuntimeRefusal, Session
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.quantize import Quantized
 from stages.lib.int8.recipe import Recipe
+from stages.lib.step.console import say, warn
+from stages.lib.step.files import write_json
+from stages.lib.step.job import Job, run
+from stages.lib.step.provenance import write_provenance
 from stages.targets.quantize.imported import copy_model
 from stages.targets.quantize.modes import build
 from stages.targets.quantize.optimizer_check import gross_difference

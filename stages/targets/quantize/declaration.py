@@ -1,12 +1,9 @@
 """The `quantize` target: its stages, its metrics, and how its settings must fit the model's."""
 
-from stages.lib.core.errors import suggest
-from stages.lib.core.first_entry import FirstEntry, ModelFacts
-from stages.lib.core.metrics import DIFFERENCES, TIMINGS, Metric
-from stages.lib.core.requests import TASK_FUNCTION, NamedFile
-from stages.lib.core.scoring_steps import scoring_steps
-from stages.lib.core.settings import Key, KeyProblem
-from stages.lib.core.stage import (
+from stages.lib.declare.errors import suggest
+from stages.lib.declare.metrics import DIFFERENCES, TIMINGS, Metric
+from stages.lib.declare.settings import Key, KeyProblem
+from stages.lib.declare.stage import (
     ARTIFACT,
     CALIBRATION,
     GRAPH,
@@ -17,8 +14,9 @@ from stages.lib.core.stage import (
     Step,
     Work,
     scoring_stage,
+    scoring_steps,
 )
-from stages.lib.core.target import Target
+from stages.lib.declare.target import TASK_FUNCTION, FirstEntry, ModelFacts, NamedFile, Target
 from stages.targets.quantize.settings import QuantizeSettings
 
 QUANTIZE = Stage("quantize", [GRAPH, STATISTICS, CALIBRATION, NAMED_FILES], [ARTIFACT, "build/quantize/{name}"])

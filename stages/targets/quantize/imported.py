@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from stages.lib.core.errors import UserError, listing
+from stages.lib.declare.errors import UserError, listing
 from stages.lib.graph import io
 from stages.lib.graph.walk import name_of
 

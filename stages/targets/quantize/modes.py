@@ -6,8 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from stages.lib.convert.conversion import integer_summary
-from stages.lib.core.console import warn
-from stages.lib.core.errors import UserError, listing
+from stages.lib.declare.errors import UserError, listing
 from stages.lib.graph.builder import Editor
 from stages.lib.graph.nodes import is_activation, kind
 from stages.lib.graph.statistics import Statistics
@@ -19,6 +18,7 @@ from stages.lib.int8.ranges import range_of
 from stages.lib.int8.recipe import Finishing, Recipe
 from stages.lib.rewrite.fold import FOLDS, lower_opset
 from stages.lib.rewrite.passes import run_passes
+from stages.lib.step.console import warn
 from stages.targets.quantize import half, stock
 from stages.targets.quantize.backend import ONNX_RUNTIME
 from stages.targets.quantize.finishing import shield_float_nodes

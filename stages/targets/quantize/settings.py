@@ -1,8 +1,7 @@
 """The `quantize` section."""
 
-from stages.lib.core.settings import KeyProblem
-from stages.lib.core.target_settings import TargetSettings
-from stages.lib.core.values import DataPath
+from stages.lib.declare.settings import DataPath, KeyProblem
+from stages.lib.declare.target import TargetSettings
 from stages.lib.int8.settings import RecipeSettings
 
 

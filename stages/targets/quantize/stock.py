@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from onnxruntime import quantization as ort
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.graph import io, layers
 from stages.lib.graph.builder import Editor
 from stages.lib.graph.nodes import attribute, constant, is_activation, kind, operand

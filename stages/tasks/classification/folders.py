@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-from stages.lib.core.console import warn
-from stages.lib.core.errors import UserError, listing
-from stages.lib.core.task import Task
+from stages.lib.declare.errors import UserError, listing
+from stages.lib.declare.task import Task
+from stages.lib.labels.class_names import ClassNumbers, folded
+from stages.lib.labels.files import Labels, Sample, class_index
 from stages.lib.samples.ignored import Ignored, is_litter
-from stages.lib.scoring.class_names import ClassNumbers, folded
-from stages.lib.scoring.label_files import Labels, Sample, class_index
+from stages.lib.step.console import warn
 
 
 def read_folders(path: Path, task: Task, root: Path, samples: list[Sample], ignored: Ignored) -> Labels:

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from stages.lib.labels.files import Labels, Sample
 from stages.lib.samples.ignored import Ignored
-from stages.lib.scoring.label_files import Labels, Sample
 from stages.tasks.classification.folders import read_folders
 from stages.tasks.classification.settings import ClassificationTask
 from stages.tasks.classification.table import read_table

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.notices import Doubt
+from stages.lib.declare.notices import Doubt
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.margins import share_margin
 from stages.lib.scoring.outputs import Arrays

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from stages.lib.core.errors import UserError
-from stages.lib.scoring.class_names import ClassNumbers
-from stages.lib.scoring.label_files import Labels, Sample, class_index, whole_number
-from stages.lib.scoring.table import Row, Table, cell
+from stages.lib.declare.errors import UserError
+from stages.lib.labels.class_names import ClassNumbers
+from stages.lib.labels.files import Labels, Sample, class_index, whole_number
+from stages.lib.labels.table import Row, Table, cell
 from stages.tasks.classification.settings import ClassificationTask
 
 CLASS_HEADERS = (

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.predictor import Decoded
 from stages.lib.samples.resize import Geometry
 from stages.lib.scoring.decoding import Decoding
 from stages.lib.scoring.outputs import Arrays
+from stages.lib.step.predictor import Decoded
 from stages.tasks.detection import formats
 from stages.tasks.detection.boxes import Detections, suppress
 from stages.tasks.detection.final_boxes import decoded, final_boxes, from_function

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.scoring.outputs import Arrays, numbers, shapes
 from stages.tasks.detection.boxes import Detections, corners_by_name
 from stages.tasks.detection.settings import DetectionTask

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.scoring.maps import are_logits, planes, sigmoid
 from stages.lib.scoring.outputs import Arrays, shapes
 from stages.tasks.detection.boxes import Detections

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.convert.compare import FLOAT, compare
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.graph.builder import Builder
 from stages.lib.graph.nodes import dtype, shape
 from stages.lib.graph.walk import name_of

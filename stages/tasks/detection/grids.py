@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 
 USUAL_STRIDES = (2, 4, 8, 16, 32, 64, 128)
 

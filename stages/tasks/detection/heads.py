@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.scoring.maps import sigmoid
 from stages.lib.scoring.outputs import Arrays, shapes
 from stages.tasks.detection.boxes import Detections, corners

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.notices import Doubt
+from stages.lib.declare.notices import Doubt
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.outputs import Arrays
 from stages.lib.scoring.scorer import ENOUGH_LABELLED, ENOUGH_OF_A_CLASS, Scorer, Setup

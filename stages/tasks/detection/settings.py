@@ -2,10 +2,9 @@
 
 from typing import Annotated, ClassVar, Literal, get_args
 
-from stages.lib.core.metrics import AGREEMENT, Metric
-from stages.lib.core.settings import Expecting, KeyProblem, Limits, fields_of
-from stages.lib.core.task import Task
-from stages.lib.core.values import Count, Fraction, Positive
+from stages.lib.declare.metrics import AGREEMENT, Metric
+from stages.lib.declare.settings import Count, Expecting, Fraction, KeyProblem, Limits, Positive, fields_of
+from stages.lib.declare.task import Task
 
 MAP = Metric(name="map", title="mAP", needs_labels=True, in_summary=True)
 MAP50 = Metric(name="map50", title="mAP50", needs_labels=True)

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from stages.lib.core.metrics import AGREEMENT
-from stages.lib.core.task import Task
+from stages.lib.declare.metrics import AGREEMENT
+from stages.lib.declare.task import Task
 
 
 class EmbeddingTask(Task):

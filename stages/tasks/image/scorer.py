@@ -7,8 +7,8 @@ from typing import Any
 import cv2
 import numpy as np
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.notices import Doubt
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.notices import Doubt
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.margins import Mean
 from stages.lib.scoring.outputs import Arrays

@@ -3,9 +3,9 @@
 from dataclasses import field
 from typing import Annotated
 
-from stages.lib.core.metrics import Metric
-from stages.lib.core.settings import KeyProblem, Limits
-from stages.lib.core.task import Task
+from stages.lib.declare.metrics import Metric
+from stages.lib.declare.settings import KeyProblem, Limits
+from stages.lib.declare.task import Task
 
 PSNR = Metric(
     name="psnr_db",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.scoring.evidence import Evidence, Reading
 from stages.tasks.detection.guesses import as_task, rows_with
 from stages.tasks.detection.guesses.raw_maps import anchor_maps

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from faster_coco_eval.core import mask as coco_masks
 
+from stages.lib.labels.mask_file import read_masks
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.maps import from_run_lengths, map_on_input
-from stages.lib.scoring.mask_file import read_masks
 from stages.lib.scoring.pictures import painted
 from stages.lib.scoring.scorer import Setup
 from stages.tasks.detection.average_precision import Overlap

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from stages.lib.core.metrics import AGREEMENT, Metric
+from stages.lib.declare.metrics import AGREEMENT, Metric
 from stages.tasks.detection.settings import MAP, MAP50, DetectionTask
 
 MASK_MAP = Metric(name="mask_map", title="Mask AP", needs_labels=True, in_summary=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.samples.resize import Geometry
 from stages.lib.scoring.decoding import Decoding
 from stages.lib.scoring.maps import are_logits, planes, points_on_source, sigmoid

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.scoring.decoding import Decoding
 from stages.lib.scoring.evidence import IMAGENET, Evidence, Reading, Support, correlation, mentions
 from stages.lib.scoring.maps import planes

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.maps import points_on_input
 from stages.tasks.detection.average_precision import Overlap

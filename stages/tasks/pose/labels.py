@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.errors import UserError, listing
+from stages.lib.declare.errors import UserError, listing
+from stages.lib.labels.files import Labels, Sample
 from stages.lib.samples.ignored import Ignored
-from stages.lib.scoring.label_files import Labels, Sample
 from stages.tasks.detection.labels import as_rows, read_objects
 from stages.tasks.detection.labels.objects import Labelled
 from stages.tasks.pose.settings import PoseTask

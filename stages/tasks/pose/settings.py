@@ -2,9 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
-from stages.lib.core.metrics import AGREEMENT, Metric
-from stages.lib.core.settings import KeyProblem, Limits
-from stages.lib.core.values import Count, Positive
+from stages.lib.declare.metrics import AGREEMENT, Metric
+from stages.lib.declare.settings import Count, KeyProblem, Limits, Positive
 from stages.tasks.detection.settings import MAP, MAP50, DetectionTask
 
 KEYPOINT_MAP = Metric(name="keypoint_map", title="Keypoint AP", needs_labels=True, in_summary=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.samples.resize import Geometry
 from stages.lib.scoring.decoding import Decoding
 from stages.lib.scoring.maps import are_logits, map_on_source, planes, sigmoid

@@ -8,9 +8,9 @@ import cv2
 import numpy as np
 from faster_coco_eval.core import mask as coco_masks
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
+from stages.lib.labels.files import Labels, Sample
 from stages.lib.samples.ignored import Ignored
-from stages.lib.scoring.label_files import Labels, Sample
 from stages.tasks.detection.labels.coco import read_coco
 from stages.tasks.detection.labels.objects import Labelled
 from stages.tasks.detection.labels.outlines import check_outlined, encoded_mask

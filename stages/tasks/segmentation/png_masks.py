@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
+from stages.lib.labels.class_names import listed_names
+from stages.lib.labels.files import Labels, Sample, class_index
+from stages.lib.labels.matching import base_names, files_in, match_files
 from stages.lib.samples.ignored import Ignored
-from stages.lib.scoring.class_names import listed_names
-from stages.lib.scoring.label_files import Labels, Sample, class_index
-from stages.lib.scoring.label_matching import base_names, files_in, match_files
 from stages.tasks.detection.labels.objects import check_size
 from stages.tasks.segmentation.settings import SegmentationTask
 

@@ -7,10 +7,10 @@ from typing import Any
 import cv2
 import numpy as np
 
-from stages.lib.core.notices import Doubt
+from stages.lib.declare.notices import Doubt
+from stages.lib.labels.mask_file import read_masks
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.margins import RESAMPLINGS, Bootstrap, resampled_margin
-from stages.lib.scoring.mask_file import read_masks
 from stages.lib.scoring.outputs import Arrays
 from stages.lib.scoring.pictures import painted
 from stages.lib.scoring.scorer import ENOUGH_LABELLED, ENOUGH_OF_A_CLASS, Scorer, Setup

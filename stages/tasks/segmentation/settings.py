@@ -2,10 +2,9 @@
 
 from typing import Annotated
 
-from stages.lib.core.metrics import AGREEMENT, Metric
-from stages.lib.core.settings import Limits
-from stages.lib.core.task import Task
-from stages.lib.core.values import Fraction
+from stages.lib.declare.metrics import AGREEMENT, Metric
+from stages.lib.declare.settings import Fraction, Limits
+from stages.lib.declare.task import Task
 from stages.tasks.detection.settings import CategoryIds, check_category_ids
 
 MIOU = Metric(name="miou", title="mIoU", needs_labels=True, in_summary=True)

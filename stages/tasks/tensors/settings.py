@@ -1,6 +1,6 @@
 """`task: {type: tensors}`, which has no keys and no metrics of its own."""
 
-from stages.lib.core.task import Task
+from stages.lib.declare.task import Task
 
 
 class TensorsTask(Task):

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
+from stages.lib.labels.files import Labels, Sample
+from stages.lib.labels.table import Table, cell
 from stages.lib.samples.ignored import Ignored
-from stages.lib.scoring.label_files import Labels, Sample
-from stages.lib.scoring.table import Table, cell
 from stages.tasks.text.settings import TextTask
 
 KEY = "text"

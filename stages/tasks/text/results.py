@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.samples.resize import Geometry
 from stages.lib.scoring.decoding import Decoding
 from stages.lib.scoring.outputs import Arrays

@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.notices import Doubt
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.notices import Doubt
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.margins import share_margin
 from stages.lib.scoring.outputs import Arrays

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from stages.lib.core.metrics import AGREEMENT, Metric
-from stages.lib.core.settings import Limits
-from stages.lib.core.task import LabelColumn, Task
+from stages.lib.declare.metrics import AGREEMENT, Metric
+from stages.lib.declare.settings import Limits
+from stages.lib.declare.task import LabelColumn, Task
 
 EXACT = Metric(name="exact", title="Exact", needs_labels=True, in_summary=True)
 CER = Metric(name="cer", title="CER", needs_labels=True, lower_is_better=True)

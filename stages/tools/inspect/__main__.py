@@ -4,19 +4,18 @@ from typing import Any
 
 import onnx_ir as ir
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import write_json
-from stages.lib.core.job import Job, run
-from stages.lib.core.plugins import target_module, target_names
-from stages.lib.core.preprocess import Preprocess
-from stages.lib.core.target import target_class
-from stages.lib.core.target_settings import Cut
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.plugins import target_module, target_names
+from stages.lib.declare.preprocess import Preprocess
+from stages.lib.declare.target import Cut, target_class
 from stages.lib.graph import io
 from stages.lib.graph.cut import Parts, split
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.runtime import RuntimeRefusal
 from stages.lib.graph.walk import shape_of
 from stages.lib.samples.listing import find_samples
+from stages.lib.step.files import write_json
+from stages.lib.step.job import Job, run
 from stages.prepare.canonical import prepare
 from stages.prepare.settings import PrepareSettings
 from stages.tools.inspect.guessing import Guess

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.task import make_task
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.task import make_task
 from stages.lib.graph import layers
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.runtime import Session

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.plugins import task_module, task_names
-from stages.lib.core.preprocess import Preprocess
-from stages.lib.core.task import make_task
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.plugins import task_module, task_names
+from stages.lib.declare.preprocess import Preprocess
+from stages.lib.declare.task import make_task
 from stages.lib.graph.runtime import Session
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring.comparison import make_scorer

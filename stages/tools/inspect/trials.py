@@ -12,18 +12,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.console import progress
-from stages.lib.core.errors import UserError
-from stages.lib.core.parallel import ordered_map
-from stages.lib.core.plugins import task_module
-from stages.lib.core.task import Task, make_task
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.plugins import task_module
+from stages.lib.declare.task import Task, make_task
+from stages.lib.labels.attaching import attach_labels
+from stages.lib.labels.mask_file import MaskFile
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.comparison import make_scorer
 from stages.lib.scoring.evidence import Reading
-from stages.lib.scoring.labels import attach_labels
-from stages.lib.scoring.mask_file import MaskFile
 from stages.lib.scoring.outputs import Arrays, first_row
 from stages.lib.scoring.scorer import Scorer
+from stages.lib.step.console import progress
+from stages.lib.step.parallel import ordered_map
 from stages.tools.inspect.choices import Keys, resize_name
 from stages.tools.inspect.readings import Subject
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from stages.config.params import file_model
 from stages.config.validation import SECTIONS
-from stages.lib.core.settings import Section, key_of
+from stages.lib.declare.settings import Section, key_of
 
 
 def json_schema() -> dict[str, Any]:

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from stages.config.common_stages import MODEL_STAGES, REPORT
 from stages.export.declaration import EXPORT, EXPORT_SECTION
-from stages.lib.core.plugins import target_names
-from stages.lib.core.stage import Stage
-from stages.lib.core.target import target_class
+from stages.lib.declare.plugins import target_names
+from stages.lib.declare.stage import Stage
+from stages.lib.declare.target import target_class
 
 TEMPLATE = "stages/report/bars.vega.json"
 _HEADER = """\

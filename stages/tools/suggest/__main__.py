@@ -7,12 +7,11 @@ import sys
 from dataclasses import asdict
 from typing import Any
 
-from stages.lib.core.first_entry import ModelFacts
-from stages.lib.core.metrics import AGREEMENT, SQNR
-from stages.lib.core.notices import sampling_margin
-from stages.lib.core.plugins import target_names
-from stages.lib.core.target import target_class
-from stages.lib.core.task import task_class
+from stages.lib.declare.metrics import AGREEMENT, SQNR
+from stages.lib.declare.notices import sampling_margin
+from stages.lib.declare.plugins import target_names
+from stages.lib.declare.target import ModelFacts, target_class
+from stages.lib.declare.task import task_class
 
 # If 4% of the answers change, the 95% interval on a drop reaches this many points, over the root of the images.
 CHANCE = 40

@@ -1,9 +1,9 @@
 from pathlib import Path
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.files import write_json
-from stages.lib.core.job import Job, run
+from stages.lib.declare.errors import UserError
 from stages.lib.graph import io
+from stages.lib.step.files import write_json
+from stages.lib.step.job import Job, run
 from stages.tools.verify.compare import model_differences
 
 

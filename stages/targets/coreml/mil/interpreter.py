@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from stages.lib.core.errors import UserError, listing
+from stages.lib.declare.errors import UserError, listing
 from stages.lib.graph.one_node import run_node
 from stages.targets.coreml.features import Arrays
 from stages.targets.coreml.mil.kernels import KERNELS, MOVES

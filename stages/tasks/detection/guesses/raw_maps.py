@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 from stages.lib.scoring.evidence import IMAGENET, Evidence, Reading, Support, are_probabilities
 from stages.tasks.detection.gfl import by_level, gfl, split_level
 from stages.tasks.detection.guesses.common import LETTERBOX, reading

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
+from stages.lib.labels.files import Labels, Sample
 from stages.lib.samples.ignored import Ignored
-from stages.lib.scoring.label_files import Labels, Sample
 from stages.tasks.detection.labels.coco import read_coco
 from stages.tasks.detection.labels.objects import Wanted
 from stages.tasks.detection.labels.voc import read_voc

@@ -5,12 +5,12 @@ import math
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.errors import UserError, listing
-from stages.lib.core.task import Task
-from stages.lib.core.text import read_text
-from stages.lib.scoring.class_names import folded
-from stages.lib.scoring.label_files import Labels, Sample, whole_number
-from stages.lib.scoring.label_matching import match_names
+from stages.lib.declare.errors import UserError, listing
+from stages.lib.declare.task import Task
+from stages.lib.labels.class_names import folded
+from stages.lib.labels.files import Labels, Sample, whole_number
+from stages.lib.labels.matching import match_names
+from stages.lib.step.text import read_text
 from stages.tasks.detection.labels.objects import Labelled, Wanted, check_size
 
 MAX_BYTES = 1 << 30

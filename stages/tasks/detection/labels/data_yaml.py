@@ -7,11 +7,11 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from stages.lib.core.console import warn
-from stages.lib.core.errors import UserError
-from stages.lib.core.text import read_text
+from stages.lib.declare.errors import UserError
+from stages.lib.labels.files import whole_number
 from stages.lib.samples.ignored import Ignored
-from stages.lib.scoring.label_files import whole_number
+from stages.lib.step.console import warn
+from stages.lib.step.text import read_text
 
 MAX_BYTES = 1 << 20
 USUAL_NAMES = ("data.yaml", "data.yml", "dataset.yaml")

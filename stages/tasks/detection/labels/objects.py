@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from stages.lib.core.errors import UserError
-from stages.lib.scoring.label_files import Sample, whole_number
+from stages.lib.declare.errors import UserError
+from stages.lib.labels.files import Sample, whole_number
 
 Wanted = Literal["boxes", "outlines", "keypoints"]
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from faster_coco_eval.core import mask as coco_masks
 
-from stages.lib.core.console import warn
-from stages.lib.core.errors import UserError
-from stages.lib.scoring.label_files import Labels, Sample
+from stages.lib.declare.errors import UserError
+from stages.lib.labels.files import Labels, Sample
+from stages.lib.step.console import warn
 from stages.tasks.detection.labels.objects import Labelled
 
 Encoded = dict[str, Any]

@@ -4,13 +4,13 @@ import math
 from pathlib import Path
 from xml.etree import ElementTree
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.task import Task
-from stages.lib.core.text import read_text
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.task import Task
+from stages.lib.labels.class_names import ClassNumbers, listed_names
+from stages.lib.labels.files import Labels, Sample
+from stages.lib.labels.matching import files_in, match_files
 from stages.lib.samples.ignored import Ignored
-from stages.lib.scoring.class_names import ClassNumbers, listed_names
-from stages.lib.scoring.label_files import Labels, Sample
-from stages.lib.scoring.label_matching import files_in, match_files
+from stages.lib.step.text import read_text
 from stages.tasks.detection.labels.objects import Labelled, check_size
 
 MAX_BYTES = 16 << 20

@@ -8,14 +8,14 @@ import os
 import re
 from pathlib import Path
 
-from stages.lib.core.console import warn
-from stages.lib.core.errors import UserError, listing
-from stages.lib.core.task import Task
-from stages.lib.core.text import read_text
+from stages.lib.declare.errors import UserError, listing
+from stages.lib.declare.task import Task
+from stages.lib.labels.class_names import listed_names
+from stages.lib.labels.files import Labels, Sample, class_index
+from stages.lib.labels.matching import files_in, match_files
 from stages.lib.samples.ignored import Ignored
-from stages.lib.scoring.class_names import listed_names
-from stages.lib.scoring.label_files import Labels, Sample, class_index
-from stages.lib.scoring.label_matching import files_in, match_files
+from stages.lib.step.console import warn
+from stages.lib.step.text import read_text
 from stages.tasks.detection.labels.data_yaml import data_set_near, read_data_set
 from stages.tasks.detection.labels.objects import Labelled, Wanted, check_size
 

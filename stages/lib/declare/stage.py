@@ -92,3 +92,10 @@ def scoring_stage(name: str, *inputs: str) -> Stage:
     """A stage that scores the artifact on the holdout with stages.lib.scoring."""
     plots = Plot("plots/{name}/outputs.json", "sqnr_db", "output"), Plot("plots/{name}/classes.json", "ap", "class")
     return Stage(name, (ARTIFACT, *inputs, GRAPH, HOLDOUT, MASKS), [RESULTS], [METRICS], plots, memo=FLOAT_PASS)
+
+
+def scoring_steps(predict: Step | None = None) -> list[Step]:
+    """If the predictor needs a toolchain of its own, `predict` is the step that runs it there."""
+    if predict is None:
+        return [Step("stages.lib.scoring.evaluate")]
+    return [Step("stages.lib.scoring.feed"), predict, Step("stages.lib.scoring.score")]

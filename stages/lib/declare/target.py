@@ -2,17 +2,85 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
-from stages.lib.core.first_entry import FirstEntry, ModelFacts
-from stages.lib.core.metrics import DIFFERENCES, SIZE, Metric
-from stages.lib.core.model import Model
-from stages.lib.core.plugins import target_module
-from stages.lib.core.requests import NamedFile, SampleMinimum
-from stages.lib.core.settings import Key
-from stages.lib.core.stage import Stage, Step, Work
-from stages.lib.core.target_settings import TargetSettings
+from stages.lib.declare.metrics import DIFFERENCES, SIZE, Metric
+from stages.lib.declare.model import Model
+from stages.lib.declare.plugins import target_module
+from stages.lib.declare.settings import Before, Expecting, Key, Limits, Name, Section
+from stages.lib.declare.stage import Stage, Step, Work
+
+Ends = Annotated[
+    Literal["auto"] | Annotated[list[str], Limits(min_length=1)],
+    Before(lambda value: [value] if isinstance(value, str) and value != "auto" else value),
+    Expecting("`auto`, or a list of tensor or node names (put numbers in quotes)"),
+]
+
+
+class Cut(Section):
+    inputs: Ends | None = None
+    """Where the body starts: tensor names, node names, or `auto` to peel off in-graph preprocessing."""
+    outputs: Ends | None = None
+    """Where the body ends: tensor names, node names, or `auto` for where decoding begins."""
+
+    def validate(self) -> None:
+        if not self.changed("inputs", "outputs"):
+            raise ValueError("a cut needs `inputs` or `outputs`, such as {outputs: auto}.")
+
+
+class TargetSettings(Section):
+    model: Name
+    """The entry of `models` to build from."""
+    cut: Cut | None = None
+    """Build only part of the graph. The rest ships beside it in float, as head.onnx and tail.onnx."""
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    has_images: bool = False
+    """Whether there are images to calibrate on."""
+    has_samples: bool = False
+    """Whether there are images to score on."""
+    scored: int | None = None
+    """How many images there are to score on, where that is known."""
+    has_labels: bool = False
+    task: str | None = None
+    cut: dict[str, Any] | None = None
+    """A cut that takes the decoding off, if the graph has any."""
+
+
+@dataclass(frozen=True)
+class FirstEntry:
+    suffix: str = ""
+    """The entry is named MODEL-SUFFIX. Empty: the section's name."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Its keys, besides `model`."""
+    note: str = ""
+    """What the user must check, if a setting is a guess."""
+    by_default: bool = False
+    """Whether it is written when no --target is given."""
+    needs_images: bool = False
+    is_scored: bool = True
+    """Whether it gets the task's metrics, so that an accuracy gate applies to it."""
+
+
+# The key under which a target asks for the file of the model's `task.function`.
+TASK_FUNCTION = "task.function"
+
+
+class NamedFile(Section):
+    path: str
+    is_onnx: bool = False
+    """Whether its external data files must be tracked with it."""
+
+
+class SampleMinimum(Section):
+    count: int
+    reason: str
+    """What needs that many, such as 'optimization level 2'."""
+    remedy: str
+
 
 S = TypeVar("S", bound=TargetSettings)
 

@@ -4,11 +4,11 @@ import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
-from stages.lib.core.errors import UserError, suggest
-from stages.lib.core.task import Task
-from stages.lib.core.text import read_lines
+from stages.lib.declare.errors import UserError, suggest
+from stages.lib.declare.task import Task
+from stages.lib.labels.files import class_index, whole_number
 from stages.lib.samples.ignored import Ignored
-from stages.lib.scoring.label_files import class_index, whole_number
+from stages.lib.step.text import read_lines
 
 NAME_LISTS = ("classes.txt",)
 MAX_BYTES = 16 << 20

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable
 
-from stages.lib.core.settings import Section
+from stages.lib.declare.settings import Section
 
 
 class Metric(Section):

@@ -2,10 +2,9 @@
 
 from typing import Literal, TypeVar
 
-from stages.lib.core.metrics import TIMINGS, Metric
-from stages.lib.core.settings import Key, KeyProblem
-from stages.lib.core.target import Target
-from stages.lib.core.target_settings import TargetSettings
+from stages.lib.declare.metrics import TIMINGS, Metric
+from stages.lib.declare.settings import Key, KeyProblem
+from stages.lib.declare.target import Target, TargetSettings
 
 
 class PrecisionSettings(TargetSettings):

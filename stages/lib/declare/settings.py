@@ -6,14 +6,14 @@ module uses the standard library alone.
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar, get_args, get_origin, get_type_hints
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, Annotated, Any, Protocol, TypeVar, get_args, get_origin, get_type_hints
 
 if TYPE_CHECKING:
     from typing import dataclass_transform
-
-    from stages.lib.core.job import Job
 else:
 
     def dataclass_transform(**_: object) -> Callable[[type], type]:
@@ -23,6 +23,11 @@ else:
 
 Key = tuple[str | int, ...]
 S = TypeVar("S", bound="Section")
+
+
+class HasSettings(Protocol):
+    @property
+    def settings(self) -> Mapping[str, Any]: ...
 
 
 class KeyProblem(ValueError):
@@ -100,7 +105,7 @@ class Section:
         return section
 
     @classmethod
-    def of(cls: type[S], job: "Job") -> S:
+    def of(cls: type[S], job: HasSettings) -> S:
         """The settings that this job was given."""
         return cls.from_json(job.settings)
 
@@ -147,3 +152,46 @@ def _typed(annotation: Any, value: Any) -> Any:
         if isinstance(value, dict) and is_section(option):
             return option.from_json(value)
     return value
+
+
+def shown(value: object) -> str:
+    text = "an empty value" if value is None else repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def project_path(text: str) -> str:
+    path = PurePosixPath(text.strip().replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts or re.match(r"[A-Za-z]:|~", text) or "\0" in text or not path.parts:
+        raise ValueError(f"{shown(text)} is not a path inside the project. Copy it in, and name it from the root.")
+    return path.as_posix()
+
+
+def data_path(text: str) -> str:
+    path = project_path(text)
+    if PurePosixPath(path).parts[0] != "data":
+        raise ValueError(f"{shown(text)} is not under data/, where DVC tracks it. Move it there.")
+    return path
+
+
+def _function(text: str) -> str:
+    file, _, name = text.rpartition(":")
+    if not file.endswith(".py") or not name.isidentifier():
+        raise ValueError(f"expected FILE.py:NAME, such as data/mine.py:decode, not {shown(text)}.")
+    return f"{data_path(file)}:{name}"
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,98}[A-Za-z0-9_-])?", text) or text.lower().endswith(".speed"):
+        raise ValueError(
+            f"{shown(text)} is not safe as a file or stage name. Use up to 100 letters, digits, '-', '_' and '.', "
+            "starting with a letter or digit, and not ending in '.' or '.speed'."
+        )
+    return text
+
+
+Name = Annotated[str, After(_name)]
+DataPath = Annotated[str, After(data_path)]
+Function = Annotated[str, After(_function)]
+Count = Annotated[int, Limits(gt=0)]
+Fraction = Annotated[float, Limits(ge=0, le=1)]
+Positive = Annotated[float, Limits(gt=0)]

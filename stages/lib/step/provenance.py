@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.files import files_of, read_json, sha256, write_json
-from stages.lib.core.job import Job
+from stages.lib.step.files import files_of, read_json, sha256, write_json
+from stages.lib.step.job import Job
 
 FORMAT = 1
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"

@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 
 MAX_TEXT_BYTES = 1 << 30
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 
 KEY = "masks"
 # DVC warns about an empty file.

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from stages.lib.core.metrics import AGREEMENT, SQNR, Metric, accuracies, headline
+from stages.lib.declare.metrics import AGREEMENT, SQNR, Metric, accuracies, headline
 
 # With fewer labelled images than this, one image moves a score by over five points.
 ENOUGH_LABELLED = 20

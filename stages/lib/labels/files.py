@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from stages.lib.core.errors import UserError
-from stages.lib.core.task import Task
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.task import Task
 
 Sample = dict[str, Any]
 

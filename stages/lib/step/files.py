@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.errors import UserError
+from stages.lib.declare.errors import UserError
 
 # In a planned sample: the files of the image inputs after the first, by input name.
 PAIRED = "paired"

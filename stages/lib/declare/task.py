@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
-from stages.lib.core.metrics import Metric
-from stages.lib.core.plugins import task_module
-from stages.lib.core.settings import Expecting, KeyProblem, Limits, Section, default_of, fields_of
-from stages.lib.core.values import Count, Function
+from stages.lib.declare.metrics import Metric
+from stages.lib.declare.plugins import task_module
+from stages.lib.declare.settings import Count, Expecting, Function, KeyProblem, Limits, Section, default_of, fields_of
 
 LabelColumn = Annotated[Count | str | None, Expecting("a column's name, or its number from 1")]
 

@@ -3,10 +3,20 @@
 from dataclasses import field
 from typing import Annotated, Any, Literal
 
-from stages.lib.core.preprocess import Preprocess
-from stages.lib.core.settings import After, Expecting, Key, KeyProblem, Limits, Section
-from stages.lib.core.task import Task
-from stages.lib.core.values import Count, DataPath, data_path, shown
+from stages.lib.declare.preprocess import Preprocess
+from stages.lib.declare.settings import (
+    After,
+    Count,
+    DataPath,
+    Expecting,
+    Key,
+    KeyProblem,
+    Limits,
+    Section,
+    data_path,
+    shown,
+)
+from stages.lib.declare.task import Task
 
 HowMany = Annotated[Count | Literal["all"], Expecting("a whole number above 0, or `all`")]
 

@@ -2,8 +2,7 @@
 
 from typing import Annotated, Literal
 
-from stages.lib.core.settings import Before, Expecting, Key, KeyProblem, Limits, Section
-from stages.lib.core.values import Function
+from stages.lib.declare.settings import Before, Expecting, Function, Key, KeyProblem, Limits, Section
 
 MAX_SIDE = 16384
 

@@ -10,7 +10,7 @@ provenance.json that its predictor can open. For any other, a device runs float 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from stages.lib.core.settings import Section
+from stages.lib.declare.settings import Section
 
 
 class Port(Section):

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import stages
-from stages.lib.core.console import say
-from stages.lib.core.errors import UserError, listing
-from stages.lib.core.files import checked_path, read_json
-from stages.lib.core.plugins import ROOT
-from stages.lib.core.preprocess import Preprocess
-from stages.lib.core.task import Task, load_task
+from stages.lib.declare.errors import UserError, listing
+from stages.lib.declare.plugins import ROOT
+from stages.lib.declare.preprocess import Preprocess
+from stages.lib.declare.task import Task, load_task
+from stages.lib.step.console import say
+from stages.lib.step.files import checked_path, read_json
 
 PROTOCOL = 2
 EXIT_USER_ERROR = 3

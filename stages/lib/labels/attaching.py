@@ -4,14 +4,14 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from stages.lib.core.console import warn
-from stages.lib.core.errors import UserError, listing
-from stages.lib.core.plugins import task_module
-from stages.lib.core.task import Task
+from stages.lib.declare.errors import UserError, listing
+from stages.lib.declare.plugins import task_module
+from stages.lib.declare.task import Task
+from stages.lib.labels.class_names import NAME_LISTS
+from stages.lib.labels.files import Labels, Sample
+from stages.lib.labels.mask_file import MaskFile
 from stages.lib.samples.ignored import NOTHING, Ignored, is_litter
-from stages.lib.scoring.class_names import NAME_LISTS
-from stages.lib.scoring.label_files import Labels, Sample
-from stages.lib.scoring.mask_file import MaskFile
+from stages.lib.step.console import warn
 
 DESCRIPTIONS = {
     "coco": "a COCO JSON file",

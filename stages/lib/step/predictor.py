@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from stages.lib.core.parallel import ordered_map
+from stages.lib.step.parallel import ordered_map
 
 Arrays = dict[str, np.ndarray]
 P = TypeVar("P", bound="Predictor")

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from stages.lib.core.console import say
-from stages.lib.core.errors import UserError, listing
-from stages.lib.core.text import read_text
-from stages.lib.scoring.label_files import Sample, whole_number
-from stages.lib.scoring.label_matching import base_names, match_names, parts
+from stages.lib.declare.errors import UserError, listing
+from stages.lib.labels.files import Sample, whole_number
+from stages.lib.labels.matching import base_names, match_names, parts
+from stages.lib.step.console import say
+from stages.lib.step.text import read_text
 
 MAX_BYTES = 256 << 20
 OPENING_ROWS = 200

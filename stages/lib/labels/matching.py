@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from stages.lib.core.errors import UserError, listing
+from stages.lib.declare.errors import UserError, listing
+from stages.lib.labels.files import Sample
 from stages.lib.samples.ignored import Ignored, is_litter
-from stages.lib.scoring.label_files import Sample
 
 Parts = tuple[str, ...]
 Rows = list[tuple[int, Parts]]

@@ -1,1 +1,0 @@
-"""What every stage needs. Standard library only: it runs in every toolchain and on the host."""

@@ -1,0 +1,1 @@
+"""Reading label files, and matching them with images and classes. Each task reads its own formats with these."""

@@ -1,0 +1,1 @@
+"""What a running step uses: its job, files, the console, provenance and the predictor."""
