@@ -17,7 +17,7 @@ from stages.lib.step.console import say
 from stages.lib.step.files import read_json, write_json
 from stages.lib.step.job import Job
 from stages.lib.step.parallel import ordered_map
-from stages.tasks.detection.resampling import Matches
+from stages.tasks.detection.average_precision import Matches
 from stages.tasks.segmentation.scorer import IouSums
 
 MODELS = (

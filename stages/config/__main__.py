@@ -2,13 +2,12 @@ import re
 from pathlib import Path
 
 from stages.config.document import Document
+from stages.config.jobs import all_jobs
 from stages.config.params import validate
-from stages.config.pipeline import all_jobs
 from stages.lib.declare.errors import UserError, listing
 from stages.lib.step.console import warn
-from stages.lib.step.files import write_json
+from stages.lib.step.files import read_text, write_json
 from stages.lib.step.job import Job, run
-from stages.lib.step.text import read_text
 
 
 def main(job: Job) -> None:

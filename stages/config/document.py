@@ -10,7 +10,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.settings import Key
-from stages.lib.step.text import read_text
+from stages.lib.step.files import read_text
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32

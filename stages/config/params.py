@@ -1,7 +1,8 @@
 """params.yaml as a whole: its sections, and the checks that span them."""
 
 import functools
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -10,17 +11,16 @@ from typing import Any
 from pydantic import BaseModel, Field, ValidationError, create_model
 
 from stages.config.document import Document
-from stages.config.gates import check_gates
-from stages.config.messages import explain
-from stages.config.validation import STRICT, validating
+from stages.config.validation import STRICT, explain, validating
 from stages.export.settings import ExportSettings
 from stages.lib.declare.errors import UserError, listing, suggest
+from stages.lib.declare.metrics import Metric
 from stages.lib.declare.model import Model
 from stages.lib.declare.plugins import target_names
 from stages.lib.declare.settings import Key, KeyProblem, Name
 from stages.lib.declare.target import Target, TargetSettings, target_class
 from stages.report.settings import PageSettings
-from stages.verdict.settings import Gate
+from stages.verdict.settings import Gate, on_devices
 
 Finding = tuple[Key, str]
 Entries = dict[tuple[str, str], TargetSettings]
@@ -148,3 +148,29 @@ def _absence(root: Path, path: Path) -> str | None:
     except (OSError, ValueError) as error:
         return f"this path cannot be read: {getattr(error, 'strerror', error)}."
     return f"{path} does not exist." + (suggest(path.name, beside) or " Put it there, or run `dvc pull`.")
+
+
+def measured(target: Target[Any], gated: Iterable[str] = ()) -> list[Metric]:
+    """The metrics that this target gets under metrics/. Those of a `task.metric` are known only by their gates."""
+    task, declared = target.model.task, target.metrics()
+    taken = {name for metric in declared for name in metric.names}
+    names = (name.removeprefix("float_") for name in gated if task.metric and name.isidentifier() and name not in taken)
+    own = [task.own_metric(name) for name in dict.fromkeys(names)]
+    return [metric for metric in declared if target.model.labels or not metric.needs_labels] + own
+
+
+def check_gates(gates: dict[str, Gate], target: Target[Any]) -> None:
+    """Raises KeyProblem for a gate on a metric that this target never has."""
+    for key, gate in gates.items():
+        device, dot, name = key.rpartition(".")
+        if dot and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", device):
+            raise KeyProblem(key, "a gate on a device is LABEL.METRIC, such as pi5.latency_ms. A label has no '.'.")
+        declared = on_devices(measured(target)) if dot else measured(target, gates)
+        known = {each: metric for metric in declared for each in metric.names}
+        if name not in known:
+            needs_labels = any(name in metric.names for metric in target.metrics())
+            hint = " It needs the model's `labels`; `agreement` does not." if needs_labels else suggest(name, known)
+            where = " on a device" if dot else ""
+            raise KeyProblem(key, f"this target has no metric {name!r}{where}.{hint} It has {', '.join(known)}.")
+        if gate.max_drop is not None and f"float_{name}" not in known and known[name].of_float is None:
+            raise KeyProblem((key, "max_drop"), f"there is no float {name} to drop from. Use `min` or `max`.")

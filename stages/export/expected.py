@@ -15,7 +15,7 @@ from stages.lib.convert.compare import AS_ACCURATE, FLOAT, Finding, Tolerance, c
 from stages.lib.graph import io
 from stages.lib.graph.runtime import Session
 from stages.lib.samples.samples import Sample
-from stages.lib.scoring.scoring import has_row_picker
+from stages.lib.scoring.comparison import has_row_picker
 from stages.lib.step.files import write_json
 from stages.lib.step.job import Job
 from stages.lib.step.predictor import Arrays, Decoded

@@ -26,8 +26,7 @@ from stages.lib.graph import io
 from stages.lib.graph.chain import Chain
 from stages.lib.graph.probes import constant_feeds, probe_feeds
 from stages.lib.graph.runtime import Session
-from stages.lib.samples.arrays import is_array_file
-from stages.lib.samples.decode import decode_image
+from stages.lib.samples.decode import decode_image, is_array_file
 from stages.lib.samples.functions import RefusedRead
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.store import SampleStore

@@ -6,17 +6,13 @@ from stages.lib.declare.stage import PRIVATE
 from stages.lib.graph.io import external_files
 from stages.lib.labels.attaching import attach_labels
 from stages.lib.labels.mask_file import MaskFile
-from stages.lib.samples.ignored import Ignored
-from stages.lib.samples.listing import find_samples
-from stages.lib.samples.pairing import Partners, find_pairs
-from stages.lib.samples.picking import CALIBRATED_ON, Picked, pick, ranked
+from stages.lib.samples.ignored import Ignored, Untracked
+from stages.lib.samples.picking import Partners, Picked, find_pairs, find_samples, pick, ranked
 from stages.lib.step.console import recorded_warnings, warn
-from stages.lib.step.files import describe, files_of, write_json
+from stages.lib.step.files import CALIBRATED_ON, describe, files_of, write_json
 from stages.lib.step.job import Job, run
-from stages.plan.function_files import function_files
-from stages.plan.private import private_files
+from stages.plan.function_files import function_files, private_files
 from stages.plan.settings import PlanSettings
-from stages.plan.tracked import Untracked
 
 
 def main(job: Job) -> None:

@@ -1,8 +1,21 @@
+"""The page as a whole."""
+
+from collections import Counter
+from pathlib import Path
+
+from stages.lib.declare.errors import listing
 from stages.lib.step.console import say
 from stages.lib.step.job import Job, run
-from stages.report.page import page
-from stages.report.results import load_models
+from stages.report import gallery, overview
+from stages.report.artifact import artifact
+from stages.report.markup import Content, Html, counted, tag
+from stages.report.overview import devices
+from stages.report.results import Model, load_models
 from stages.report.settings import ReportSettings
+
+# Nothing may run or load, whatever a name holds.
+POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+MOST_OPENED = 3
 
 
 def main(job: Job) -> None:
@@ -12,6 +25,87 @@ def main(job: Job) -> None:
     for name, with_images in (("index", asked is not False), ("shared", asked is True)):
         job.out_file(f"report/{name}.html").write_bytes(page(models, with_images).encode(errors="replace"))
     say("The report is report/index.html.")
+
+
+def page(models: list[Model], with_images: bool) -> str:
+    title = listing((model.name for model in models), 3) or "No targets"
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("meta", http_equiv="Content-Security-Policy", content=POLICY),
+        tag("title", f"{title} · edgekiln report"),
+        tag("style", Html(Path(__file__).with_name("style.css").read_text(encoding="utf-8"))),
+    )
+    body = tag("body", _header(models), tag("main", (_model(model, with_images) for model in models)))
+    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+
+
+def _header(models: list[Model]) -> Html:
+    targets = [target for model in models for target in model.targets]
+    verdicts = [verdict for target in targets for verdict in target.judged]
+    failing = sum(not target.verdict.passed for target in targets)
+    pills = [tag("span.pill.fail", f"{failing} of {counted(len(targets), 'artifact')} failed")] if failing else []
+    if targets and not failing:
+        pills.append(tag("span.pill.pass", f"{counted(len(targets), 'artifact')} passed"))
+    for fault, count in Counter(fault for target in targets for fault in target.faults).items():
+        pills.append(tag("span.pill.fail", f"{counted(count, 'artifact')} {fault}"))
+    if failed := sum(not verdict.passed for verdict in verdicts):
+        pills.append(tag("span.pill.fail", f"{failed} of {counted(len(verdicts), 'gate')} failed"))
+    elif verdicts and not failing:
+        pills.append(tag("span.pill.pass", f"{counted(len(verdicts), 'gate')} passed"))
+    summary = f"{counted(len(targets), 'artifact')} of {counted(len(models), 'model')}, each against its float source"
+    links = (tag("a", model.name, href=f"#model-{model.name}") for model in models)
+    return tag(
+        "header",
+        tag(
+            "div",
+            tag("h1", tag("span", "edgekiln"), " report"),
+            tag("p.note", summary if targets else "params.yaml has no targets yet."),
+        ),
+        tag("div", pills),
+        tag("nav", links) if len(models) > 1 else None,
+    )
+
+
+def _model(model: Model, with_images: bool) -> Html:
+    details = model.fullest.details
+    facts = [model.task_type, model.source.get("path")]
+    if details:
+        noun = "synthetic sample" if details["synthetic"] else "holdout sample"
+        facts.append(
+            counted(details["samples"], noun)
+            + (f", {details['labelled']:,} labelled" if details["labelled"] else ", no labels")
+        )
+    few, inputs = len(model.targets) <= MOST_OPENED, gallery.inputs(model) if with_images else None
+    return tag(
+        "section",
+        tag("h2", model.name),
+        tag("p.note", " · ".join(filter(None, facts))),
+        tag(
+            "div.card",
+            overview.comparison(model),
+            _alerts(model),
+            tag("div.panels", overview.trade_offs(model), devices(model), overview.gates(model), inputs),
+        ),
+        (artifact(target, few or not target.verdict.passed, with_images) for target in model.targets),
+        id=f"model-{model.name}",
+    )
+
+
+def _alerts(model: Model) -> Content:
+    concerned: dict[tuple[bool, str], list[str]] = {}
+    for notice in (notice for target in model.targets for notice in target.verdict.notices):
+        concerned.setdefault((notice.fails, notice.message), []).append(notice.target)
+    alerts = [
+        tag("li.fail" if fails else "li", tag("b", ", ".join(names)), ": ", _with_code(message))
+        for (fails, message), names in sorted(concerned.items(), key=lambda item: not item[0][0])
+    ]
+    return tag("ul.alerts", alerts) if alerts else None
+
+
+def _with_code(message: str) -> Content:
+    return [tag("code", part) if index % 2 else part for index, part in enumerate(message.split("`"))]
 
 
 if __name__ == "__main__":

@@ -7,8 +7,7 @@ from stages.lib.declare.errors import listing
 from stages.lib.declare.metrics import DIFFERENCES, SQNR
 from stages.report import gallery
 from stages.report.charts import bars
-from stages.report.figures import counted, signed, written
-from stages.report.markup import Content, Html, panel, table, tag
+from stages.report.markup import Content, Html, counted, panel, signed, table, tag, written
 from stages.report.overview import status
 from stages.report.results import Target
 

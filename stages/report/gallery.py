@@ -1,11 +1,13 @@
-"""The pictures: what the model is given, and the images that got worst."""
+"""The pictures: what the model is given, and the images that got worst, with boxes, masks and keypoints over them."""
 
+from collections.abc import Iterator
 from difflib import SequenceMatcher
 from pathlib import PurePosixPath
+from typing import Any
 
-from stages.lib.page.colors import class_color
+from stages.lib.declare.task import CLASS_COLORS
+from stages.report.charts import Box, is_free
 from stages.report.markup import Content, Html, join, panel, tag
-from stages.report.overlays import Shown, overlaid
 from stages.report.results import Model, Target
 
 SIDES = ("float", "artifact")
@@ -17,6 +19,10 @@ NOTES = {
     "neighbours": "The nearest images in the holdout on each side, with their cosines.",
     "strings": "What each side read. The characters that differ are marked.",
 }
+# Fonts differ, so a label is fitted to the room that it was given.
+SQUEEZED = "spacingAndGlyphs"
+
+Shown = dict[str, Any]
 
 
 def inputs(model: Model) -> Content:
@@ -62,7 +68,7 @@ def _case(shown: Shown) -> Html:
     ]
     facts = [f"labelled {shown['label']}"] if shown.get("label") else shown.get("facts") or facts[:1]
     legend = (
-        [" ", tag("span.swatch", each["class"], style=f"--color:{class_color(each['index'])}")]
+        [" ", tag("span.swatch", each["class"], style=f"--color:{_color(each['index'])}")]
         for each in shown.get("legend", ())
     )
     caption = tag("p.note", tag("b", _file(shown)), (f" · {fact}" for fact in facts), legend)
@@ -99,6 +105,10 @@ def _answers(name: str, answers: list[Shown]) -> Html:
     return join(tag("small", name), tag("ol", rows))
 
 
+def _color(index: int) -> str:
+    return CLASS_COLORS[index % len(CLASS_COLORS)]
+
+
 def _image(uri: str, description: str) -> Html:
     return tag("img", src=uri, alt=description)
 
@@ -115,3 +125,49 @@ def _plain(value: object) -> str:
     if isinstance(value, list):
         return "/".join(map(_plain, value))
     return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def overlaid(shown: Shown, side: str) -> Html:
+    """`side` is `float` or `artifact`."""
+    height, width = shown["size"]
+    letter = max(width, height) / 22
+    mask = shown.get("masks", {}).get(side)
+    drawing = tag(
+        "svg",
+        _skeletons(shown.get("keypoints", {}).get(side, []), shown.get("links", []), letter),
+        _boxes(shown.get("boxes", {}).get(side, []), width, height, letter),
+        viewBox=f"0 0 {width} {height}",
+        font_size=letter,
+        stroke_width=letter / 4,
+    )
+    layer = tag("img.layer", src=mask, alt=f"the {side} masks") if mask else None
+    return tag("div.boxes", tag("img", src=shown["picture"], alt=shown["name"]), layer, drawing)
+
+
+def _skeletons(objects: list[list[Any]], links: list[list[int]], letter: float) -> Iterator[Html]:
+    for index, points in enumerate(objects):
+        for first, second in links:
+            if points[first] and points[second]:
+                (x1, y1), (x2, y2) = points[first], points[second]
+                yield tag("line", x1=x1, y1=y1, x2=x2, y2=y2, stroke=_color(index + 1))
+        for x, y in filter(None, points):
+            yield tag("circle", cx=x, cy=y, r=letter / (6 if len(points) < 30 else 12), fill=_color(index + 1))
+
+
+def _boxes(boxes: list[Shown], width: int, height: int, letter: float) -> list[Html]:
+    """What the other side lacks is drawn bold, and has the first pick of room for its label."""
+    outlines, labels = [], []
+    taken: list[Box] = []
+    for found in sorted(boxes, key=lambda found: found["shared"]):
+        left, top, right, bottom = map(float, found["box"])
+        color, text = _color(found["index"]), f"{found['class']} {found['score']:.2f}"
+        kind, size = "rect" if found["shared"] else "rect.alone", {"width": right - left, "height": bottom - top}
+        outlines.append(tag(kind, tag("title", text), x=left, y=top, **size, stroke=color))
+        length = min(width, 0.58 * letter * len(text))
+        x = float(max(0, min(left, width - length)))
+        for y in (top - letter / 4, top + letter, bottom + letter):
+            if letter <= y < height and is_free(place := (x, y - letter, x + length, y), taken):
+                taken.append(place)
+                labels.append(tag("text", text, x=x, y=y, fill=color, textLength=length, lengthAdjust=SQUEEZED))
+                break
+    return [*outlines, *labels]

@@ -1,8 +1,10 @@
-"""HTML in which every plain string is escaped, so that a user's names stay text."""
+"""HTML in which every plain string is escaped, so that a user's names stay text, and how figures are written."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
 from typing import TypeAlias
+
+from stages.lib.declare.metrics import Metric
 
 
 class Html(str):
@@ -46,3 +48,22 @@ def panel(title: str, note: str, *content: Content, wide: bool = False) -> Html:
     return tag(
         "div.panel.wide" if wide else "div.panel", tag("h4", title), tag("p.note", note) if note else None, content
     )
+
+
+def written(metric: Metric, value: float | None) -> str:
+    if value is None:
+        return "\N{EN DASH}"
+    if metric.unit == "bytes":
+        unit, size = next((pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if value >= pair[1]), ("B", 1))
+        return f"{round(value / size, 2):.4g} {unit}"
+    if metric.unit == "ms":
+        return f"{value:,.0f} ms" if value >= 100 else f"{value:.3g} ms"
+    return f"{value:,.{metric.digits}f} {metric.unit}".rstrip()
+
+
+def signed(value: float) -> str:
+    return f"{value:+.2f}".replace("-", "\N{MINUS SIGN}") if round(value, 2) else "±0"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")

@@ -8,7 +8,7 @@ import sys
 import jsonschema
 from ruamel.yaml import YAML
 
-from stages.config.common_stages import MODEL_STAGES
+from stages.config.jobs import MODEL_STAGES
 from tests.coreml.toolchains import python_of
 from tests.support.project import REPOSITORY, step_in_process
 

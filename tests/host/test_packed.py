@@ -92,7 +92,7 @@ def test_code_that_was_unzipped_by_hand_is_refused_until_eject_tells_dvc_of_it(b
 
 
 def test_eject_overwrites_nothing(bare):
-    pipeline.write_files(bare, {"stages/report/page.py": b"mine"})
+    pipeline.write_files(bare, {"stages/report/__main__.py": b"mine"})
     before = hashes(bare)
-    assert "stages/report/page.py is in the way" in command(bare, "eject", status=1)
+    assert "stages/report/__main__.py is in the way" in command(bare, "eject", status=1)
     assert hashes(bare) == before

@@ -9,7 +9,7 @@ from edgekiln.toolchain import local
 from edgekiln.toolchain.engine import Engine
 from edgekiln.toolchain.image import ensure_image
 from edgekiln.toolchain.spec import Toolchain
-from stages.tools.verify.compare import model_differences
+from stages.tools.verify.__main__ import model_differences
 from tests.host.stranger import stranger
 from tests.host.team import command, hashes, plant, promised, unbuilt_copy_of
 from tests.support.models import parse

@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from stages.lib.samples.arrays import decode_arrays
-from stages.lib.samples.decode import BadSample, decode_image
+from stages.lib.samples.decode import BadSample, decode_arrays, decode_image
 
 NOISE = np.random.default_rng(0).integers(0, 256, (40, 60, 3), np.uint8)
 RAMP = np.tile(np.arange(256, dtype=np.uint8), (2, 1))

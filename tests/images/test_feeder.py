@@ -9,9 +9,9 @@ from PIL import Image
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.preprocess import Preprocess
 from stages.lib.samples.decode import BadSample
-from stages.lib.samples.feeder import Feeder
 from stages.lib.samples.functions import load_function
 from stages.lib.samples.resize import fit
+from stages.lib.samples.samples import Feeder
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (20, 40, 3), np.uint8)
 WEIGHT = {"name": "w", "dtype": "float64", "shape": [1]}

@@ -7,8 +7,8 @@ import pytest
 
 from stages.config.code import Code
 from stages.config.document import Document
+from stages.config.jobs import _JobWriter
 from stages.config.params import validate
-from stages.config.pipeline import _JobWriter
 from stages.lib.declare.errors import UserError
 from tests.support.project import REPOSITORY
 
@@ -38,7 +38,7 @@ def files_by_job(tmp_path, text=PARAMS):
     [
         ("targets/hailo/preflight.py", {"hailo-parse@chip"}),
         ("report/gates.py", set()),
-        ("tasks/detection/decoder.py", {"evaluate@finder-q", "evaluate-coreml@ios", "evaluate-hailo@chip"}),
+        ("tasks/detection/results.py", {"evaluate@finder-q", "evaluate-coreml@ios", "evaluate-hailo@chip"}),
         ("targets/coreml/routes/direct.py", {"coreml@ios"}),
     ],
 )

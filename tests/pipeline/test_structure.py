@@ -45,7 +45,8 @@ def names_in(source):
 
 def test_the_host_and_the_shared_code_name_no_target_and_no_task():
     named = {path: names_in((REPOSITORY / path).read_text(encoding="utf-8")) for path in NEUTRAL}
-    assert {path: names for path, names in named.items() if names} == {}
+    # COCO's format has a key of this name.
+    assert {path: names for path, names in named.items() if names} == {"stages/lib/labels/coco.py": {"segmentation"}}
 
 
 @pytest.mark.parametrize(

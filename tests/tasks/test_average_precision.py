@@ -3,9 +3,8 @@ import pytest
 from faster_coco_eval import COCO, COCOeval_faster
 
 from stages.tasks.detection import average_precision as module
-from stages.tasks.detection.average_precision import average_precision
+from stages.tasks.detection.average_precision import BoxStore, average_precision
 from stages.tasks.detection.boxes import Detections, corner_and_size, iou, suppress
-from stages.tasks.detection.store import BoxStore
 
 
 def random_boxes(random, count, classes=3):
@@ -15,7 +14,7 @@ def random_boxes(random, count, classes=3):
 
 
 def test_class_by_class_from_disk_equals_one_whole_coco_evaluation(monkeypatch):
-    monkeypatch.setattr("stages.tasks.detection.store.ROWS_A_READ", 64)
+    monkeypatch.setattr("stages.tasks.detection.average_precision.ROWS_A_READ", 64)
     monkeypatch.setattr(module, "IMAGES_AT_ONCE", 7)
     random, stores, annotations = np.random.default_rng(0), (BoxStore(), BoxStore()), ([], [])
     for image in range(30):

@@ -6,7 +6,7 @@ import pytest
 
 from stages.lib.declare.errors import UserError
 from stages.lib.samples.samples import Samples
-from stages.lib.scoring import scoring
+from stages.lib.scoring import score as scoring
 from stages.lib.step.job import Job
 from stages.lib.step.predictor import Decoded
 from tests.support.scripted import HEIGHT, SIDE, WIDTH, details, doubts, evaluate, write

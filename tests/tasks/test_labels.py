@@ -14,10 +14,9 @@ from hypothesis import strategies as st
 
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.task import make_task
-from stages.lib.labels import table
+from stages.lib.labels import coco, table, yolo
 from stages.lib.labels.attaching import attach_labels
 from stages.lib.samples.ignored import Ignored
-from stages.tasks.detection.labels import coco, yolo
 from tests.support.project import REPOSITORY
 
 NAMES = ("a.jpg", "café b.PNG")

@@ -14,7 +14,7 @@ from stages.export.device import machine, timing
 from stages.export.device.check import Finding, check_files, findings
 from stages.export.device.model import Model, read_manifest
 from stages.lib.declare.errors import UserError
-from stages.lib.samples.arrays import is_array_file
+from stages.lib.samples.decode import is_array_file
 from stages.lib.scoring.store import SampleStore
 from stages.lib.step.console import say
 from stages.lib.step.files import read_json

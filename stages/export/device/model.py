@@ -15,10 +15,9 @@ from stages.lib.declare.errors import UserError
 from stages.lib.declare.plugins import task_module
 from stages.lib.declare.preprocess import Preprocess
 from stages.lib.declare.task import load_task
-from stages.lib.samples.arrays import is_array_file
+from stages.lib.samples.decode import is_array_file
 from stages.lib.samples.samples import Sample, Samples
-from stages.lib.scoring.decoding import Decoding
-from stages.lib.scoring.outputs import first_row
+from stages.lib.scoring.decoding import Decoding, first_row
 from stages.lib.step.files import PAIRED, describe, read_json
 from stages.lib.step.predictor import Arrays, Decoded
 

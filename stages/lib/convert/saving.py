@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from stages.lib.convert.proof import AS_SIMULATED, HALF, SAME, Proof, Standard
 from stages.lib.convert.timing import Call, interleaved_medians, speed_figures
-from stages.lib.declare.precision_target import PrecisionSettings
+from stages.lib.declare.target import PrecisionSettings
 from stages.lib.scoring.store import SampleStore
 from stages.lib.step.console import say, warn
 from stages.lib.step.files import read_json, write_json

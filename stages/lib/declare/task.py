@@ -8,6 +8,8 @@ from stages.lib.declare.plugins import task_module
 from stages.lib.declare.settings import Count, Expecting, Function, KeyProblem, Limits, Section, default_of, fields_of
 
 LabelColumn = Annotated[Count | str | None, Expecting("a column's name, or its number from 1")]
+# Of classes on a photo, both where a scorer paints them and where the report draws them.
+CLASS_COLORS = ("#ffd23f", "#4cc9f0", "#ff8fa3", "#80ed99", "#c8a2ff", "#ffa552", "#f1f5f9", "#5eead4")
 
 
 class Task(Section):

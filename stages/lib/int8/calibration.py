@@ -22,7 +22,7 @@ from stages.lib.graph.statistics import Statistics, TensorStatistics
 from stages.lib.graph.walk import name_of, typical_shape
 from stages.lib.rewrite.passes import each_node, run_passes
 from stages.lib.samples.samples import Samples
-from stages.lib.scoring.scoring import has_row_picker
+from stages.lib.scoring.comparison import has_row_picker
 from stages.lib.step.console import progress
 from stages.lib.step.job import Job
 from stages.lib.step.parallel import ordered_map

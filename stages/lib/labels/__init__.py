@@ -1,1 +1,1 @@
-"""Reading label files, and matching them with images and classes. Each task reads its own formats with these."""
+"""The readers of label files, and how labels are matched with images and classes. A task's `labels` calls these."""

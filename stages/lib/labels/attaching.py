@@ -7,8 +7,7 @@ from typing import Any
 from stages.lib.declare.errors import UserError, listing
 from stages.lib.declare.plugins import task_module
 from stages.lib.declare.task import Task
-from stages.lib.labels.class_names import NAME_LISTS
-from stages.lib.labels.files import Labels, Sample
+from stages.lib.labels.common import NAME_LISTS, Labels, Sample
 from stages.lib.labels.mask_file import MaskFile
 from stages.lib.samples.ignored import NOTHING, Ignored, is_litter
 from stages.lib.step.console import warn

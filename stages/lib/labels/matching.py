@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from stages.lib.declare.errors import UserError, listing
-from stages.lib.labels.files import Sample
+from stages.lib.labels.common import Sample
 from stages.lib.samples.ignored import Ignored, is_litter
 
 Parts = tuple[str, ...]

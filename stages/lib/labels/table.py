@@ -8,10 +8,10 @@ from itertools import islice
 from pathlib import Path
 
 from stages.lib.declare.errors import UserError, listing
-from stages.lib.labels.files import Sample, whole_number
+from stages.lib.labels.common import Sample, whole_number
 from stages.lib.labels.matching import base_names, match_names, parts
 from stages.lib.step.console import say
-from stages.lib.step.text import read_text
+from stages.lib.step.files import read_text
 
 MAX_BYTES = 256 << 20
 OPENING_ROWS = 200

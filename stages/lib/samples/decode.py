@@ -1,8 +1,14 @@
-"""Decodes an image file to 8-bit RGB or RGBA."""
+"""Decodes a sample's file: an image to 8-bit RGB or RGBA, an .npy to one input's tensor, an .npz to several by name."""
 
 import io
+import math
 import struct
+import tokenize
 import warnings
+import zipfile
+import zlib
+from collections.abc import Mapping
+from typing import IO, Any
 
 import cv2
 import numpy as np
@@ -12,10 +18,15 @@ import stages
 
 MAX_PIXELS = 200_000_000
 MAX_FILE_BYTES = 1 << 30
+ARRAY_SUFFIXES = (".npy", ".npz")
 
 # Pillow knows many more formats, but starts other programs to read some of them.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000", "TGA")
-_DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, KeyError, TypeError, struct.error)
+_PILLOW_ERRORS = (OSError, ValueError, SyntaxError, EOFError, IndexError, KeyError, TypeError, struct.error)
+_NUMPY_ERRORS = (
+    *(ValueError, TypeError, EOFError, OSError, SyntaxError, RuntimeError),
+    *(tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+)
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _BITS_PER_SAMPLE, _SAMPLES_PER_PIXEL = 258, 277
 
@@ -67,7 +78,7 @@ def _decode(content: bytes, exif: bool, alpha: bool) -> np.ndarray:
         raise BadSample(_why_unidentified(content)) from None
     except Image.DecompressionBombError:
         raise BadSample("it has more pixels than this program's `PIL.Image.MAX_IMAGE_PIXELS` allows") from None
-    except _DECODING_ERRORS as error:
+    except _PILLOW_ERRORS as error:
         raise BadSample(f"it is damaged or cut short ({error})") from None
 
 
@@ -75,7 +86,7 @@ def _turn_upright(image: Image.Image) -> None:
     """Damaged EXIF data counts as none, as it does in viewers."""
     try:
         image.getexif()
-    except _DECODING_ERRORS:
+    except _PILLOW_ERRORS:
         return
     ImageOps.exif_transpose(image, in_place=True)
 
@@ -112,3 +123,48 @@ def _why_unidentified(content: bytes) -> str:
     if content.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer; run `git lfs pull`"
     return "it is not in a format that edgekiln reads (JPEG, PNG, WebP, TIFF, BMP, GIF, PNM, AVIF, JPEG 2000, TGA)"
+
+
+def is_array_file(path: str) -> bool:
+    return path.lower().endswith(ARRAY_SUFFIXES)
+
+
+def decode_arrays(content: bytes) -> dict[str, np.ndarray]:
+    """An .npy gives one array, with an empty name. Nothing is ever unpickled."""
+    try:
+        if not content.startswith(b"PK"):
+            return {"": _read_array(io.BytesIO(content))}
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            if not archive.namelist():
+                raise BadSample("it holds no array")
+            if sum(member.file_size for member in archive.infolist()) > MAX_FILE_BYTES:
+                raise BadSample(f"it unpacks to more than {MAX_FILE_BYTES:,} bytes")
+            return {name.removesuffix(".npy"): _read_array(archive.open(name)) for name in archive.namelist()}
+    except _NUMPY_ERRORS as error:
+        raise BadSample(f"it is not a readable NumPy file ({error})") from None
+
+
+def _read_array(stream: IO[bytes]) -> np.ndarray:
+    old = np.lib.format.read_magic(stream) == (1, 0)
+    shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(stream)
+    if dtype.kind not in "biuf":
+        raise BadSample(f"it holds {'pickled objects, which are never loaded' if dtype.hasobject else dtype}")
+    if math.prod(shape) * dtype.itemsize > MAX_FILE_BYTES:
+        raise BadSample(f"it claims the shape {shape}, which is over the limit of {MAX_FILE_BYTES:,} bytes")
+    stream.seek(0)
+    array = np.lib.format.read_array(stream, allow_pickle=False)
+    if not np.isfinite(array).all():
+        raise BadSample("it holds NaN or infinity")
+    return array
+
+
+def fit_to_input(array: np.ndarray, spec: Mapping[str, Any]) -> np.ndarray:
+    """Converts the array to the input's type and shape. A single sample is repeated to fill the batch."""
+    shape, dtype = tuple(spec["shape"]), np.dtype(spec["dtype"])
+    if array.shape not in (shape, shape[1:], (1, *shape[1:])):
+        raise BadSample(f"it has the shape {list(array.shape)}, and the input {spec['name']!r} takes {list(shape)}")
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype, copy=False)
+    if not (np.isfinite(cast).all() if dtype.kind == "f" else np.array_equal(cast, array)):
+        raise BadSample(f"its values do not fit the input {spec['name']!r}, which takes finite {dtype}")
+    return np.array(np.broadcast_to(cast, shape) if shape else cast.reshape(()), order="C")

@@ -1,11 +1,13 @@
-"""The files that `plan` ignores: those that operating systems leave behind, and those that .dvcignore hides."""
+"""The files that `plan` ignores or refuses: what operating systems leave behind, and what DVC does not look at."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from stages.lib.declare.errors import UserError
 
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
+VERSION_CONTROL = (".git", ".hg", ".dvc")
 
 
 def is_litter(name: str) -> bool:
@@ -31,3 +33,44 @@ class Ignored:
 
 
 NOTHING = Ignored()
+
+
+class Untracked(Ignored):
+    """What .dvcignore hides, and also the folders that DVC does not look into by itself."""
+
+    def __init__(self, paths: Iterable[str] = ()) -> None:
+        super().__init__(paths)
+        self._checked: set[Path] = set()
+
+    def refuse(self, path: Path) -> None:
+        super().refuse(path)
+        # data/ itself may be a link: DVC starts inside it.
+        for folder in reversed(path.parents[:-2]):
+            self._check(folder)
+        if path.is_dir():
+            self._check_all(path)
+
+    def _check_all(self, folder: Path) -> None:
+        if len(folder.parts) > 1:
+            self._check(folder)
+        for entry in list(os.scandir(folder)):
+            if entry.is_dir() and not is_litter(entry.name) and folder / entry.name not in self:
+                self._check_all(folder / entry.name)
+
+    def _check(self, folder: Path) -> None:
+        if folder in self._checked:
+            return
+        if folder.is_symlink():
+            cause = "is a link to a folder"
+            remedy = "Copy the folder there, link its files one by one (`cp -rs`), or make data/ itself the link."
+        elif folder.name in VERSION_CONTROL:
+            cause, remedy = "belongs to version control", "Move the files to another folder under data/."
+        elif (folder / ".dvc").exists():
+            cause = "is a DVC repository of its own"
+            remedy = f"Remove {folder / '.dvc'}, or bring its files in with `dvc import`."
+        else:
+            self._checked.add(folder)
+            return
+        raise UserError(
+            f"{folder} {cause}. DVC does not look into it, so a change there would rebuild nothing. {remedy}"
+        )

@@ -9,7 +9,7 @@ import numpy as np
 
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.preprocess import Preprocess
-from stages.lib.samples.arrays import fit_to_input
+from stages.lib.samples.decode import fit_to_input
 from stages.lib.samples.resize import Geometry, fit
 
 _CHANNEL_ORDERS: dict[str, slice | list[int]] = {"bgr": slice(None, None, -1), "bgra": [2, 1, 0, 3]}

@@ -1,23 +1,182 @@
-"""Chooses which files become samples."""
+"""Chooses which files become samples.
+
+The files of a folder or a .txt list are found, paired by name if the model has several image inputs, ranked by a hash
+of their names, and read in that order until there are enough.
+"""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import cache
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from stages.lib.declare.errors import UserError, listing
-from stages.lib.samples.arrays import decode_arrays, is_array_file
-from stages.lib.samples.decode import MAX_FILE_BYTES, BadSample, decode_image
-from stages.lib.samples.listing import UNREADABLE
-from stages.lib.samples.pairing import Partners
+from stages.lib.samples.decode import (
+    ARRAY_SUFFIXES,
+    MAX_FILE_BYTES,
+    BadSample,
+    decode_arrays,
+    decode_image,
+    is_array_file,
+)
+from stages.lib.samples.ignored import NOTHING, Ignored, is_litter
 from stages.lib.step.console import progress, say, warn
-from stages.lib.step.files import PAIRED
+from stages.lib.step.files import PAIRED, read_text
 from stages.lib.step.parallel import ordered_map
 
+_READABLE = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".jp2", ".tga"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", *ARRAY_SUFFIXES),
+}
+UNREADABLE = {".heic", ".heif", ".jxl", ".exr", ".psd", ".svg", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf"}
+_COMPANIONS = {".txt", ".json", ".csv", ".xml", ".yaml", ".yml", ".md", ".cache", ".py", ".onnx"}
 SYNTHETIC_SAMPLES = 8
-# Marks a holdout sample whose content is also among the calibration samples.
-CALIBRATED_ON = "calibrated_on"
+
+Partners = dict[Path, dict[str, Path]]
+"""For each file of the first input: the other inputs' files, by input name."""
+
+
+def find_samples(root: Path, key: str, ignored: Ignored = NOTHING) -> dict[str, Path]:
+    """The files by their relative names, which decide their rank and stay the same when the folder is moved."""
+    ignored.refuse(root)
+    if root.is_dir():
+        files, base = list(_in_folder(root, ignored)), root
+    elif root.suffix.lower() == ".txt" and root.is_file():
+        files, base = list(_in_list(root)), Path("data")
+        for file in files:
+            ignored.refuse(file)
+    else:
+        state = "is neither a folder nor a .txt list of files" if root.exists() else "does not exist"
+        raise UserError(f"`{key}`: {root} {state}.")
+    if not files:
+        raise UserError(f"`{key}`: {root} holds no images (JPEG, PNG, WebP, TIFF, ...) and no .npy or .npz files.")
+    return {_composed(file.relative_to(base).as_posix()): file for file in sorted(files)}
+
+
+def _composed(name: str) -> str:
+    """Joins accents to their letters, which macOS stores apart."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _in_folder(root: Path, ignored: Ignored) -> Iterator[Path]:
+    not_images: Counter[str] = Counter()
+    hidden = 0
+    for file in _walk(root, frozenset()):
+        suffix = file.suffix.lower()
+        if file in ignored:
+            hidden += 1
+        elif suffix in _READABLE or suffix in UNREADABLE:
+            yield file
+        elif suffix not in _COMPANIONS:
+            not_images[suffix or "no suffix"] += 1
+    if hidden:
+        say(f"{root}: left out {hidden} file(s) that .dvcignore hides")
+    if not_images:
+        counts = listing(f"{count} with {suffix}" for suffix, count in sorted(not_images.items()))
+        say(f"{root}: left out files that are not named as images: {counts}")
+
+
+def _walk(folder: Path, parents: frozenset[Path]) -> Iterator[Path]:
+    real = folder.resolve()
+    if real in parents:
+        return
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if is_litter(entry.name):
+                continue
+            if entry.is_dir():
+                yield from _walk(folder / entry.name, parents | {real})
+            else:
+                yield folder / entry.name
+
+
+def _in_list(path: Path) -> Iterator[Path]:
+    """One file a line, named from the list's folder or from the project's root."""
+    missing, first = [], True
+    _entries.cache_clear()
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        name = line.strip().rstrip(",;\t ").strip('"').replace("\\", "/")
+        if not name or name.startswith("#"):
+            continue
+        readings = [Path(os.path.normpath(base / name)) for base in (path.parent, Path())]
+        inside = [reading for reading in readings if reading.parts[:1] == ("data",)]
+        if not inside or name[1:3] == ":/":
+            raise UserError(f"{path}:{number}: {name} is not under data/. Name files from the list's own folder.")
+        if file := next(filter(None, map(_existing, inside)), None):
+            yield file
+        elif not first or Path(name).suffix.lower() in _READABLE:
+            missing.append(f"line {number}: {name}")
+        first = False
+    if missing:
+        raise UserError(f"{path} names {len(missing)} file(s) that do not exist: {listing(missing, separator='; ')}")
+
+
+def _existing(path: Path) -> Path | None:
+    """The file of that name, or else the only one whose name differs in letter case, as in a list from Windows."""
+    found = Path()
+    for part in path.parts:
+        matches = _entries(found).get(_composed(part).casefold(), [])
+        if part not in matches and len(matches) != 1:
+            return None
+        found /= part if part in matches else matches[0]
+    return None if found.is_dir() else found
+
+
+@cache
+def _entries(folder: Path) -> dict[str, list[str]]:
+    by_folded: dict[str, list[str]] = {}
+    for entry in folder.iterdir() if folder.is_dir() else ():
+        by_folded.setdefault(_composed(entry.name).casefold(), []).append(entry.name)
+    return by_folded
+
+
+def find_pairs(
+    folders: Mapping[str, str], key: str, ignored: Ignored, *, skip_unpaired: bool
+) -> tuple[dict[str, Path], Partners]:
+    """The first input's files, by the name that ranks them, and their partners. `key` is the setting, for messages."""
+    files = {name: _by_relative_name(Path(folder), f"{key}.{name}", ignored) for name, folder in folders.items()}
+    if len({frozenset(each) for each in files.values()}) > 1:
+        files = {name: _without_suffixes(each, key) for name, each in files.items()}
+    first, *others = files
+    common = [name for name in files[first] if all(name in files[other] for other in others)]
+    paired = set(common)
+    if unpaired := [path for each in files.values() for name, path in each.items() if name not in paired]:
+        problem = f"`{key}`: {len(unpaired)} file(s) have no file of the same name in the other inputs' folders"
+        if not (skip_unpaired and common):
+            remedy = (
+                "Add their partners, remove them, or set `bad_images: skip`." if common else "Rename them to match."
+            )
+            raise UserError(f"{problem}: {listing(unpaired, 6)}. {remedy}")
+        warn(f"{problem}, and are skipped: {listing(unpaired, 6)}.")
+    partners = {files[first][name]: {other: files[other][name] for other in others} for name in common}
+    return {name: files[first][name] for name in common}, partners
+
+
+def _by_relative_name(root: Path, key: str, ignored: Ignored) -> dict[str, Path]:
+    files = find_samples(root, key, ignored)
+    if array := next(filter(is_array_file, files), None):
+        raise UserError(
+            f"`{key}`: {files[array]} is not an image. For arrays, use one folder of .npz files that each hold all the "
+            "inputs by name."
+        )
+    if root.is_dir():
+        return files
+    # A list names its files from data/, so the folder that they share is not part of the name.
+    shared = os.path.commonpath([PurePosixPath(name).parent for name in files])
+    return {PurePosixPath(name).relative_to(shared).as_posix(): path for name, path in files.items()}
+
+
+def _without_suffixes(files: dict[str, Path], key: str) -> dict[str, Path]:
+    """So that a photo in JPEG pairs with a depth map in PNG."""
+    stems = {name: name.rpartition(".")[0] or name for name in files}
+    counts = Counter(stems.values())
+    if same := [files[name] for name, stem in stems.items() if counts[stem] > 1]:
+        raise UserError(f"`{key}`: {listing(same, 4)} differ only in their suffix, so they cannot be paired. Keep one.")
+    return {stems[name]: path for name, path in files.items()}
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Fits an image to the model's input, and remembers how, so that boxes can be mapped back."""
+"""Fits an image, or a region of it, to the model's input, and remembers how, so that boxes can be mapped back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -95,3 +95,20 @@ def _resize(image: np.ndarray, height: int, width: int, interpolation: str) -> n
         return cv2.resize(image, (width, height), interpolation=_OPENCV[interpolation])
     finally:
         cv2.ipp.setUseIPP(used_ipp)
+
+
+def crop_region(image: np.ndarray, region: Sequence[float], shape: Sequence[int] | None) -> tuple[np.ndarray, Geometry]:
+    """What lies outside the image is black. With `shape`, the region first grows to those proportions."""
+    x, y = (region[0] + region[2]) / 2, (region[1] + region[3]) / 2
+    width, height = region[2] - region[0], region[3] - region[1]
+    if shape:
+        width, height = max(width, height * shape[1] / shape[0]), max(height, width * shape[0] / shape[1])
+    left, top = round(x - width / 2), round(y - height / 2)
+    part = Image.fromarray(image).crop((left, top, left + max(1, round(width)), top + max(1, round(height))))
+    return np.asarray(part), Geometry(image.shape[1], image.shape[0], offset=(-left, -top))
+
+
+def chained(cropping: Geometry, fitting: Geometry) -> Geometry:
+    """From the whole image to the model's input."""
+    x, y = (cropping.offset[axis] * fitting.scale[axis] + fitting.offset[axis] for axis in (0, 1))
+    return Geometry(cropping.width, cropping.height, fitting.scale, (x, y))

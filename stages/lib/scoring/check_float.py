@@ -7,7 +7,7 @@ from stages.lib.declare.stage import FLOAT_CHECKED
 from stages.lib.graph.runtime import Session
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring.comparison import make_scorer
-from stages.lib.scoring.outputs import first_row
+from stages.lib.scoring.decoding import first_row
 from stages.lib.scoring.scorer import refuse_misfit
 from stages.lib.step.console import progress, say, warn
 from stages.lib.step.job import Job, run

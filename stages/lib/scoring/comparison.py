@@ -6,6 +6,7 @@ from typing import Any
 
 import cv2
 import numpy as np
+import onnx_ir as ir
 
 from stages.lib.declare.errors import UserError, listing
 from stages.lib.declare.plugins import task_module
@@ -13,11 +14,12 @@ from stages.lib.declare.task import Task
 from stages.lib.graph.difference import Difference
 from stages.lib.samples.functions import load_function
 from stages.lib.samples.samples import Sample, Samples
-from stages.lib.scoring.collapse import CollapseWatch
-from stages.lib.scoring.mixups import Mixups
-from stages.lib.scoring.outputs import Arrays, check_names, first_row
+from stages.lib.scoring.collapse import CollapseWatch, Mixups
+from stages.lib.scoring.decoding import Arrays, check_names, first_row
 from stages.lib.scoring.scorer import Scorer, Setup
 from stages.lib.step.predictor import Decoded
+
+ROW_PICKERS = {"TopK", "NonMaxSuppression"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,10 @@ class Measurement:
     @property
     def sqnr_db(self) -> float | None:
         return min((each.sqnr_db for each in self.differences.values()), default=None)
+
+
+def has_row_picker(model: ir.Model) -> bool:
+    return any(node.op_type in ROW_PICKERS for node in model.graph)
 
 
 def make_scorer(task: Task, samples: Samples, labelled: bool, picks_rows: bool = False) -> Scorer[Any]:

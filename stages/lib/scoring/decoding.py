@@ -1,4 +1,8 @@
-"""What a task needs to read a model's outputs. An export runs this too, so it imports nothing heavy."""
+"""What a task needs to read a model's outputs. An export runs this too, so it imports nothing heavy.
+
+A task's module `results` decodes the outputs for one image. Its module `porting` has `steps(outputs, decoding)`, which
+says the same in words, for an export's manifest. The sentences that several tasks need are here.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -6,9 +10,50 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.declare.errors import UserError
+from stages.lib.declare.errors import UserError, listing, suggest
 from stages.lib.declare.task import Task
-from stages.lib.scoring.outputs import Arrays, numbers, only_output
+from stages.lib.scoring.maps import planes
+from stages.lib.step.predictor import Arrays
+
+TO_IMAGE = (
+    "Map x and y back to the image: subtract the padding (or add the crop's offset), and multiply by the image's side "
+    "over its resized side."
+)
+IF_LOGITS = "If any is under -0.5 or over 1.5, they are logits, so take their sigmoid."
+RUN_LENGTHS = "run.py prints a mask as COCO's uncompressed RLE: lengths of runs, column by column, starting with zeros."
+
+
+def first_row(outputs: Arrays, batch: int) -> Arrays:
+    """A fixed batch is filled with repeats of one sample, which must count once."""
+    if batch == 1:
+        return outputs
+    return {name: value[:1] if value.shape[:1] == (batch,) else value for name, value in outputs.items()}
+
+
+def check_names(task: Task, names: list[str]) -> None:
+    for name in task.outputs or []:
+        if name not in names:
+            raise UserError(
+                f"task.outputs: the model has no output {name!r}, only {listing(names)}.{suggest(name, names)}"
+            )
+
+
+def only_output(outputs: Arrays, what: str) -> np.ndarray:
+    if len(outputs) != 1:
+        raise UserError(f"{what} reads one output, and there are {shapes(outputs)}. Name it in `task.outputs`.")
+    return next(iter(outputs.values()))
+
+
+def shapes(outputs: Arrays) -> str:
+    return listing(f"{name} {list(value.shape)}" for name, value in outputs.items())
+
+
+def numbers(value: Any) -> np.ndarray:
+    """What a user's function returned, as an array."""
+    try:
+        return np.asarray(value, dtype=np.float32)
+    except (TypeError, ValueError):
+        raise UserError(f"task.function returned a {type(value).__name__} where an array of numbers belongs.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,3 +87,19 @@ class Decoding:
     def class_name(self, index: int) -> str:
         own = self.task.classes or ()
         return own[index] if 0 <= index < len(own) else self.class_names.get(index, f"class {index}")
+
+
+def origin(outputs: Arrays, decoding: Decoding, what: str) -> str:
+    """Where `what` comes from."""
+    chosen = shapes(decoding.chosen(outputs))
+    return (
+        f"Call {decoding.task.function} on {chosen}. It gives {what}." if decoding.function else f"{chosen} is {what}."
+    )
+
+
+def axes_of(value: np.ndarray, size: tuple[int, int], channel: str) -> str:
+    """The order of a map's last axes."""
+    view = planes(value, size)
+    if view is None or value.ndim == 2:
+        return "[row, column]"
+    return f"[{channel}, row, column]" if view.shape == value.shape[-3:] else f"[row, column, {channel}]"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.scoring.outputs import Arrays
+from stages.lib.scoring.decoding import Arrays
 
 IMAGENET = {"mean": [123.675, 116.28, 103.53], "std": [58.395, 57.12, 57.375]}
 MAX_STATED_LENGTH = 1 << 20

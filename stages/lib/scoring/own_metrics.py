@@ -13,8 +13,8 @@ from stages.lib.declare.errors import UserError
 from stages.lib.declare.plugins import task_module
 from stages.lib.samples.functions import load_function
 from stages.lib.samples.samples import Sample
+from stages.lib.scoring.decoding import Arrays, first_row
 from stages.lib.scoring.margins import Mean
-from stages.lib.scoring.outputs import Arrays, first_row
 from stages.lib.scoring.scorer import Setup
 from stages.lib.step.console import warn
 

@@ -1,19 +1,35 @@
-"""Small pictures for the report, as data URIs."""
+"""From a tensor to the pixels of a picture, and from those to a small data URI for the report."""
 
 import base64
-from collections.abc import Mapping
 from typing import Any
 
 import cv2
 import numpy as np
 
-from stages.lib.page.colors import COLORS
-from stages.lib.samples.samples import Sample
-from stages.lib.scoring.pixels import as_picture, channels_last
+from stages.lib.declare.task import CLASS_COLORS
 
 LONGEST_SIDE = 320
 JPEG_QUALITY = 80
 LAYER_OPACITY = 150
+
+
+def channels_last(value: np.ndarray) -> np.ndarray | None:
+    """(H, W, C), whichever end the channels were at; None if this cannot be a picture."""
+    while value.ndim > 3 and value.shape[0] == 1:
+        value = value[0]
+    if value.ndim == 2:
+        return value[..., None]
+    if value.ndim != 3 or value.size == 0:
+        return None
+    return value if value.shape[2] <= 4 and value.shape[2] < value.shape[0] else value.transpose(1, 2, 0)
+
+
+def as_picture(pixels: np.ndarray, color: str) -> np.ndarray:
+    """(H, W, C) in 0-255 to the 8-bit BGR or gray that OpenCV encodes."""
+    pixels = np.nan_to_num(pixels).clip(0, 255).round().astype(np.uint8)
+    if pixels.shape[2] not in (3, 4):
+        return np.ascontiguousarray(pixels[..., 0])
+    return np.ascontiguousarray(pixels[..., :3] if color.startswith("bgr") else pixels[..., 2::-1])
 
 
 def data_uri(picture: np.ndarray) -> str:
@@ -32,23 +48,19 @@ def painted(indices: np.ndarray) -> str:
     scale = min(1, LONGEST_SIDE / max(height, width))
     size = max(1, round(width * scale)), max(1, round(height * scale))
     small = cv2.resize(indices, size, interpolation=cv2.INTER_NEAREST_EXACT).astype(np.int32)
-    palette = np.array([[*bytes.fromhex(color[1:])[::-1], LAYER_OPACITY] for color in COLORS], np.uint8)
-    layer = palette[(small - 1) % len(COLORS)] * (small > 0)[..., None]
+    palette = np.array([[*bytes.fromhex(color[1:])[::-1], LAYER_OPACITY] for color in CLASS_COLORS], np.uint8)
+    layer = palette[(small - 1) % len(CLASS_COLORS)] * (small > 0)[..., None]
     encoded = cv2.imencode(".png", layer, [cv2.IMWRITE_PNG_COMPRESSION, 6])[1]
     return "data:image/png;base64," + base64.b64encode(encoded.tobytes()).decode()
 
 
-def input_picture(sample: Sample, interface: Mapping[str, Any], color: str) -> dict[str, Any] | None:
-    """What the model was given. Where only the tensor is known, it is stretched to fill 0-255."""
-    if interface["image"] is None:
-        return None
-    tensor = sample.feeds[interface["image"]["name"]]
+def input_picture(tensor: np.ndarray, pixels: np.ndarray | None, color: str) -> dict[str, Any]:
+    """Where only the tensor is known, it is stretched to fill 0-255. Empty if it cannot be a picture."""
     low, high = float(tensor.min()), float(tensor.max())
-    pixels = sample.pixels
     if pixels is None:
         planes = channels_last(tensor[:1] if tensor.ndim == 4 else tensor)
         if planes is None:
-            return None
+            return {}
         pixels = (planes.astype(np.float32) - low) * (255 / ((high - low) or 1))
     return {
         "picture": data_uri(as_picture(pixels, color)),

@@ -1,20 +1,47 @@
-"""The third step: takes what the predictor gave through the tail, and scores it."""
+"""Scores an artifact on the holdout, and writes its metrics, its plots, and the details that the report shows.
 
-from collections.abc import Callable, Iterable
+As a step, it is the last of three: it takes what the predictor gave in another toolchain through the tail.
+"""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from stages.lib.declare.notices import Doubt
+import onnx_ir as ir
+
+from stages.lib.declare.metrics import DIFFERENCES
+from stages.lib.declare.notices import Doubt, score_notices
+from stages.lib.declare.plugins import task_module
 from stages.lib.graph import io
+from stages.lib.graph.boundary import network_input
 from stages.lib.graph.chain import Chain
+from stages.lib.graph.io import load
+from stages.lib.graph.runtime import Session
+from stages.lib.graph.walk import name_of
 from stages.lib.samples.samples import Sample, Samples
+from stages.lib.scoring.baseline import Baseline
+from stages.lib.scoring.comparison import Comparison, Measurement, has_row_picker
 from stages.lib.scoring.feed import holdout
+from stages.lib.scoring.own_metrics import Figures, OwnMetrics
 from stages.lib.scoring.predict import SUMMARY
-from stages.lib.scoring.scoring import score
+from stages.lib.scoring.scorer import refuse_misfit
 from stages.lib.scoring.store import SampleStore
-from stages.lib.step.files import read_json, sha256
+from stages.lib.step.console import progress, say, warn
+from stages.lib.step.files import CALIBRATED_ON, PAIRED, read_json, sha256, write_json
 from stages.lib.step.job import Job, run
+from stages.lib.step.parallel import ordered_map
 from stages.lib.step.predictor import Arrays
+from stages.lib.step.provenance import artifact_id, source_id
+
+WORST_SHOWN = 4
+INPUTS_SHOWN = 6
+SAMPLES = 16
+# Every usual normalisation leaves a range at least 1 wide.
+SUSPECT_WIDTH = 0.1
 
 
 def main(job: Job) -> None:
@@ -50,6 +77,165 @@ def _size_bytes(path: Path) -> int:
     if path.is_dir():
         return sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
     return io.size_bytes(path) if path.suffix == ".onnx" else path.stat().st_size
+
+
+def score(
+    job: Job,
+    samples: Samples,
+    run_artifact: Callable[[Sample], Arrays],
+    *,
+    size_bytes: int,
+    extra: dict[str, Any] | None = None,
+    doubts: Sequence[Doubt] = (),
+) -> None:
+    """`run_artifact` gives the source's outputs, and is called from several threads. `extra` joins the metrics."""
+    source = load(job.graph_folder / "model.onnx")
+    comparison = Comparison(job.task, samples, labelled=True, picks_rows=has_row_picker(source))
+    faults = [] if samples.synthetic else list(feeding_faults(source, samples))
+    del source
+    setup = comparison.scorer.setup
+    baseline, own = Baseline(job, samples), OwnMetrics(setup)
+
+    def measure(index: int) -> tuple[Measurement, Figures]:
+        sample, reference = baseline.load(index)
+        outputs = run_artifact(sample)
+        return comparison.measure(sample, reference, outputs), own.measure(sample, reference, outputs)
+
+    def harm(measured: Measurement) -> tuple[float, float]:
+        return round(comparison.scorer.loss(measured.by_task), 3), -round(measured.sqnr_db or 0, 1)
+
+    worst: list[tuple[tuple[float, float], Measurement]] = []
+    inputs = []
+    for measured, figures in progress(ordered_map(measure, range(len(samples))), len(samples), f"scoring {job.name}"):
+        comparison.record(measured)
+        own.record(figures)
+        worst = sorted([*worst, (harm(measured), measured)], key=lambda pair: pair[0], reverse=True)[:WORST_SHOWN]
+        if comparison.count <= INPUTS_SHOWN and "picture" in (shown := setup.shown(measured.sample)):
+            inputs.append(shown)
+
+    doubts = [*doubts, *_doubts(job, samples, comparison, faults)]
+    metrics = {"size_bytes": size_bytes, **comparison.metrics(), **(extra or {})}
+    own_figures = own.metrics([*metrics, *(metric.name for metric in job.task.metrics)])
+    metrics |= own_figures
+    say(f"{job.name}: " + ", ".join(f"{key} {value}" for key, value in metrics.items()))
+    metrics["float_size_bytes"] = read_json(job.graph_folder / "source.json")["size_bytes"]
+    metrics |= identity(job, samples)
+    if samples.plan.get("labels"):
+        metrics["labelled"] = sum(task_module(job.task.type, "labels").KEY in entry for entry in samples.entries)
+    if (margin := comparison.margin()) is not None:
+        metrics["margin"] = margin
+    if unscored := comparison.unscored():
+        metrics["unscored"] = unscored
+    if collapse := comparison.collapse():
+        metrics["collapsed"] = collapse
+    if doubts:
+        metrics["doubts"] = list(map(asdict, doubts))
+    for notice in score_notices(job.name, metrics, (*job.task.metrics, *DIFFERENCES), job.advice):
+        warn(f"{job.name}: {notice.message}")
+    examples = [
+        {
+            "name": measured.sample.name,
+            "sqnr_db": None if measured.sqnr_db is None else round(measured.sqnr_db, 1),
+            **setup.shown(measured.sample),
+            **comparison.scorer.example(measured.sample, measured.by_task),
+        }
+        for _, measured in worst
+    ]
+    details = {
+        "samples": len(samples),
+        "synthetic": samples.synthetic,
+        "labelled": (samples.plan.get("labels") or {}).get("labelled", 0),
+        "outputs": comparison.outputs(),
+        "classes": comparison.scorer.classes(),
+        "classes_note": comparison.scorer.classes_note(),
+        "own": own_figures,
+        "inputs": inputs,
+        "worst": examples,
+    }
+    _write(job, metrics, details)
+
+
+def _doubts(job: Job, samples: Samples, comparison: Comparison, feeding: list[str]) -> list[Doubt]:
+    """It stops where the labelled score would be meaningless."""
+    if samples.synthetic:
+        message = f"Scored on synthetic inputs, which say nothing of real ones. Set `models.{job.model}.holdout`."
+        return [Doubt("synthetic", message, voids=True)]
+    # Where there are labels, float's own score shows whether it is fed rightly.
+    found = [Doubt("feeding", fault, voids=not samples.plan.get("labels")) for fault in feeding]
+    if comparison.watch.float_is_constant:
+        message = "The float model's output is the same for every image. Check `preprocess.mean` and `std`."
+        found.append(Doubt("constant", message, voids=True))
+    if count := comparison.watch.float_not_a_number:
+        message = f"The float model gives NaN on {count} of {len(samples)} images. Check its weights and `preprocess`."
+        found.append(Doubt("float_nan", message, voids=True))
+    refuse_misfit(comparison.scorer, [*comparison.scorer.misfits(), *(doubt.message for doubt in found)])
+    left_out = [Doubt("left_out", message) for message in samples.plan.get("warnings", ())]
+    return comparison.scorer.doubts() + found + left_out
+
+
+def _write(job: Job, metrics: dict[str, Any], details: dict[str, Any]) -> None:
+    write_json(job.out_file(f"metrics/{job.name}.json"), metrics)
+    # DVC cannot draw an empty list, so a plot with nothing to show gets one row with no bar.
+    write_json(
+        job.out_file(f"plots/{job.name}/outputs.json"), details["outputs"] or [{"output": "none", "sqnr_db": None}]
+    )
+    write_json(job.out_file(f"plots/{job.name}/classes.json"), details["classes"] or [{"class": "none", "ap": None}])
+    results = job.out_folder(job.results_folder)
+    write_json(results / "details.json", details)
+    for name in ("provenance.json", "layers.json", "panels.json"):
+        if (job.artifact_folder / name).is_file():
+            shutil.copyfile(job.artifact_folder / name, results / name)
+
+
+def feeding_faults(model: ir.Model, samples: Samples) -> Iterator[str]:
+    yield from (f"`preprocess.{key[0]}`: {text}" for key, text in samples.preprocess.warnings())
+    images = {image["name"] for image in samples.interface["images"]}
+    inner = {name_of(value): name_of(network_input(value)) for value in model.graph.inputs if value.name in images}
+    if not (inner := {name: seen for name, seen in inner.items() if seen != name}):
+        return
+    session = Session(model, optimize=False, fetch=list(inner.values()))
+    bounds: dict[str, list[float]] = {}
+    for feeds in (samples.load(index).feeds for index in range(min(SAMPLES, len(samples)))):
+        values = feeds | session.run(feeds)
+        for name in (*inner, *inner.values()):
+            bounds[name] = [*bounds.get(name, ()), float(values[name].min()), float(values[name].max())]
+    for name, seen in inner.items():
+        before, low, high = max(bounds[name]) - min(bounds[name]), min(bounds[seen]), max(bounds[seen])
+        # Subtracting a mean meant for 0-255 from a small input leaves every value far below zero.
+        if high - low < min(SUSPECT_WIDTH, before / 10) or (high < low - high and before < 10):
+            yield (
+                f"The graph normalises {name!r} itself, and leaves only {low:.4g} to {high:.4g}. "
+                "It may be normalised twice: try `mean: 0` and `std: 1` under `preprocess`."
+            )
+
+
+def identity(job: Job, samples: Samples) -> dict[str, Any]:
+    found = {"samples": len(samples), "holdout_id": holdout_id(samples.entries), "source_id": source_id(job)}
+    found |= {"artifact_id": artifact_id(job.artifact_folder), "scoring_id": _scoring_id(job, samples)}
+    provenance = job.artifact_folder / "provenance.json"
+    calibrated = read_json(provenance).get("samples")
+    if calibrated and (shared := sum(CALIBRATED_ON in entry for entry in samples.entries)):
+        found[CALIBRATED_ON] = shared
+    return found
+
+
+def holdout_id(entries: list[dict[str, Any]]) -> str:
+    """Of the samples' content and labels, whatever their names and order."""
+
+    def content(entry: dict[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in entry.items() if key not in ("path", CALIBRATED_ON)}
+        return kept | (
+            {PAIRED: {name: content(file) for name, file in entry[PAIRED].items()}} if PAIRED in entry else {}
+        )
+
+    lines = sorted(json.dumps(content(entry), sort_keys=True) for entry in entries)
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:12]
+
+
+def _scoring_id(job: Job, samples: Samples) -> str:
+    """Of all that decides a score but the artifact and the machine."""
+    facts = holdout_id(samples.entries), job.preprocess.to_json(), job.task.to_json(), samples.plan["functions"]
+    return hashlib.sha256(json.dumps([source_id(job), *facts], sort_keys=True).encode()).hexdigest()[:12]
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.notices import Doubt
 from stages.lib.samples.samples import Sample, Samples
-from stages.lib.scoring.decoding import Decoding
-from stages.lib.scoring.outputs import Arrays
+from stages.lib.scoring.decoding import Arrays, Decoding
+from stages.lib.scoring.pictures import input_picture
 
 M = TypeVar("M")
 
@@ -23,6 +23,12 @@ class Setup(Decoding):
     samples: Samples
     labels: dict[str, Any] | None
     picks_rows: bool = False
+
+    def shown(self, sample: Sample) -> dict[str, Any]:
+        """For the report: its name, and what the model was given if that is a picture."""
+        image = self.samples.interface["image"]
+        picture = input_picture(sample.feeds[image["name"]], sample.pixels, self.color) if image else {}
+        return {"name": sample.name, **picture}
 
     def check_class(self, sample: Sample, index: int, classes: int) -> None:
         if index < classes or self.labels is None:

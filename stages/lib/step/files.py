@@ -1,5 +1,6 @@
-"""Strict JSON, hashes, and the planned files that are checked as they are read."""
+"""Reading and writing files: strict JSON, hashes, planned files that are checked as they are read, and users' text."""
 
+import codecs
 import hashlib
 import json
 from collections.abc import Mapping
@@ -10,6 +11,9 @@ from stages.lib.declare.errors import UserError
 
 # In a planned sample: the files of the image inputs after the first, by input name.
 PAIRED = "paired"
+# Marks a holdout sample whose content is also among the calibration samples.
+CALIBRATED_ON = "calibrated_on"
+MAX_TEXT_BYTES = 1 << 30
 
 
 def read_json(path: Path) -> Any:
@@ -62,3 +66,25 @@ def checked_bytes(entry: Mapping[str, Any]) -> bytes:
 def _changed(path: Path) -> UserError:
     what = "has changed" if path.is_file() else "has gone"
     return UserError(f"{path} {what} since `plan` ran. Run `dvc repro` to plan again, or `dvc checkout` to restore it.")
+
+
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    """The file's text with no byte order mark, and with every line ending as a line feed."""
+    size = path.stat().st_size
+    if size > max_bytes:
+        raise UserError(f"{path} holds {size:,} bytes, and the limit is {max_bytes:,}. Is it the right file?")
+    content = path.read_bytes()
+    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        text = content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise UserError(f"{path} is not UTF-8 text: it holds zero bytes. Save the file as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_lines(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> list[str]:
+    """The lines that hold something, stripped."""
+    return [stripped for line in read_text(path, max_bytes).split("\n") if (stripped := line.strip())]

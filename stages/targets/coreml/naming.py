@@ -13,8 +13,8 @@ from stages.lib.graph.nodes import dtype, is_static, shape
 from stages.lib.graph.walk import name_of
 from stages.lib.samples.image_input import ImageInput, image_inputs
 from stages.lib.step.console import warn
+from stages.lib.step.files import read_lines
 from stages.lib.step.job import Job
-from stages.lib.step.text import read_lines
 from stages.targets.coreml.features import (
     CLASS_PROBABILITIES,
     RESERVED,

@@ -12,7 +12,7 @@ from stages.lib.graph.interface import Interface
 from stages.lib.graph.nodes import is_static
 from stages.lib.graph.runtime import Arrays, Session
 from stages.lib.graph.walk import name_of
-from stages.lib.scoring.outputs import check_names
+from stages.lib.scoring.decoding import check_names
 from stages.lib.step.console import warn
 from stages.lib.step.job import Job
 from stages.targets.coreml.features import RAW_CONFIDENCE, RAW_COORDINATES

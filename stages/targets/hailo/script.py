@@ -7,7 +7,7 @@ import numpy as np
 
 from stages.lib.declare.errors import UserError
 from stages.lib.step.console import warn
-from stages.lib.step.text import read_text
+from stages.lib.step.files import read_text
 from stages.targets.hailo.feed import Normalization
 from stages.targets.hailo.folders import NMS_CONFIG
 from stages.targets.hailo.network import Network

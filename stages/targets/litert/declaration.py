@@ -1,7 +1,6 @@
 """The `litert` target: its stages, its metrics, and how its settings must fit the model's."""
 
 from stages.lib.declare.metrics import Metric
-from stages.lib.declare.precision_target import PrecisionTarget
 from stages.lib.declare.stage import (
     ARTIFACT,
     CALIBRATION,
@@ -15,7 +14,7 @@ from stages.lib.declare.stage import (
     scoring_stage,
     scoring_steps,
 )
-from stages.lib.declare.target import FirstEntry, ModelFacts, NamedFile
+from stages.lib.declare.target import FirstEntry, ModelFacts, NamedFile, PrecisionTarget
 from stages.targets.litert.settings import LitertSettings
 
 # The parity record, and the float file and the sample that the artifact is timed with.

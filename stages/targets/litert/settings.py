@@ -2,8 +2,8 @@
 
 from typing import Annotated, Literal
 
-from stages.lib.declare.precision_target import PrecisionSettings
 from stages.lib.declare.settings import DataPath, KeyProblem, Limits
+from stages.lib.declare.target import PrecisionSettings
 
 Npu = Literal[
     "ethos-u55-32", "ethos-u55-64", "ethos-u55-128", "ethos-u55-256", "ethos-u65-256", "ethos-u65-512",

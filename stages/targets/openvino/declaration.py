@@ -1,6 +1,5 @@
 """The `openvino` target: its stages, and how its settings must fit the model's."""
 
-from stages.lib.declare.precision_target import PrecisionTarget
 from stages.lib.declare.stage import (
     ARTIFACT,
     CALIBRATION,
@@ -13,7 +12,7 @@ from stages.lib.declare.stage import (
     scoring_stage,
     scoring_steps,
 )
-from stages.lib.declare.target import FirstEntry, ModelFacts
+from stages.lib.declare.target import FirstEntry, ModelFacts, PrecisionTarget
 from stages.targets.openvino.settings import OpenvinoSettings
 
 # The parity record, and the float model and the sample that the artifact is timed with.

@@ -1,6 +1,6 @@
 """The `openvino` section."""
 
-from stages.lib.declare.precision_target import PrecisionSettings
+from stages.lib.declare.target import PrecisionSettings
 
 
 class OpenvinoSettings(PrecisionSettings):

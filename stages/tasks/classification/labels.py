@@ -1,15 +1,31 @@
-"""A labelled sample gains `label`, the index of its class."""
+"""A labelled sample gains `label`, the index of its class.
 
+That is the subfolder that it lies in, or what a CSV file gives: a column of indices or of names, or one-hot columns.
+"""
+
+import os
+import re
+from collections.abc import Callable
 from pathlib import Path
 
-from stages.lib.labels.files import Labels, Sample
-from stages.lib.samples.ignored import Ignored
-from stages.tasks.classification.folders import read_folders
+from stages.lib.declare.errors import UserError, listing
+from stages.lib.declare.task import Task
+from stages.lib.labels.common import ClassNumbers, Labels, Sample, class_index, folded, whole_number
+from stages.lib.labels.table import Row, Table, cell
+from stages.lib.samples.ignored import Ignored, is_litter
+from stages.lib.step.console import warn
 from stages.tasks.classification.settings import ClassificationTask
-from stages.tasks.classification.table import read_table
 
 KEY = "label"
 FORMATS = ("csv", "folders")
+CLASS_HEADERS = (
+    "classindex", "classidx", "classid", "labelindex", "labelidx", "labelid", "categoryid",
+    "label", "labels", "class", "category", "target",
+)  # fmt: skip
+NAME_HEADERS = ("classname", "labelname", "categoryname", "name")
+SPLITS = {"train", "training", "val", "valid", "validation", "test", ""}
+
+Reader = Callable[[Row], int]
 
 
 def read(
@@ -18,3 +34,140 @@ def read(
     if format == "csv":
         return read_table(path, task, root, samples)
     return read_folders(path, task, root, samples, ignored)
+
+
+def read_folders(path: Path, task: Task, root: Path, samples: list[Sample], ignored: Ignored) -> Labels:
+    """Folders named by numbers are those classes. Others count as in `task.classes`, or else in sorted order."""
+    files = [Path(sample["path"]) for sample in samples]
+    if not root.is_dir():
+        root = Path(os.path.commonpath([file.parent.parent for file in files]))
+    folders = sorted(entry.name for entry in root.iterdir() if entry.is_dir() and not is_litter(entry.name))
+    folders = [name for name in folders if root / name not in ignored]
+    homes = {number: file.relative_to(root).parts[0] for number, file in enumerate(files)}
+    known = set(folders)
+    homes = {number: home for number, home in homes.items() if home in known}
+    if not homes:
+        raise UserError(f"`labels: folders` needs one subfolder for each class, and the images lie directly in {root}.")
+    if all(name.isascii() and name.isdigit() for name in folders):
+        return Labels({number: class_index(int(home), task, str(root / home)) for number, home in homes.items()})
+    if task.classes and {folded(home) for home in homes.values()} <= set(map(folded, task.classes)):
+        numbers = ClassNumbers(task, [], ())
+        return Labels({number: numbers.index(home, str(root / home)) for number, home in homes.items()})
+    if len(folders) == 1:
+        raise UserError(
+            f"`labels: folders` needs one subfolder for each class, and {root} has only {folders[0]!r}. "
+            "If the classes lie inside it, name that as the holdout."
+        )
+    if empty := [name for name in folders if not any((root / name).iterdir())]:
+        warn(
+            f"{root} has empty class folders: {listing(empty)}. DVC does not keep them, so a clone would number the "
+            "classes differently. Put a file such as .keep in each."
+        )
+    indices = {name: class_index(rank, task, str(root / name)) for rank, name in enumerate(folders)}
+    return Labels(
+        {number: indices[home] for number, home in homes.items()},
+        names={index: name for name, index in indices.items()},
+        ranked=len(folders) + task.label_offset,
+    )
+
+
+def read_table(path: Path, task: ClassificationTask, root: Path, samples: list[Sample]) -> Labels:
+    table, labels = Table(path, root, samples, (*CLASS_HEADERS, *NAME_HEADERS)), Labels({})
+    columns = _class_columns(table, task)
+    if len(columns) > 1:
+        table.announce(f"{len(columns)} one-hot columns, from {table.title(columns[0])}")
+        read = _one_hot_reader(table, columns, task, labels)
+    else:
+        table.announce(table.title(columns[0]))
+        read = (_index_reader if _is_numeric(table, columns[0]) else _name_reader)(table, columns[0], task, labels)
+    for number, rows in table.by_sample.items():
+        if len(classes := {read(row): row for row in rows}) > 1:
+            raise table.conflict(number, classes.values(), "classes")
+        [labels.by_sample[number]] = classes
+    return labels
+
+
+def _class_columns(table: Table, task: ClassificationTask) -> list[int]:
+    """Several only if they are one-hot."""
+    if task.label_column is not None:
+        return [table.stated(task.label_column)]
+    others = table.other_columns()
+    named = [column for column in table.named(CLASS_HEADERS) if column in others]
+    flags = [column for column in others if all(whole_number(cell(row, column)) in (0, 1) for row in table.rows)]
+    if not named and _are_one_hot(table, flags) and (table.header or flags == others):
+        if rivals := [column for column in others if column not in flags and _is_numeric(table, column)]:
+            raise table.in_doubt([*rivals, *flags])
+        return flags
+    candidates = named or [c for c in others if not {cell(row, c).casefold() for row in table.rows} <= SPLITS]
+    numeric = [column for column in candidates if _is_numeric(table, column)]
+    if len(numeric) > 1 and len({tuple(cell(row, column) for row in table.rows) for column in numeric}) > 1:
+        raise table.in_doubt(numeric)
+    # Under an unknown header, a number is the class only if it stands alone, or goes with a name.
+    words = [column for column in candidates if column not in numeric]
+    if numeric and (named or not (table.header and words) or any(_go_together(table, numeric[0], c) for c in words)):
+        return numeric[:1]
+    if not named and not numeric:
+        candidates = table.named(NAME_HEADERS)[:1] or candidates
+    if len(candidates) > 1:
+        raise table.in_doubt(candidates)
+    return candidates or others[:1] or [table.file_column + 1]
+
+
+def _go_together(table: Table, column: int, other: int) -> bool:
+    pairs = {(cell(row, column), cell(row, other)) for row in table.rows}
+    return all(len(set(side)) == len(pairs) for side in zip(*pairs, strict=True))
+
+
+def _is_numeric(table: Table, column: int) -> bool:
+    """A column with a typing error in it is still one of numbers, and the error is reported."""
+    texts = [cell(row, column) for row in table.rows]
+    return 2 * sum(bool(re.fullmatch(r"[-+\d.,]*(\d[eE][-+]?\d+)?", text)) for text in texts) >= len(texts)
+
+
+def _are_one_hot(table: Table, columns: list[int]) -> bool:
+    """In most rows, that is. The reader names those in which they are not."""
+    return len(columns) > 1 and sum(len(_set_in(row, columns)) == 1 for row in table.rows) > 0.9 * len(table.rows)
+
+
+def _set_in(row: Row, columns: list[int]) -> list[int]:
+    return [column for column in columns if whole_number(cell(row, column))]
+
+
+def _index_reader(table: Table, column: int, task: ClassificationTask, labels: Labels) -> Reader:
+    worded = (other for other in table.named((*NAME_HEADERS, *CLASS_HEADERS)) if not _is_numeric(table, other))
+    if (names := next(worded, None)) is not None:
+        for row in table.all_rows():
+            if (index := whole_number(cell(row, column))) is not None and cell(row, names):
+                labels.names.setdefault(index + task.label_offset, cell(row, names))
+
+    def read(row: Row) -> int:
+        where, number = f"{table.path}:{row[0]}", whole_number(cell(row, column))
+        if number is None:
+            raise UserError(
+                f"{where}: expected a class index in {table.title(column)}, not {cell(row, column)[:40]!r}. "
+                "Write the class's place among the model's outputs, in plain digits, counting from 0."
+            )
+        return class_index(number, task, where)
+
+    return read
+
+
+def _name_reader(table: Table, column: int, task: ClassificationTask, labels: Labels) -> Reader:
+    numbers = ClassNumbers(task, [], (cell(row, column) for row in table.all_rows()))
+    labels.names, labels.ranked = numbers.names, numbers.ranked
+    return lambda row: numbers.index(cell(row, column), f"{table.path}:{row[0]}")
+
+
+def _one_hot_reader(table: Table, columns: list[int], task: ClassificationTask, labels: Labels) -> Reader:
+    """The columns are in the model's order, unless `task.classes` gives another."""
+    names = {column: cell((0, table.header), column) or str(place) for place, column in enumerate(columns)}
+    numbers = ClassNumbers(task, list(names.values()), ())
+    labels.names, labels.ranked = numbers.names, None if task.classes else len(columns) + task.label_offset
+
+    def read(row: Row) -> int:
+        where, ones = f"{table.path}:{row[0]}", _set_in(row, columns)
+        if len(ones) != 1:
+            raise UserError(f"{where}: {len(ones)} of the one-hot columns are set, and an image needs exactly one.")
+        return numbers.index(names[ones[0]], where)
+
+    return read

@@ -6,8 +6,7 @@ import numpy as np
 
 from stages.lib.declare.errors import UserError
 from stages.lib.samples.resize import Geometry
-from stages.lib.scoring.decoding import Decoding
-from stages.lib.scoring.outputs import Arrays
+from stages.lib.scoring.decoding import Arrays, Decoding
 
 
 def results(outputs: Arrays, geometry: Geometry, decoding: Decoding) -> dict[str, Any]:

@@ -9,8 +9,8 @@ import numpy as np
 
 from stages.lib.declare.notices import Doubt
 from stages.lib.samples.samples import Sample
+from stages.lib.scoring.decoding import Arrays
 from stages.lib.scoring.margins import share_margin
-from stages.lib.scoring.outputs import Arrays
 from stages.lib.scoring.scorer import ENOUGH_LABELLED, ENOUGH_OF_A_CLASS, Scorer, Setup
 from stages.tasks.classification.results import likeliest, probabilities
 

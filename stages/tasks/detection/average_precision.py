@@ -1,19 +1,132 @@
 """COCO average precision of boxes, masks and keypoints, by faster-coco-eval.
 
-The library wants a dict for every object, about a kilobyte. So it is handed one class of a few images at a time.
+The library wants a dict for every object, about a kilobyte. So the objects wait in temporary files until all the images
+have been seen, and it is handed one class of a few images at a time. Its matches are kept, so that the images can be
+resampled for a margin without matching them again.
 """
 
+import pickle
+import tempfile
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
-from stages.tasks.detection.resampling import Matches
-from stages.tasks.detection.store import Rows
+from stages.tasks.detection.boxes import Detections, corner_and_size
 
+ROW = np.dtype([("image", "i4"), ("label", "i4"), ("box", "f4", 4), ("score", "f4"), ("crowd", "?"), ("shape", "i8")])
+ROWS_A_READ = 1 << 16
+RESAMPLINGS_AT_ONCE = 25
 IMAGES_AT_ONCE = 100
 THRESHOLDS = tuple(np.linspace(0.5, 0.95, 10))
+
+Shape = dict[str, Any]
+"""What COCO's annotation of an object has beyond its box: `segmentation`, or `keypoints` and `area`."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some of a store's objects."""
+
+    table: np.ndarray
+    shapes: IO[bytes]
+
+    def where(self, kept: np.ndarray) -> "Rows":
+        return Rows(self.table[kept], self.shapes)
+
+    def read_shapes(self) -> Iterator[Shape]:
+        for start in self.table["shape"].tolist():
+            self.shapes.seek(start)
+            yield pickle.load(self.shapes)
+
+
+class BoxStore:
+    """The objects of many images."""
+
+    def __init__(self) -> None:
+        self._rows, self._shapes = self._temporary(), self._temporary()
+        self.counts: Counter[int] = Counter()
+
+    def _temporary(self) -> IO[bytes]:
+        file = tempfile.SpooledTemporaryFile(1 << 18)  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
+
+    def add(
+        self, image: int, found: Detections, crowd: np.ndarray | bool = False, shapes: Sequence[Shape] = ()
+    ) -> None:
+        rows = np.zeros(len(found), ROW)
+        rows["image"], rows["label"], rows["crowd"] = image, found.labels, crowd
+        rows["box"], rows["score"] = corner_and_size(found.boxes), found.scores
+        for index, shape in enumerate(shapes):
+            rows["shape"][index] = self._shapes.seek(0, 2)
+            self._shapes.write(pickle.dumps(shape))
+        self._rows.seek(0, 2)
+        self._rows.write(rows.tobytes())
+        self.counts.update(found.labels.tolist())
+
+    def of_class(self, label: int) -> Rows:
+        parts = (rows[rows["label"] == label] for rows in self._chunks())
+        return Rows(np.concatenate([np.empty(0, ROW), *parts]), self._shapes)
+
+    def _chunks(self) -> Iterator[np.ndarray]:
+        self._rows.seek(0)
+        while chunk := self._rows.read(ROWS_A_READ * ROW.itemsize):
+            yield np.frombuffer(chunk, ROW)
+
+
+@dataclass(frozen=True)
+class Matches:
+    """One class's detections, best first. Most are false at every threshold, and of those only the image is kept."""
+
+    images: np.ndarray
+    ranks: np.ndarray
+    """The places of those that are true or ignored at some threshold."""
+    true: np.ndarray
+    """By threshold, then as in `ranks`. So is `ignored`."""
+    ignored: np.ndarray
+    truth_images: np.ndarray
+
+    @classmethod
+    def of(cls, images: np.ndarray, states: Iterable[Any], thresholds: int) -> "Matches":
+        """`states` are the library's records of these images, as it pickles them."""
+        scores, true, ignored, truths = [], [], [], []
+        for partners, _, own_scores, truth_ignored, own_ignored, _ in states:
+            scores.append(np.array(own_scores, np.float32))
+            true.append(np.array(partners, bool).reshape(thresholds, len(own_scores)))
+            ignored.append(np.array(own_ignored, bool).reshape(thresholds, len(own_scores)))
+            truths.append(truth_ignored.count(False))
+        order = np.argsort(-np.concatenate(scores), kind="stable")
+        all_true, all_ignored = (np.concatenate(flags, axis=1)[:, order] for flags in (true, ignored))
+        ranks = np.flatnonzero((all_true | all_ignored).any(axis=0))
+        owners = np.repeat(images, [len(each) for each in scores])[order]
+        return cls(owners, ranks, (all_true & ~all_ignored)[:, ranks], all_ignored[:, ranks], np.repeat(images, truths))
+
+    def average_precision(self, weights: np.ndarray) -> np.ndarray:
+        """For each row of the images' weights; NaN where none of the class's objects is left."""
+        counted = weights[:, self.images]
+        own = counted[:, None, self.ranks]
+        hits = own * self.true
+        seen = counted.cumsum(axis=1)[:, None, self.ranks] - (own * self.ignored).cumsum(axis=2)
+        precision = hits.cumsum(axis=2) / np.maximum(seen, 1)
+        envelope = np.maximum.accumulate(precision[..., ::-1], axis=2)[..., ::-1]
+        with np.errstate(invalid="ignore"):
+            return 100 * (hits * envelope).sum(axis=2).mean(axis=1) / weights[:, self.truth_images].sum(axis=1)
+
+
+def resampled_means(classes: list[Matches], weights: np.ndarray) -> np.ndarray:
+    """The mean AP of the classes in each resampling. `weights` has a row for each image."""
+    means = []
+    for some in np.split(weights.T, range(RESAMPLINGS_AT_ONCE, weights.shape[1], RESAMPLINGS_AT_ONCE)):
+        some = np.ascontiguousarray(some)
+        table = np.array([matches.average_precision(some) for matches in classes])
+        with np.errstate(invalid="ignore"):
+            means.append(np.nansum(table, axis=0) / np.isfinite(table).sum(axis=0))
+    return np.concatenate(means)
 
 
 @dataclass(frozen=True)

@@ -14,16 +14,20 @@ from stages.lib.declare.errors import UserError
 from stages.lib.graph.builder import Builder
 from stages.lib.graph.nodes import dtype, shape
 from stages.lib.graph.walk import name_of
-from stages.lib.scoring.decoding import Decoding
+from stages.lib.scoring.decoding import Arrays, Decoding
 from stages.lib.scoring.maps import are_logits
-from stages.lib.scoring.outputs import Arrays
 from stages.tasks.detection import formats
 from stages.tasks.detection.boxes import corners
-from stages.tasks.detection.decoder import Decoder
-from stages.tasks.detection.final_boxes import box_output, scores_and_classes
-from stages.tasks.detection.gfl import by_level, level_cells, split_level
-from stages.tasks.detection.grids import cells_for
-from stages.tasks.detection.heads import anchor_cells
+from stages.tasks.detection.formats import (
+    anchor_cells,
+    box_output,
+    by_level,
+    cells_for,
+    level_cells,
+    scores_and_classes,
+    split_level,
+)
+from stages.tasks.detection.results import Decoder
 from stages.tasks.detection.settings import DetectionTask
 
 # A box of e**8 cells is larger than any image, and the number still fits in fp16.

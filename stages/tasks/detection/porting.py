@@ -4,13 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stages.lib.scoring.decoding import Decoding
-from stages.lib.scoring.outputs import Arrays, shapes
-from stages.lib.scoring.porting import IF_LOGITS, TO_IMAGE, origin
+from stages.lib.scoring.decoding import IF_LOGITS, TO_IMAGE, Arrays, Decoding, origin, shapes
 from stages.lib.step.predictor import Decoded
-from stages.tasks.detection.decoder import ONE_ROW_PER_OBJECT, Decoder
-from stages.tasks.detection.gfl import by_level, split_level
-from stages.tasks.detection.grids import strides_for
+from stages.tasks.detection.formats import by_level, split_level, strides_for
+from stages.tasks.detection.results import ONE_ROW_PER_OBJECT, Decoder
 
 BOX = "centre x, centre y, width, height"
 BEST_CLASS = "A box has its best class, and that class's score"

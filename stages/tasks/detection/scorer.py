@@ -8,14 +8,12 @@ import numpy as np
 
 from stages.lib.declare.notices import Doubt
 from stages.lib.samples.samples import Sample
-from stages.lib.scoring.outputs import Arrays
+from stages.lib.scoring.decoding import Arrays
 from stages.lib.scoring.scorer import ENOUGH_LABELLED, ENOUGH_OF_A_CLASS, Scorer, Setup
-from stages.tasks.detection.average_precision import BOXES, Overlap
-from stages.tasks.detection.boxes import Detections, iou
-from stages.tasks.detection.decoder import ONE_ROW_PER_OBJECT, Decoder
-from stages.tasks.detection.plausibility import Plausibility
-from stages.tasks.detection.row_matching import matched_rows
-from stages.tasks.detection.store import Shape
+from stages.tasks.detection import formats
+from stages.tasks.detection.average_precision import BOXES, Overlap, Shape
+from stages.tasks.detection.boxes import Detections, iou, pair_up
+from stages.tasks.detection.results import ONE_ROW_PER_OBJECT, Decoder
 from stages.tasks.detection.tally import Objects, Tally
 
 # Counts of distinct scores.
@@ -24,6 +22,53 @@ FEW, MANY = 2, 20
 PROOF_OF_DECODING = 20
 # Noise moves a few scores across the threshold of confidence, but does not change their number this many times.
 OTHER_SCALE = 3
+FRAME = "Set `task.box_frame`, the [height, width] that boxes are measured in."
+FORMAT = "Check `task.format`."
+COLUMNS = "Check `task.format` and `task.columns`."
+# Each fault, with the share of boxes from which it is no accident.
+FAULTS = {
+    "normalised": (0.9, f"all lie in one pixel, as if they were normalised. {FRAME}"),
+    "cornered": (0.9, f"all lie in a few pixels at the top left, as if they were still offsets from a grid. {FORMAT}"),
+    "outside": (0.3, f"lie far outside its input. {FRAME}"),
+    "inverted": (0.2, f"end before they start. {COLUMNS}"),
+    "tiny": (0.5, f"are about a pixel in size. {FORMAT}"),
+    "overhanging": (0.3, f"hang far over the edge of its input. {COLUMNS}"),
+}
+
+
+class Plausibility:
+    """Whether the float model's boxes could be real ones. Two models that are decoded wrongly agree on nonsense."""
+
+    def __init__(self, size: tuple[int, int], confident: float) -> None:
+        self._sides, self._confident = np.array(size[::-1]), confident
+        self._faults: Counter[str] = Counter()
+        self._count, self._best_score = 0, 0.0
+
+    def add(self, found: Detections) -> None:
+        """One image's detections in the input's pixels, best first."""
+        boxes = found.boxes[: max(1, int((found.scores >= self._confident).sum()))]
+        start, end = boxes[:, :2], boxes[:, 2:]
+        faults = {
+            "normalised": (np.abs(boxes) <= 1.5).all(axis=1),
+            "cornered": (np.abs(boxes) <= 6).all(axis=1),
+            "outside": (np.abs((start + end) / 2 / self._sides - 0.5) > 1).any(axis=1),
+            "inverted": (end < start).any(axis=1),
+            "tiny": (end - start < 1.5).all(axis=1),
+            "overhanging": ((start < -0.2 * self._sides) | (end > 1.2 * self._sides)).any(axis=1),
+        }
+        self._faults.update({name: int(flags.sum()) for name, flags in faults.items()})
+        self._count += len(boxes)
+        self._best_score = max(self._best_score, float(found.scores.max(initial=0)))
+
+    def fault(self) -> str | None:
+        if not self._count:
+            return "The float model detects nothing. Check `preprocess` and `task`."
+        if self._best_score > 1.01:
+            return f"The float model's scores reach {self._best_score:.3g}, not 1. {COLUMNS}"
+        for name, (share, message) in FAULTS.items():
+            if self._faults[name] > share * self._count:
+                return f"The float model's boxes {message}"
+        return None
 
 
 @dataclass(frozen=True)
@@ -206,6 +251,33 @@ class DetectionScorer(Scorer[ImageDetections]):
 def labelled_boxes(sample: Sample) -> Objects:
     rows = np.array(sample.entry["boxes"], np.float64).reshape(-1, 6)
     return Objects(Detections(rows[:, :4], np.ones(len(rows)), rows[:, 4].astype(int)), crowd=rows[:, 5] > 0)
+
+
+def matched_rows(decoder: Decoder, reference: Arrays, candidate: Arrays) -> tuple[Arrays, Arrays]:
+    """The float model's confident rows, each beside the candidate's row for the same object.
+
+    A TopK orders rows by score, so the least change of a score swaps them, and the last rows are arbitrary.
+    """
+    expected, given = _rows(decoder, reference), _rows(decoder, candidate)
+    confident = max(1, int((expected.scores >= decoder.task.confident_threshold).sum()))
+    rows = np.argsort(-expected.scores, kind="stable")[: min(confident, decoder.task.max_detections)]
+    partners = pair_up(expected[rows], given)
+    if decoder.format == "detr":
+        names = [name for name, value in decoder.decoding.chosen(reference).items() if value.ndim == 3]
+        return {n: reference[n][0, rows] for n in names}, {n: candidate[n][0, partners] for n in names}
+    # A row with no partner is compared with zeros, which the index -1 finds at the end.
+    boxes, scores = np.vstack([given.boxes, np.zeros(4)]), np.append(given.scores, 0)
+    return (
+        {"boxes": expected.boxes[rows], "scores": expected.scores[rows]},
+        {"boxes": boxes[partners], "scores": scores[partners]},
+    )
+
+
+def _rows(decoder: Decoder, outputs: Arrays) -> Detections:
+    with np.errstate(all="ignore"):
+        if decoder.format == "detr":
+            return formats.best_class(*formats.detr_queries(decoder.decoding.chosen(outputs), decoder.task))
+        return decoder.rows(outputs)
 
 
 SCORER = DetectionScorer

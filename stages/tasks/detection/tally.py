@@ -8,10 +8,15 @@ import numpy as np
 
 from stages.lib.scoring.decoding import Decoding
 from stages.lib.scoring.margins import Bootstrap, resampled_margin
-from stages.tasks.detection.average_precision import Overlap, Precision, average_precision
+from stages.tasks.detection.average_precision import (
+    BoxStore,
+    Overlap,
+    Precision,
+    Shape,
+    average_precision,
+    resampled_means,
+)
 from stages.tasks.detection.boxes import Detections
-from stages.tasks.detection.resampling import resampled_means
-from stages.tasks.detection.store import BoxStore, Shape
 
 Side = Literal["artifact", "float", "agreement"]
 """The artifact against the labels, float against the labels, or the artifact against float."""

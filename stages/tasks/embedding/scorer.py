@@ -11,9 +11,8 @@ import numpy as np
 
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.collapse import Variation
+from stages.lib.scoring.decoding import Arrays
 from stages.lib.scoring.margins import share_margin
-from stages.lib.scoring.outputs import Arrays
-from stages.lib.scoring.pictures import input_picture
 from stages.lib.scoring.scorer import Scorer, Setup
 from stages.tasks.embedding.results import unit_vector
 
@@ -97,9 +96,7 @@ class EmbeddingScorer(Scorer[Pair]):
         return {"neighbours": neighbours, "facts": [f"cosine to float {measured.reference @ measured.candidate:.4f}"]}
 
     def _shown(self, index: int) -> dict[str, Any]:
-        samples = self.setup.samples
-        sample = samples.load(index)
-        return {"name": sample.name, **(input_picture(sample, samples.interface, self.setup.color) or {})}
+        return self.setup.shown(self.setup.samples.load(index))
 
     def collapse(self) -> str | None:
         count = self._reference.count

@@ -8,7 +8,7 @@ import numpy as np
 
 from stages.lib.scoring.evidence import Evidence, Reading, Support, correlation
 from stages.lib.scoring.maps import planes
-from stages.lib.scoring.pixels import channels_last
+from stages.lib.scoring.pictures import channels_last
 
 ALIKE = 0.7
 

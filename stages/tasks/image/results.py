@@ -8,10 +8,9 @@ import numpy as np
 
 from stages.lib.declare.errors import UserError
 from stages.lib.samples.resize import Geometry
-from stages.lib.scoring.decoding import Decoding
+from stages.lib.scoring.decoding import Arrays, Decoding
 from stages.lib.scoring.distance import relative_error
-from stages.lib.scoring.outputs import Arrays
-from stages.lib.scoring.pixels import as_picture, channels_last
+from stages.lib.scoring.pictures import as_picture, channels_last
 from stages.tasks.image.settings import ImageTask
 
 

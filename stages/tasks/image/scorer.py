@@ -10,10 +10,9 @@ import numpy as np
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.notices import Doubt
 from stages.lib.samples.samples import Sample
+from stages.lib.scoring.decoding import Arrays
 from stages.lib.scoring.margins import Mean
-from stages.lib.scoring.outputs import Arrays
-from stages.lib.scoring.pictures import data_uri
-from stages.lib.scoring.pixels import as_picture
+from stages.lib.scoring.pictures import as_picture, data_uri
 from stages.lib.scoring.scorer import Scorer, Setup
 from stages.tasks.image.results import scaled_picture
 from stages.tasks.image.settings import ImageTask

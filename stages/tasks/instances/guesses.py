@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from stages.lib.declare.errors import UserError
 from stages.lib.scoring.evidence import Evidence, Reading
-from stages.tasks.detection.guesses import as_task, rows_with
-from stages.tasks.detection.guesses.raw_maps import anchor_maps
-from stages.tasks.instances.decoder import find_prototypes
+from stages.tasks.detection.guesses import anchor_maps, as_task, rows_with
+from stages.tasks.instances.results import find_prototypes
 
 
 def guesses(evidence: Evidence) -> Iterator[Reading]:

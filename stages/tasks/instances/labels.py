@@ -4,10 +4,10 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from stages.lib.labels.files import Labels, Sample
+from stages.lib.labels.common import Labels, Sample
+from stages.lib.labels.outlines import check_outlined, encoded_mask
 from stages.lib.samples.ignored import Ignored
 from stages.tasks.detection.labels import as_rows, read_objects
-from stages.tasks.detection.labels.outlines import check_outlined, encoded_mask
 from stages.tasks.instances.settings import InstancesTask
 
 KEY = "boxes"

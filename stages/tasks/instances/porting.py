@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 
-from stages.lib.scoring.decoding import Decoding
-from stages.lib.scoring.outputs import Arrays, shapes
-from stages.lib.scoring.porting import RUN_LENGTHS, axes_of
+from stages.lib.scoring.decoding import RUN_LENGTHS, Arrays, Decoding, axes_of, shapes
 from stages.tasks.detection.porting import box_steps
-from stages.tasks.instances.decoder import MaskDecoder, find_prototypes
+from stages.tasks.instances.results import MaskDecoder, find_prototypes
 
 
 def steps(outputs: Arrays, decoding: Decoding) -> Iterator[str]:

@@ -10,9 +10,8 @@ from stages.lib.declare.errors import UserError
 from stages.lib.scoring.decoding import Decoding
 from stages.lib.scoring.evidence import IMAGENET, Evidence, Reading, Support, correlation, mentions
 from stages.lib.scoring.maps import planes
-from stages.tasks.detection.guesses import as_task, rows_with
-from stages.tasks.detection.guesses.candidates import keypoints_start, tables
-from stages.tasks.pose.decoder import COCO_KEYPOINTS, one_object
+from stages.tasks.detection.guesses import as_task, keypoints_start, rows_with, tables
+from stages.tasks.pose.results import COCO_KEYPOINTS, one_object
 from stages.tasks.pose.settings import PoseTask
 
 FEWEST_POINTS, MOST_POINTS = 4, 1000

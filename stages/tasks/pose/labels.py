@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from stages.lib.declare.errors import UserError, listing
-from stages.lib.labels.files import Labels, Sample
+from stages.lib.labels.common import Labelled, Labels, Sample
 from stages.lib.samples.ignored import Ignored
 from stages.tasks.detection.labels import as_rows, read_objects
-from stages.tasks.detection.labels.objects import Labelled
 from stages.tasks.pose.settings import PoseTask
 
 KEY = "boxes"

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 
-from stages.lib.scoring.decoding import Decoding
-from stages.lib.scoring.outputs import Arrays
-from stages.lib.scoring.porting import IF_LOGITS, TO_IMAGE, axes_of, origin
+from stages.lib.scoring.decoding import IF_LOGITS, TO_IMAGE, Arrays, Decoding, axes_of, origin
 from stages.tasks.detection.porting import box_steps
-from stages.tasks.pose.decoder import USUAL_COLUMNS, KeypointDecoder, one_object
+from stages.tasks.pose.results import USUAL_COLUMNS, KeypointDecoder, one_object
 from stages.tasks.pose.settings import PoseTask
 
 SCORES = f"A keypoint with no score gets 1. Look at the scores: {IF_LOGITS[0].lower()}{IF_LOGITS[1:]}"

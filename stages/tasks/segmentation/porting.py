@@ -4,10 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stages.lib.scoring.decoding import Decoding
-from stages.lib.scoring.outputs import Arrays
-from stages.lib.scoring.porting import IF_LOGITS, RUN_LENGTHS, axes_of, origin
-from stages.tasks.segmentation.decoder import class_map
+from stages.lib.scoring.decoding import IF_LOGITS, RUN_LENGTHS, Arrays, Decoding, axes_of, origin
+from stages.tasks.segmentation.results import class_map
 from stages.tasks.segmentation.settings import SegmentationTask
 
 

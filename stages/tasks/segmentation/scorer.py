@@ -10,11 +10,11 @@ import numpy as np
 from stages.lib.declare.notices import Doubt
 from stages.lib.labels.mask_file import read_masks
 from stages.lib.samples.samples import Sample
+from stages.lib.scoring.decoding import Arrays
 from stages.lib.scoring.margins import RESAMPLINGS, Bootstrap, resampled_margin
-from stages.lib.scoring.outputs import Arrays
 from stages.lib.scoring.pictures import painted
 from stages.lib.scoring.scorer import ENOUGH_LABELLED, ENOUGH_OF_A_CLASS, Scorer, Setup
-from stages.tasks.segmentation.decoder import ClassMap, class_map
+from stages.tasks.segmentation.results import ClassMap, class_map
 
 CLASSES_NAMED = 5
 

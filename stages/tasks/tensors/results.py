@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stages.lib.samples.resize import Geometry
-from stages.lib.scoring.decoding import Decoding
-from stages.lib.scoring.outputs import Arrays, numbers
+from stages.lib.scoring.decoding import Arrays, Decoding, numbers
 
 
 def results(outputs: Arrays, geometry: Geometry, decoding: Decoding) -> dict[str, Any]:

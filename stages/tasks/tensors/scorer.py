@@ -2,7 +2,7 @@
 
 from stages.lib.declare.notices import Doubt
 from stages.lib.samples.samples import Sample
-from stages.lib.scoring.outputs import Arrays
+from stages.lib.scoring.decoding import Arrays
 from stages.lib.scoring.scorer import Scorer
 from stages.tasks.tensors.results import compared_arrays
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from stages.lib.declare.errors import UserError
-from stages.lib.labels.files import Labels, Sample
+from stages.lib.labels.common import Labels, Sample
 from stages.lib.labels.table import Table, cell
 from stages.lib.samples.ignored import Ignored
 from stages.tasks.text.settings import TextTask

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 
-from stages.lib.scoring.decoding import Decoding
-from stages.lib.scoring.outputs import Arrays
-from stages.lib.scoring.porting import origin
+from stages.lib.scoring.decoding import Arrays, Decoding, origin
 from stages.tasks.text.settings import TextTask
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.notices import Doubt
 from stages.lib.samples.samples import Sample
+from stages.lib.scoring.decoding import Arrays
 from stages.lib.scoring.margins import share_margin
-from stages.lib.scoring.outputs import Arrays
 from stages.lib.scoring.scorer import ENOUGH_LABELLED, Scorer, Setup
 from stages.tasks.text.results import read_line
 from stages.tasks.text.settings import TextTask

@@ -13,7 +13,7 @@ from stages.lib.graph.cut import Parts, split
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.runtime import RuntimeRefusal
 from stages.lib.graph.walk import shape_of
-from stages.lib.samples.listing import find_samples
+from stages.lib.samples.picking import find_samples
 from stages.lib.step.files import write_json
 from stages.lib.step.job import Job, run
 from stages.prepare.canonical import prepare

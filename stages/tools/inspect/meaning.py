@@ -11,13 +11,10 @@ from stages.lib.graph import layers
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.runtime import Session
 from stages.lib.samples.ignored import NOTHING
-from stages.lib.samples.listing import find_samples
-from stages.lib.samples.pairing import Partners, find_pairs
-from stages.lib.samples.picking import Picked, pick, ranked
+from stages.lib.samples.picking import Partners, Picked, find_pairs, find_samples, pick, ranked
 from stages.lib.scoring.evidence import Reading, Support
-from stages.tools.inspect.choices import Choices
 from stages.tools.inspect.guessing import Guess
-from stages.tools.inspect.readings import IMAGES_LOOKED_AT, Subject, find_readings, first_plausible
+from stages.tools.inspect.readings import IMAGES_LOOKED_AT, Choices, Subject, find_readings, first_plausible
 from stages.tools.inspect.trials import CHANCE, SAMPLES, Race, Trial
 
 # A model of more multiplications than this gets fewer images, down to a third, or it would be tried for many minutes.

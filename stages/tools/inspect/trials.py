@@ -19,13 +19,12 @@ from stages.lib.labels.attaching import attach_labels
 from stages.lib.labels.mask_file import MaskFile
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.comparison import make_scorer
+from stages.lib.scoring.decoding import Arrays, first_row
 from stages.lib.scoring.evidence import Reading
-from stages.lib.scoring.outputs import Arrays, first_row
 from stages.lib.scoring.scorer import Scorer
 from stages.lib.step.console import progress
 from stages.lib.step.parallel import ordered_map
-from stages.tools.inspect.choices import Keys, resize_name
-from stages.tools.inspect.readings import Subject
+from stages.tools.inspect.readings import Keys, Subject, resize_name
 
 # For each round: the images seen by its end, the share of the best score that stays in, and the most choices that do.
 ROUNDS = ((12, 0.6, 9), (40, 0.85, 4), (120, 0.96, 3), (300, 1.0, 1))

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from stages.config.common_stages import MODEL_STAGES, REPORT
+from stages.config.jobs import MODEL_STAGES, REPORT
 from stages.export.declaration import EXPORT, EXPORT_SECTION
 from stages.lib.declare.plugins import target_names
 from stages.lib.declare.stage import Stage

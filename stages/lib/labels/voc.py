@@ -6,12 +6,10 @@ from xml.etree import ElementTree
 
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.task import Task
-from stages.lib.labels.class_names import ClassNumbers, listed_names
-from stages.lib.labels.files import Labels, Sample
+from stages.lib.labels.common import ClassNumbers, Labelled, Labels, Sample, check_size, listed_names
 from stages.lib.labels.matching import files_in, match_files
 from stages.lib.samples.ignored import Ignored
-from stages.lib.step.text import read_text
-from stages.tasks.detection.labels.objects import Labelled, check_size
+from stages.lib.step.files import read_text
 
 MAX_BYTES = 16 << 20
 

@@ -7,11 +7,9 @@ from typing import Any
 
 from stages.lib.declare.errors import UserError, listing
 from stages.lib.declare.task import Task
-from stages.lib.labels.class_names import folded
-from stages.lib.labels.files import Labels, Sample, whole_number
+from stages.lib.labels.common import Labelled, Labels, Sample, Wanted, check_size, folded, whole_number
 from stages.lib.labels.matching import match_names
-from stages.lib.step.text import read_text
-from stages.tasks.detection.labels.objects import Labelled, Wanted, check_size
+from stages.lib.step.files import read_text
 
 MAX_BYTES = 1 << 30
 # Outlines are nine tenths of a COCO file, so whatever is not wanted is dropped as it is parsed.

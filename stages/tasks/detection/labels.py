@@ -4,12 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from stages.lib.declare.errors import UserError
-from stages.lib.labels.files import Labels, Sample
+from stages.lib.labels.coco import read_coco
+from stages.lib.labels.common import Labels, Sample, Wanted
+from stages.lib.labels.voc import read_voc
+from stages.lib.labels.yolo import read_yolo
 from stages.lib.samples.ignored import Ignored
-from stages.tasks.detection.labels.coco import read_coco
-from stages.tasks.detection.labels.objects import Wanted
-from stages.tasks.detection.labels.voc import read_voc
-from stages.tasks.detection.labels.yolo import read_yolo
 from stages.tasks.detection.settings import DetectionTask
 
 KEY = "boxes"

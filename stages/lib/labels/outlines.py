@@ -7,9 +7,8 @@ import numpy as np
 from faster_coco_eval.core import mask as coco_masks
 
 from stages.lib.declare.errors import UserError
-from stages.lib.labels.files import Labels, Sample
+from stages.lib.labels.common import Labelled, Labels, Sample
 from stages.lib.step.console import warn
-from stages.tasks.detection.labels.objects import Labelled
 
 Encoded = dict[str, Any]
 # Of one object. The library holds five points for each pixel along an edge, and a whole image for each polygon.

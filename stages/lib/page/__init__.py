@@ -1,1 +1,0 @@
-"""What the report and the tasks' pictures are drawn with."""
