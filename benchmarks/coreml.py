@@ -41,7 +41,7 @@ def measure_model(name: str, folder: Path) -> dict[str, list[Usage]]:
     for target in targets:
         job = f"build/config/coreml/{target}.json"
         usages[" ".join(target.rsplit("-", 1))] = [
-            run(step["toolchain"]["name"], "-m", step["module"], job, folder / target, cwd=project.root)
+            run(step["toolchain"]["name"], "-m", "stages.step", step["module"], job, folder / target, cwd=project.root)
             for step in project.read_json(job)["steps"]
         ]
     peer = run("coreml", "-c", PEER, folder / "coreml-fp16/work/adapted.onnx", "peer.mlpackage", cwd=folder)

@@ -36,7 +36,7 @@ project.run_stages(*STAGES[:3])
 """
 
 WITH_STANDIN = f"import sys; sys.path.insert(0, {str(REPOSITORY / 'tests/hailo/standin')!r})\n"
-OPTIMIZE = "import runpy; runpy.run_module('stages.targets.hailo.optimize', run_name='__main__')"
+OPTIMIZE = "from stages.step import run; run('stages.targets.hailo.optimize', *sys.argv[1:])"
 
 IN_ONE_ARRAY = """
 import sys
@@ -57,7 +57,7 @@ def hand_over(count: int, on_chip: bool) -> tuple[float, float, float, float]:
         project, scratch = Path(folder, "project"), Path(folder, "scratch")
         measure("-c", WITH_STANDIN + SET_UP, project, str(count), str(SIDE), str(on_chip))
         job = "build/config/hailo-optimize/t.json"
-        writing = measure("-m", "stages.targets.hailo.feed_calibration", job, scratch, cwd=project)
+        writing = measure("-m", "stages.step", "stages.targets.hailo.feed_calibration", job, scratch, cwd=project)
         measure("-c", WITH_STANDIN + OPTIMIZE, job, scratch, cwd=project)
         with zipfile.ZipFile(scratch / "out/build/hailo/t/optimize/model.har") as har:
             seen = json.loads(har.read("record.json"))["calibration"]

@@ -75,7 +75,7 @@ class Contest:
         if not (self.project.root / f"build/models/{target}/statistics").exists():
             self.project.run_stages(*(f"{stage}@{target}" for stage in ("plan", "prepare", "calibrate")))
         job = f"build/config/quantize/{target}.json"
-        return measure("-m", "stages.targets.quantize.build", job, "built", cwd=self.project.root)
+        return measure("-m", "stages.step", "stages.targets.quantize.build", job, "built", cwd=self.project.root)
 
     def _record(self, contender: str, figures: Row) -> None:
         self.results.setdefault(contender, {}).update(figures)

@@ -5,6 +5,7 @@ import io
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -55,8 +56,12 @@ def _run(root: Path, model: onnx.ModelProto, images: int, samples: int, stages: 
         }
     )
     project.run_stages()
+
+    def run_step(step: dict[str, Any], *paths: Path) -> Usage:
+        return measure("-m", "stages.step", step["module"], *paths, cwd=root)
+
     for address in stages:
-        [usage] = project.run_stage(address, lambda step, *paths: measure("-m", step["module"], *paths, cwd=root))
+        [usage] = project.run_stage(address, run_step)
         yield address, usage
 
 

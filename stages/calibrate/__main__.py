@@ -2,7 +2,7 @@ from stages.lib.graph import io
 from stages.lib.graph.calibrator import Calibrator
 from stages.lib.samples.samples import Samples
 from stages.lib.step.console import progress, say
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.lib.step.parallel import ordered_map
 
 
@@ -18,7 +18,3 @@ def main(job: Job) -> None:
         if fed := statistics.get(name):
             say(f"the input {name!r} ranged from {fed.low:.4g} to {fed.high:.4g}")
     statistics.save(job.out_folder(job.statistics_folder))
-
-
-if __name__ == "__main__":
-    run(main)

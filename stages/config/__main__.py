@@ -7,7 +7,7 @@ from stages.config.params import validate
 from stages.lib.declare.errors import UserError, listing
 from stages.lib.step.console import warn
 from stages.lib.step.files import read_text, write_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 
 
 def main(job: Job) -> None:
@@ -34,7 +34,3 @@ def _check_dvc_yaml(stages: set[str]) -> None:
             f"dvc.yaml has no stage {listing(missing)}, which params.yaml needs. After you add a target's folder, "
             "run `python -m stages.tools.schema.dvc_yaml > dvc.yaml`. Otherwise, run `edgekiln upgrade`."
         )
-
-
-if __name__ == "__main__":
-    run(main)

@@ -2,7 +2,7 @@
 
 Imports are followed through the source. Where a module's name is computed, every module that it could be counts. A
 data file counts if it lies with a module that counts, or if such a module spells out its name. Whatever this misses
-is caught when the step runs: see `stages.lib.step.job.check_code`.
+is caught when the step runs: see `stages.step`.
 """
 
 import functools
@@ -17,8 +17,8 @@ from stages.lib.declare.errors import UserError
 from stages.lib.declare.plugins import ROOT
 from stages.lib.samples.ignored import is_litter
 
-# Its computed imports are followed from its callers, for the job's own target and task alone.
-PLUGIN_LOADER = "stages/lib/declare/plugins.py"
+# What these import by a computed name is followed from elsewhere: the job's own steps, target and task alone.
+LOADERS = ("stages/step.py", "stages/lib/declare/plugins.py")
 
 
 class Code:
@@ -62,7 +62,7 @@ class Code:
             reached |= {path, *self._data_files(path, found)}
             pending += found.modules
             pending += [f"stages.{kind}.{name}.{part}" for kind, part in found.plugins for name in plugins[kind]]
-            if found.prefixes and path != PLUGIN_LOADER:
+            if found.prefixes and path not in LOADERS:
                 pending += [other for other in self._modules if other.startswith(tuple(found.prefixes))]
         return reached
 

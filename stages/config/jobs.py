@@ -107,7 +107,8 @@ class _JobWriter:
         else:
             sections = [target.section for target in self.params.targets.values()]
             tasks = [each.task.type for each in self.params.models.values()]
-        return job | {"code": self.code.record([step.module for step in work.steps], sections, tasks)}
+        modules = [module for step in work.steps for module in ("stages.step", step.module)]
+        return job | {"code": self.code.record(modules, sections, tasks)}
 
     def _memo(self, memo: Memo, job: JobSpec) -> dict[str, Any]:
         settings = [job["settings"].get(key) for key in memo.settings]

@@ -23,7 +23,7 @@ from stages.lib.scoring import predict
 from stages.lib.scoring.store import SampleStore
 from stages.lib.step.console import warn
 from stages.lib.step.files import checked_path, files_of, read_json, sha256, write_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.lib.step.predictor import Arrays, Decoded
 from stages.lib.step.provenance import artifact_id
 from stages.verdict.base import Base
@@ -34,8 +34,8 @@ FORMAT = 1
 FLOAT = "float"
 # By this list, `edgekiln export` tells an earlier export's files from the user's own.
 RECORD = "exported-files.sha256"
-# These set up the process of a step, which an application's must be spared.
-OF_STEPS = ("stages/__init__.py", "stages/deferred.py")
+# The pipeline's own changes settings of the process, which an application must be spared.
+PACKAGE_FILE = "stages/__init__.py"
 PACKAGE = '"""The code that preprocessed, ran and decoded when the artifact was scored."""\n\nOWN_PROCESS = False\n'
 
 
@@ -90,8 +90,8 @@ def main(job: Job) -> None:
     write_json(out / AS_EXPORTED, manifest)
     write_json(out / MANIFEST, manifest | {"files": _hashes(out)})
     packages.write(out, needed, deployment)
-    _copy(ROOT.parent, (file for file in settings.code if not file.endswith((SCHEMA, *OF_STEPS))), out)
-    (out / OF_STEPS[0]).write_text(PACKAGE, encoding="utf-8")
+    _copy(ROOT.parent, (file for file in settings.code if not file.endswith((SCHEMA, PACKAGE_FILE))), out)
+    (out / PACKAGE_FILE).write_text(PACKAGE, encoding="utf-8")
     _copy(Path(script.__file__).parent, ["run.py", SCHEMA], out)
     (out / RECORD).write_text("".join(f"{digest}  {name}\n" for name, digest in _hashes(out).items()), encoding="utf-8")
     if settings.with_holdout:
@@ -178,7 +178,3 @@ def _copy(source: Path, names: Iterable[str | Path], folder: Path) -> None:
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / name, folder / name)
-
-
-if __name__ == "__main__":
-    run(main)

@@ -6,7 +6,7 @@ from stages.lib.scoring.feed import holdout
 from stages.lib.scoring.score import score_body
 from stages.lib.scoring.store import SampleStore
 from stages.lib.step.files import PAIRED, files_of, read_json, write_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 
 # The folder of work/ into which the host puts the device's outputs.
 FROM_DEVICE = "device"
@@ -29,7 +29,3 @@ def main(job: Job) -> None:
     score_body(job, samples, chain, lambda sample: store.read(FROM_DEVICE, sample.index), [], {})
     scores = read_json(job.out_file(f"metrics/{job.name}.json"))
     write_json(job.out_file("scores.json"), {key: scores[key] for key in scores if key not in NOT_OF_A_DEVICE})
-
-
-if __name__ == "__main__":
-    run(main)

@@ -31,7 +31,7 @@ from stages.lib.samples.functions import RefusedRead
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.store import SampleStore
 from stages.lib.step.files import checked_bytes, read_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 
 FOLDER = "known"
 # Not square, and no common input size, so that a port's resizing and padding are put to the test.
@@ -127,7 +127,3 @@ def _size(job: Job) -> tuple[int, int]:
         return HEIGHT, WIDTH
     height, width, _ = decode_image(checked_bytes(first), job.preprocess.exif).shape
     return height, width
-
-
-if __name__ == "__main__":
-    run(main)

@@ -10,7 +10,7 @@ from stages.lib.samples.ignored import Ignored, Untracked
 from stages.lib.samples.picking import Partners, Picked, find_pairs, find_samples, pick, ranked
 from stages.lib.step.console import recorded_warnings, warn
 from stages.lib.step.files import CALIBRATED_ON, describe, files_of, write_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.plan.function_files import function_files, private_files
 from stages.plan.settings import PlanSettings
 
@@ -117,7 +117,3 @@ def _pick_both(settings: PlanSettings, ignored: Ignored) -> tuple[Picked, Picked
         if shared:
             warn(f"{len(shared)} holdout sample(s) are also calibrated on, which flatters the scores.")
     return calibration, evaluation, unpaired + unread
-
-
-if __name__ == "__main__":
-    run(main)

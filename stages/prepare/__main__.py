@@ -2,7 +2,7 @@ from stages.lib.graph import io
 from stages.lib.graph.prepared import OPEN, Prepared
 from stages.lib.step.console import say
 from stages.lib.step.files import checked_path, read_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.prepare.canonical import prepare
 from stages.prepare.settings import PrepareSettings
 
@@ -29,7 +29,3 @@ def _announce(prepared: Prepared, settings: PrepareSettings, model: str) -> None
             "take only the sizes above. To keep them open in ONNX artifacts, set "
             f"`models.{model}.open_axes: [{', '.join(open_in_source)}]`."
         )
-
-
-if __name__ == "__main__":
-    run(main)

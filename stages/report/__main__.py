@@ -5,7 +5,7 @@ from pathlib import Path
 
 from stages.lib.declare.errors import listing
 from stages.lib.step.console import say
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.report import gallery, overview
 from stages.report.artifact import artifact
 from stages.report.markup import Content, Html, counted, tag
@@ -106,7 +106,3 @@ def _alerts(model: Model) -> Content:
 
 def _with_code(message: str) -> Content:
     return [tag("code", part) if index % 2 else part for index, part in enumerate(message.split("`"))]
-
-
-if __name__ == "__main__":
-    run(main)

@@ -47,7 +47,7 @@ def _run_step(step, job_file, scratch):
     toolchain = step["toolchain"]["name"]
     if toolchain == "onnx" or toolchain.startswith("hailo"):
         return step_in_process(step, job_file, scratch)
-    command = [python_of(toolchain), "-m", step["module"], job_file, scratch]
+    command = [python_of(toolchain), "-m", "stages.step", step["module"], job_file, scratch]
     return subprocess.run(command, env=os.environ | {"PYTHONPATH": str(REPOSITORY)}, check=True)
 
 

@@ -96,7 +96,7 @@ class Cluster:
         """One at a time, since nodes that start together pick the same ports."""
         if not (cache := self.folder / name).exists():
             cache.mkdir()
-            for shared in ("environments", "bytecode", "bases", "wheels", "contexts"):
+            for shared in ("environments", "bases", "wheels", "contexts"):
                 (cache / shared).symlink_to(cache_folder(shared))
         self._started += 1
         ports, log = 20_000 + 1000 * self._started, self.folder / f"{name}.log"

@@ -9,11 +9,13 @@ import textwrap
 import time
 from pathlib import Path
 
+from edgekiln.run.job import PROTOCOL
 from edgekiln.toolchain.spec import folder_hash
 
 REPOSITORY = Path(__file__).parents[2]
 EDGEKILN = [sys.executable, "-m", "edgekiln"]
 
+ENTRY = "import runpy, sys\ndel sys.argv[0]\nrunpy.run_module(sys.argv[0], run_name='__main__')\n"
 PRELUDE = """\
 import json, os, sys, time
 from pathlib import Path
@@ -37,6 +39,7 @@ class StandIn:
         self.env = {"EDGEKILN_RUNTIME": runtime}
         self.write("dvc.yaml", "stages: {}\n")
         self.write("stages/__init__.py", "")
+        self.write("stages/step.py", ENTRY)
         self.write("stages/config/__init__.py", "")
         shutil.copy(REPOSITORY / ".dvcignore", root)
         real = (REPOSITORY / "docker/onnx/Dockerfile").read_text().splitlines()
@@ -54,7 +57,9 @@ class StandIn:
         for index, script in enumerate(scripts):
             self.write(f"stages/{name}{index}.py", PRELUDE + textwrap.dedent(script))
             steps.append({"module": f"stages.{name}{index}", "toolchain": toolchain})
-        job = {"protocol": 1, "name": name, "steps": steps, "outputs": outputs or [f"artifacts/{name}"]}
+        needs = {"gpu": bool(toolchain.get("gpu")), "sdk": "sdk" in toolchain}
+        outputs = outputs or [f"artifacts/{name}"]
+        job = {"protocol": PROTOCOL, "name": name, "steps": steps, "inputs": [], "outputs": outputs, "needs": needs}
         self.write(f"build/config/make/{name}.json", json.dumps(job))
 
     def start(self, *arguments, prefix=(), **env):

@@ -99,9 +99,8 @@ def test_a_syntax_error_is_named_with_its_line(tmp_path):
 )
 def test_a_step_that_uses_a_file_outside_its_hash_fails(project, line, missed):
     shutil.copytree(REPOSITORY / "stages", project.root / "stages", ignore=shutil.ignore_patterns("__pycache__"))
-    step = f"from stages.lib.step.job import run\n{line}\nrun(lambda job: None)\n"
-    (project.root / "stages/step.py").write_text(step)
-    record = Code(project.root / "stages").record(["stages.step"], [], [])
+    (project.root / "stages/mine.py").write_text(f"def main(job):\n    {line}\n")
+    record = Code(project.root / "stages").record(["stages.step", "stages.mine"], [], [])
     (project.root / "job.json").write_text(f'{{"stage": "s", "code": {record}}}'.replace("'", '"'))
-    result = project.run(sys.executable, "-m", "stages.step", "job.json", "scratch", check=False)
+    result = project.run(sys.executable, "-m", "stages.step", "stages.mine", "job.json", "scratch", check=False)
     assert (result.returncode, f"this stage used {missed}," in result.stdout) == (3, True)

@@ -12,7 +12,9 @@ def printed_by(code):
 
 def test_sympy_is_imported_only_once_a_dimension_needs_it():
     code = """
-import sys, stages.plan.__main__, stages.prepare.__main__, stages.calibrate.__main__, stages.lib.scoring.evaluate
+import sys, stages.step
+stages.step.defer_sympy()
+import stages.plan.__main__, stages.prepare.__main__, stages.calibrate.__main__, stages.lib.scoring.evaluate
 import onnx_ir as ir
 ir.Shape(["batch", None, 3])
 print("sympy" in sys.modules)

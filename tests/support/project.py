@@ -1,7 +1,6 @@
 """An edgekiln project in a temporary folder, built in this process (quick) or by real DVC."""
 
 import contextlib
-import importlib
 import json
 import os
 import re
@@ -17,6 +16,7 @@ from PIL import Image
 from ruamel.yaml import YAML
 
 from stages.lib.step.job import Job
+from stages.step import main_of
 from stages.verdict.settings import VerdictSettings
 from stages.verdict.verdict import verdict
 
@@ -77,7 +77,7 @@ class Project:
         """`configure`, then each STAGE@NAME, in this process. A user's mistake is raised as a UserError."""
         hashes = {folder.name: "0" * 64 for folder in (self.root / "docker").iterdir()}
         with self.scratch() as scratch:
-            _main("stages.config")(Job("configure", scratch, settings={"toolchains": hashes}))
+            main_of("stages.config")(Job("configure", scratch, settings={"toolchains": hashes}))
             self._move(scratch, ["build/config", "build/results/_index.json"])
         for address in addresses:
             self.run_stage(address)
@@ -168,9 +168,4 @@ class Project:
 
 
 def step_in_process(step, job_file, scratch):
-    _main(step["module"])(Job.load(job_file, scratch))
-
-
-def _main(module):
-    imported = importlib.import_module(module)
-    return (importlib.import_module(f"{module}.__main__") if hasattr(imported, "__path__") else imported).main
+    main_of(step["module"])(Job.load(job_file, scratch))

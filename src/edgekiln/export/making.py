@@ -27,7 +27,7 @@ class Export:
         return self.scratch / "out" / self.job.outputs[0]
 
     def run(self, step: Step) -> None:
-        run_step(self.job.label, step.module, step.toolchain, self.scratch, self.job.record["code"]["files"])
+        run_step(self.job.label, step.module, step.toolchain, self.scratch)
 
 
 def current_review(project: Path, names: Sequence[str], against: str | None = None) -> Review:

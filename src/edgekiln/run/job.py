@@ -10,7 +10,7 @@ from edgekiln import released
 from edgekiln.errors import UserError, did_you_mean
 from edgekiln.toolchain.spec import Toolchain
 
-PROTOCOL = 2
+PROTOCOL = 3
 CONFIG = "build/config"
 CONFIGURE = "configure"
 GUARD = "guard"

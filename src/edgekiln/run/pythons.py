@@ -3,12 +3,10 @@
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from edgekiln.files import cache_root
 from edgekiln.packed import code_root
-from edgekiln.run.bytecode import LAUNCHER
 from edgekiln.run.process import run_tethered
 from edgekiln.toolchain import local
 from edgekiln.toolchain.engine import ENGINES, Engine, current_engine, wanted_runtime
@@ -16,6 +14,7 @@ from edgekiln.toolchain.sandbox import SCRATCH, container_command
 from edgekiln.toolchain.sdk_image import find_sdk_image
 from edgekiln.toolchain.spec import Toolchain
 
+JOB_FILE = "job.json"
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 FIXED_VARIABLES = {
@@ -31,16 +30,8 @@ FIXED_VARIABLES = {
 }
 
 
-@dataclass(frozen=True)
-class Python:
-    """An interpreter, and how to start the launcher on it."""
-
-    identity: str
-    """Differs between any two that could compile the same source differently."""
-    launch: Callable[[Path, list[str], int | None], int]
-    """Takes the scratch folder, the launcher's arguments and where output goes. Gives the exit status."""
-    scratch: str | None = None
-    """Where it sees the scratch folder, if that is in a container."""
+Python = Callable[[str, Path, int | None], int]
+"""Runs a step, given its module, the scratch folder and where its output goes. Gives the exit status."""
 
 
 def engine_and_base(toolchain: Toolchain) -> tuple[Engine | None, str]:
@@ -62,31 +53,30 @@ def engine_and_base(toolchain: Toolchain) -> tuple[Engine | None, str]:
     return engine, base or ""
 
 
-def contained_python(engine: Engine, toolchain: Toolchain, base: str) -> Python:
+def contained_python(engine: Engine, toolchain: Toolchain) -> Python:
     image, variables = toolchain.tag, _variables(toolchain.prefix, SCRATCH)
     if toolchain.sdk_image:
         image = find_sdk_image(engine, toolchain)
         del variables["PATH"]
     variables |= _gpu_variables(toolchain, "CUDA_VISIBLE_DEVICES")
 
-    def launch(scratch: Path, arguments: list[str], output: int | None) -> int:
+    def launch(module: str, scratch: Path, output: int | None) -> int:
         shell = container_command(engine, toolchain, image, scratch, variables)
-        command = [f"{toolchain.prefix}/bin/python", f"{SCRATCH}/{LAUNCHER}", *arguments]
+        command = _command(f"{toolchain.prefix}/bin/python", module, SCRATCH)
         return run_tethered(shell, command, toolchain.project, output=output)
 
-    return Python(f"{image} {base}", launch, SCRATCH)
+    return launch
 
 
 def local_python(toolchain: Toolchain) -> Python:
     prefix = local.ensure_environment(toolchain)
     more = _import_path(toolchain.project) | _gpu_variables(toolchain, "CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH")
     program = prefix / "bin/python"
-    identity = f"{prefix.name} {program.resolve()}"
-    return _plain_python(str(program), identity, toolchain.project, lambda path: _variables(str(prefix), path) | more)
+    return _plain_python(str(program), toolchain.project, lambda path: _variables(str(prefix), path) | more)
 
 
 def host_python(project: Path) -> Python:
-    return _plain_python(sys.executable, sys.version, project, lambda _: host_variables(project))
+    return _plain_python(sys.executable, project, lambda _: host_variables(project))
 
 
 def host_variables(project: Path) -> dict[str, str]:
@@ -95,12 +85,16 @@ def host_variables(project: Path) -> dict[str, str]:
     return {**os.environ, **FIXED_VARIABLES, "PYTHONSAFEPATH": "", "EDGEKILN_CACHE": str(cache_root()), **import_path}
 
 
-def _plain_python(program: str, identity: str, project: Path, variables: Callable[[str], dict[str, str]]) -> Python:
-    def launch(scratch: Path, arguments: list[str], output: int | None) -> int:
-        command = [program, str(scratch / LAUNCHER), *arguments]
+def _plain_python(program: str, project: Path, variables: Callable[[str], dict[str, str]]) -> Python:
+    def launch(module: str, scratch: Path, output: int | None) -> int:
+        command = _command(program, module, str(scratch))
         return run_tethered(["/bin/sh"], command, project, variables(str(scratch)), output)
 
-    return Python(identity, launch)
+    return launch
+
+
+def _command(python: str, module: str, scratch: str) -> list[str]:
+    return [python, "-m", "stages.step", module, f"{scratch}/{JOB_FILE}", scratch]
 
 
 def _gpu_variables(toolchain: Toolchain, *names: str) -> dict[str, str]:

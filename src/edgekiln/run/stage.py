@@ -20,7 +20,7 @@ def run_job(project: Path, job: Job) -> None:
     with stage_scratch(project, job.label, _record_for_steps(project, job) | memo_fields(project, job)) as scratch:
         for index, step in enumerate(job.steps):
             with nullcontext() if index else Memo(project, job).around_first_step(scratch):
-                run_step(job.label, step.module, step.toolchain, scratch, job.record.get("code", {}).get("files"))
+                run_step(job.label, step.module, step.toolchain, scratch)
         if not job.steps:
             _write_placeholders(scratch, job.outputs)
         note_outputs(project, job.outputs, scratch / "out")

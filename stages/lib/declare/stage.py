@@ -65,7 +65,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Step:
-    """`python -m MODULE`, in a toolchain under docker/."""
+    """A module whose `main(job)` runs in a toolchain under docker/."""
 
     module: str
     toolchain: str = "onnx"

@@ -10,7 +10,7 @@ from stages.lib.scoring.comparison import make_scorer
 from stages.lib.scoring.decoding import first_row
 from stages.lib.scoring.scorer import refuse_misfit
 from stages.lib.step.console import progress, say, warn
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.lib.step.parallel import ordered_map
 
 FIRST_SAMPLES = 24
@@ -41,7 +41,3 @@ def main(job: Job) -> None:
         warn(misfit)
     # As the host writes it for a model with no labels, so that adding labels rebuilds nothing.
     (job.out_folder(FLOAT_CHECKED.format(model=job.model)) / "none").touch()
-
-
-if __name__ == "__main__":
-    run(main)

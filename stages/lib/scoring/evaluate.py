@@ -8,7 +8,7 @@ from stages.lib.samples.samples import Sample
 from stages.lib.scoring.feed import body_inputs, holdout
 from stages.lib.scoring.predict import open_predictor
 from stages.lib.scoring.score import score_body
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.lib.step.predictor import Arrays
 
 
@@ -24,7 +24,3 @@ def main(job: Job) -> None:
                 return predictor.predict(inputs)
 
         score_body(job, samples, chain, run_body, predictor.files, predictor.metrics())
-
-
-if __name__ == "__main__":
-    run(main)

@@ -11,7 +11,7 @@ from stages.lib.scoring.baseline import Baseline
 from stages.lib.scoring.store import SampleStore
 from stages.lib.step.console import progress
 from stages.lib.step.files import read_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.lib.step.parallel import ordered_map
 from stages.lib.step.predictor import Arrays
 
@@ -40,7 +40,3 @@ def body_inputs(sample: Sample, samples: Samples, chain: Chain, pixel_inputs: Co
         if not np.isfinite(array).all():
             raise UserError(f"{sample.name} gives NaN or infinity in {name!r}. Remove it, or fix the preprocessing.")
     return values | {name: samples.pixels_of(sample, name) for name in pixel_inputs}
-
-
-if __name__ == "__main__":
-    run(main)

@@ -7,7 +7,7 @@ from stages.lib.declare.plugins import target_module
 from stages.lib.scoring.store import SampleStore
 from stages.lib.step.console import progress
 from stages.lib.step.files import read_json, write_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.lib.step.predictor import Predictor
 
 SUMMARY = "predicted.json"
@@ -30,7 +30,3 @@ def predict_holdout(job: Job, predictor: Predictor) -> None:
     for index, outputs in enumerate(progress(results, len(indices), f"running {job.name}")):
         store.write("outputs", index, outputs)
     write_json(job.work / SUMMARY, {"files": predictor.files, "metrics": predictor.metrics()})
-
-
-if __name__ == "__main__":
-    run(main)

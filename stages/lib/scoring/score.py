@@ -32,7 +32,7 @@ from stages.lib.scoring.scorer import refuse_misfit
 from stages.lib.scoring.store import SampleStore
 from stages.lib.step.console import progress, say, warn
 from stages.lib.step.files import CALIBRATED_ON, PAIRED, read_json, sha256, write_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.lib.step.parallel import ordered_map
 from stages.lib.step.predictor import Arrays
 from stages.lib.step.provenance import artifact_id, source_id
@@ -236,7 +236,3 @@ def _scoring_id(job: Job, samples: Samples) -> str:
     """Of all that decides a score but the artifact and the machine."""
     facts = holdout_id(samples.entries), job.preprocess.to_json(), job.task.to_json(), samples.plan["functions"]
     return hashlib.sha256(json.dumps([source_id(job), *facts], sort_keys=True).encode()).hexdigest()[:12]
-
-
-if __name__ == "__main__":
-    run(main)

@@ -1,23 +1,15 @@
-"""The stage's side of the protocol with the host: `python -m MODULE JOB_FILE SCRATCH`, run in the project."""
+"""A job as its steps see it. The host starts each step through `stages.step`."""
 
-import errno
-import sys
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import stages
-from stages.lib.declare.errors import UserError, listing
-from stages.lib.declare.plugins import ROOT
 from stages.lib.declare.preprocess import Preprocess
 from stages.lib.declare.task import Task, load_task
-from stages.lib.step.console import say
 from stages.lib.step.files import checked_path, read_json
 
-PROTOCOL = 2
+PROTOCOL = 3
 EXIT_USER_ERROR = 3
-EXIT_INTERRUPTED = 130
 
 
 @dataclass(frozen=True)
@@ -109,49 +101,6 @@ class Job:
         for sidecar in entry.get("external", []):
             checked_path(sidecar)
         return checked_path(entry)
-
-
-def run(main: Callable[[Job], None]) -> NoReturn:
-    """The entry point of every step. Only a bug gets a traceback."""
-    job = Job.load(Path(sys.argv[1]), Path(sys.argv[2]))
-    try:
-        main(job)
-        check_code(job)
-    except UserError as error:
-        _fail(job, str(error))
-    except MemoryError:
-        _fail(job, "out of memory. Give the machine or the container engine more, or use a smaller input size.")
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        _fail(job, "the disk is full. Free some space (`edgekiln prune`, `dvc gc`), then run `dvc repro` again.")
-    except KeyboardInterrupt:
-        sys.exit(EXIT_INTERRUPTED)
-    sys.exit(0)
-
-
-def check_code(job: Job) -> None:
-    """Raises UserError if the step used a file of the pipeline that its job's hash leaves out."""
-    if not job.code:
-        return
-    imported = {getattr(module, "__file__", None) for name, module in list(sys.modules.items()) if name[:6] == "stages"}
-    root, paths = ROOT.resolve(), {Path(file).resolve() for file in (*imported, *stages.OPENED) if file}
-    used = {
-        f"stages/{path.relative_to(root).as_posix()}"
-        for path in paths
-        if path.is_relative_to(root) and path.suffix != ".pyc" and path.is_file()
-    }
-    if missed := sorted(used - set(job.code["files"])):
-        raise UserError(
-            f"this stage used {listing(missed)}, which edgekiln could not tell from the source, so an edit there would "
-            "not rerun it. Import a module with a plain `import`, or spell out a data file's name where it is read."
-        )
-
-
-def _fail(job: Job, message: str) -> NoReturn:
-    where = f"{job.stage}@{job.name}: " if job.name else ""
-    say(f"error: {where}{message}")
-    sys.exit(EXIT_USER_ERROR)
 
 
 def _made(folder: Path) -> Path:

@@ -17,7 +17,7 @@ from stages.lib.convert.saving import checks_folder
 from stages.lib.declare.errors import UserError, listing, suggest
 from stages.lib.step.console import say, warn
 from stages.lib.step.files import read_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.lib.step.provenance import write_provenance
 from stages.targets.coreml.backend import to_model
 from stages.targets.coreml.compress import compress
@@ -152,7 +152,3 @@ def _converter_errors(logs: Path, advice: str) -> Iterator[None]:
         (logs / "converter.txt").write_text(traceback.format_exc())
         message = " ".join(str(error).split())[:400]
         raise UserError(f"the converter failed: {message} ({type(error).__name__}). {advice}") from error
-
-
-if __name__ == "__main__":
-    run(main)

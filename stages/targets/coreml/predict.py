@@ -8,7 +8,7 @@ from typing import Any
 from stages.lib.scoring.predict import predict_holdout
 from stages.lib.step.console import say
 from stages.lib.step.files import read_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.targets.coreml.features import PACKAGE, Arrays
 from stages.targets.coreml.mil.interpreter import Interpreter
 from stages.targets.coreml.nms_stage import run_nms
@@ -41,7 +41,3 @@ def main(job: Job) -> None:
     provenance = read_json(job.artifact_folder / "provenance.json")
     with (CoremlPredictor if on_mac else InterpretedPredictor)(job.artifact_folder, provenance) as predictor:
         predict_holdout(job, predictor)
-
-
-if __name__ == "__main__":
-    run(main)

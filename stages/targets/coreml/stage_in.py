@@ -11,7 +11,7 @@ from stages.lib.graph import io
 from stages.lib.graph.prepared import Prepared
 from stages.lib.samples.samples import Samples
 from stages.lib.step.files import write_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.targets.coreml.adapt import WIDE_FLOATS, adapt, finish, retype
 from stages.targets.coreml.features import Arrays, Features
 from stages.targets.coreml.handoff import Handoff
@@ -79,7 +79,3 @@ def hand_over(
     )
     handoff.write_features(features)
     io.save(adapted, handoff.graph)
-
-
-if __name__ == "__main__":
-    run(main)

@@ -9,7 +9,7 @@ from stages.lib.graph.open_axes import open_axes_record, restore_axis_names
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.runtime import Session
 from stages.lib.step.files import write_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.lib.step.provenance import artifact_id, source_id, write_provenance
 
 
@@ -35,7 +35,3 @@ def main(job: Job) -> None:
         "artifact_id": artifact_id(out),
     }
     write_json(job.out_file(f"metrics/{job.name}.json"), metrics)
-
-
-if __name__ == "__main__":
-    run(main)

@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 
 from stages.lib.step.files import read_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.lib.step.provenance import write_provenance
 from stages.targets.hailo import hef
 from stages.targets.hailo.folders import HAR, NMS_CONFIG, RECIPE, SCRIPT, copy_present, optimize_folder, parse_folder
@@ -79,7 +79,3 @@ def _write_provenance(job: Job, sdk_version: str, header: hef.Header, recipe: di
         # Our lock says nothing of what the vendor's image holds.
         more["toolchains"] = {"suite": {"image": image}}
     write_provenance(job, job.out_folder(job.artifact_folder), calibrated=True, **more)
-
-
-if __name__ == "__main__":
-    run(main)

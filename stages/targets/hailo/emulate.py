@@ -11,7 +11,7 @@ import numpy as np
 from stages.lib.declare.errors import UserError
 from stages.lib.scoring.predict import predict_holdout
 from stages.lib.step.files import read_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.lib.step.predictor import Arrays
 from stages.targets.hailo.folders import HAR, optimize_folder
 from stages.targets.hailo.network import dataset
@@ -74,7 +74,3 @@ def main(job: Job) -> None:
                 return sdk.emulate(runner, context, samples, batch_size)
 
             predict_holdout(job, Emulator(sdk.project / job.artifact_folder, provenance, emulate, settings.batch_size))
-
-
-if __name__ == "__main__":
-    run(main)

@@ -19,7 +19,7 @@ from stages.lib.graph.walk import name_of
 from stages.lib.rewrite.passes import run_passes, tidy
 from stages.lib.step.console import warn
 from stages.lib.step.files import write_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.targets.hailo.folders import parse_folder
 from stages.targets.hailo.network import End
 from stages.targets.hailo.older_forms import use_older_forms
@@ -111,7 +111,3 @@ def use_older_opset(editor: Editor) -> None:
             f"{NEWEST_LOADABLE_OPSET} ({str(error).rpartition(': ')[2].strip()}). Export it again with opset 17."
         ) from None
     editor.take(ir.from_proto(older))
-
-
-if __name__ == "__main__":
-    run(main)

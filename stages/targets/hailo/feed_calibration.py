@@ -7,7 +7,7 @@ from stages.lib.graph.chain import Chain
 from stages.lib.samples.samples import Samples
 from stages.lib.step.console import warn
 from stages.lib.step.files import write_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.targets.hailo.anchors import read_anchors
 from stages.targets.hailo.feed import choose_normalizations, write_inputs
 from stages.targets.hailo.folders import NMS_CONFIG, RECIPE, SCRIPT, optimize_folder, parse_folder
@@ -53,7 +53,3 @@ def _plan_nms(job: Job, settings: NmsSettings, network: Network, samples: Sample
         image["size"],
         lambda ports: read_anchors(Chain.load(parse_folder(job)), samples.load(0).feeds, ports),
     )
-
-
-if __name__ == "__main__":
-    run(main)

@@ -5,7 +5,7 @@ from typing import Any
 
 from stages.lib.declare.errors import UserError
 from stages.lib.step.files import read_json, write_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.targets.hailo.folders import HAR, NMS_CONFIG, RECIPE, SCRIPT, copy_present, optimize_folder, parse_folder
 from stages.targets.hailo.network import Network, dataset
 from stages.targets.hailo.sdk import session
@@ -45,7 +45,3 @@ def _levels_used(settings: HailoSettings, log: str) -> dict[str, Any]:
                 f"Give it what it lacks (`gpu: true`, more `samples`), or set `{kind}_level: {level}` to accept that."
             )
     return settings.to_json("optimization_level", "compression_level", "gpu")
-
-
-if __name__ == "__main__":
-    run(main)

@@ -7,7 +7,7 @@ import numpy as np
 
 from stages.lib.declare.target import Cut
 from stages.lib.step.files import read_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.targets.hailo.folders import HAR, parse_folder
 from stages.targets.hailo.matching import match_inputs, match_outputs
 from stages.targets.hailo.network import End, Network, dataset
@@ -73,7 +73,3 @@ def _advice(job: Job, message: str) -> str:
         "It suggests the cut below. Check it before you put it in params.yaml: it can lie in the middle of the "
         f"network, and leave most of the work to the host.\n\nhailo:\n  {json.dumps(job.name)}:\n    cut:{settings}"
     )
-
-
-if __name__ == "__main__":
-    run(main)

@@ -6,7 +6,7 @@ from typing import Any
 
 from stages.lib.convert.saving import benchmark
 from stages.lib.convert.timing import Call
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.lib.step.predictor import Arrays
 from stages.targets.litert.predictor import LitertPredictor
 
@@ -18,7 +18,3 @@ def main(job: Job) -> None:
         return predictor.interpreter.invoke
 
     benchmark(job, load, f"LiteRT {version('ai-edge-litert')}")
-
-
-if __name__ == "__main__":
-    run(main)

@@ -6,7 +6,7 @@ from stages.lib.convert.conversion import Conversion
 from stages.lib.convert.saving import Form
 from stages.lib.declare.errors import listing
 from stages.lib.step.console import warn
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.targets.litert.conversion import Converter
 from stages.targets.litert.finish import with_half_weights
 from stages.targets.litert.int8 import to_int8
@@ -32,7 +32,3 @@ def main(job: Job) -> None:
     conversion.hand_over(explanation)
     with (job.work / PROGRAMS).open("wb") as file:
         pickle.dump(programs, file)
-
-
-if __name__ == "__main__":
-    run(main)

@@ -10,7 +10,7 @@ from stages.lib.convert.saving import Form, save_and_prove
 from stages.lib.declare.errors import UserError, listing
 from stages.lib.step.console import say
 from stages.lib.step.files import read_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.lib.step.provenance import write_provenance
 from stages.targets.litert.flatbuffer import nodes_by_tensor, serialize
 from stages.targets.litert.predictor import MODEL, LitertPredictor
@@ -44,7 +44,3 @@ def main(job: Job) -> None:
     npu = compile_for_npu(job, settings, folder, nodes_by_tensor(artifact)) if settings.npu else None
     calibrated, cut = settings.precision == "int8", read_json(job.work / "cut.json")
     write_provenance(job, folder, calibrated=calibrated, cut=cut, tensors=artifact.describe(), npu=npu)
-
-
-if __name__ == "__main__":
-    run(main)

@@ -6,7 +6,7 @@ from typing import Any
 
 from stages.lib.convert.saving import benchmark
 from stages.lib.convert.timing import Call
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.lib.step.predictor import Arrays
 from stages.targets.openvino.predictor import OpenvinoPredictor
 
@@ -18,7 +18,3 @@ def main(job: Job) -> None:
         return lambda: predictor.request.infer(share_outputs=True)
 
     benchmark(job, load, f"OpenVINO {version('openvino')}")
-
-
-if __name__ == "__main__":
-    run(main)

@@ -3,7 +3,7 @@
 from stages.lib.convert.conversion import Conversion
 from stages.lib.graph import io
 from stages.lib.step.files import write_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.targets.openvino.backend import OPENVINO, add_quantizers
 from stages.targets.openvino.settings import OpenvinoSettings
 
@@ -20,7 +20,3 @@ def main(job: Job) -> None:
         explanation = result.explanation
     conversion.hand_over(explanation)
     write_json(job.work / "tensors.json", {"inputs": conversion.parts.inputs, "outputs": conversion.parts.outputs})
-
-
-if __name__ == "__main__":
-    run(main)

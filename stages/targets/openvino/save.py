@@ -6,7 +6,7 @@ from typing import Any
 from stages.lib.convert.saving import Form, save_and_prove
 from stages.lib.declare.errors import UserError
 from stages.lib.step.files import read_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.lib.step.provenance import write_provenance
 from stages.targets.openvino.predictor import MODEL, OpenvinoPredictor, reason_of
 from stages.targets.openvino.runtime import openvino
@@ -42,7 +42,3 @@ def write_ir(source: Path, path: Path, half: bool = False) -> None:
 
 def _is_named(node: Any) -> bool:
     return bool(node.friendly_name != node.name)
-
-
-if __name__ == "__main__":
-    run(main)

@@ -12,7 +12,7 @@ from stages.lib.graph.runtime import Session
 from stages.lib.graph.saturation import can_saturate
 from stages.lib.step.console import say, warn
 from stages.lib.step.files import read_json, write_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.lib.step.predictor import Arrays
 from stages.targets.quantize.optimizer_check import MOST_SAMPLES, gross_difference, int8_kernels_saturate
 
@@ -55,7 +55,3 @@ def slowest_operators(model: Path, values: Arrays, scratch: Path) -> str:
     for (operator, _), microseconds in fastest.items():
         totals[operator] += microseconds
     return ", ".join(f"{operator} {taken / max(1, totals.total()):.0%}" for operator, taken in totals.most_common(3))
-
-
-if __name__ == "__main__":
-    run(main)

@@ -21,7 +21,7 @@ from stages.lib.int8.quantize import Quantized
 from stages.lib.int8.recipe import Recipe
 from stages.lib.step.console import say, warn
 from stages.lib.step.files import write_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.lib.step.provenance import write_provenance
 from stages.targets.quantize.imported import copy_model
 from stages.targets.quantize.modes import build
@@ -113,7 +113,3 @@ def check_optimizer(job: Job, path: Path, body: ir.Model, calibration: Calibrati
     if settings.is_static and settings.automatic:
         raise UserError(message)
     warn(f"{job.name}: {message}")
-
-
-if __name__ == "__main__":
-    run(main)

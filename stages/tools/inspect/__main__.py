@@ -15,7 +15,7 @@ from stages.lib.graph.runtime import RuntimeRefusal
 from stages.lib.graph.walk import shape_of
 from stages.lib.samples.picking import find_samples
 from stages.lib.step.files import write_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 from stages.prepare.canonical import prepare
 from stages.prepare.settings import PrepareSettings
 from stages.tools.inspect.guessing import Guess
@@ -86,7 +86,3 @@ def _preflights(body: ir.Model | None, guess: Guess, images: int | None) -> dict
             found["preflights"][section] = target_class(section).title
             found[section] = {"errors": errors, "warnings": warnings}
     return found
-
-
-if __name__ == "__main__":
-    run(main)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from stages.lib.declare.errors import UserError
 from stages.lib.graph import io
 from stages.lib.step.files import write_json
-from stages.lib.step.job import Job, run
+from stages.lib.step.job import Job
 
 MODEL_FIELDS = ("ir_version", "opset_imports", "producer_name", "producer_version", "doc_string", "metadata_props")
 
@@ -93,7 +93,3 @@ def _names(values: Sequence[ir.Value | None]) -> list[str]:
 def _changed(label: str, old: object, new: object) -> Iterator[str]:
     if repr(old) != repr(new):
         yield f"{label}: {old} in the project, {new} in the rebuild"
-
-
-if __name__ == "__main__":
-    run(main)
