@@ -18,7 +18,7 @@ from stages.export.settings import ExportJob
 from stages.lib.declare.deployment import Deployment
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.plugins import ROOT, target_module, task_module
-from stages.lib.graph.chain import Chain
+from stages.lib.graph.session import Chain
 from stages.lib.scoring import predict
 from stages.lib.scoring.store import SampleStore
 from stages.lib.step.console import warn

@@ -1,7 +1,7 @@
 """For `edgekiln measure --holdout`: lists the samples to send, and scores the outputs that the device sent back."""
 
 from stages.lib.declare.errors import UserError
-from stages.lib.graph.chain import Chain
+from stages.lib.graph.session import Chain
 from stages.lib.scoring.feed import holdout
 from stages.lib.scoring.score import score_body
 from stages.lib.scoring.store import SampleStore

@@ -23,9 +23,9 @@ from stages.export.manifest import processing_entries
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.plugins import task_module
 from stages.lib.graph import io
-from stages.lib.graph.chain import Chain
-from stages.lib.graph.probes import constant_feeds, probe_feeds
+from stages.lib.graph.interface import constant_feeds, probe_feeds
 from stages.lib.graph.runtime import Session
+from stages.lib.graph.session import Chain
 from stages.lib.samples.decode import decode_image, is_array_file
 from stages.lib.samples.functions import RefusedRead
 from stages.lib.samples.samples import Sample

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stages.lib.declare.deployment import Deployment, Port
-from stages.lib.graph.chain import Chain
+from stages.lib.graph.session import Chain
 from stages.lib.step.predictor import Arrays, Decoded
 
 ONNX_RUNTIME: dict[str, Any] = {

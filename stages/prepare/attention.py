@@ -7,8 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph.builder import Builder
-from stages.lib.graph.nodes import attribute, constant, is_used, operand, source
-from stages.lib.graph.walk import shape_of
+from stages.lib.graph.nodes import attribute, constant, is_used, operand, shape_of, source
 from stages.lib.rewrite.passes import Rule
 from stages.prepare.fused import RUNTIME_DOMAIN
 

@@ -15,11 +15,10 @@ from stages.lib.convert.proof import HALF, UNCHANGED, Run
 from stages.lib.convert.reference import probes, prove_graph, reference, runner
 from stages.lib.declare.errors import UserError
 from stages.lib.graph.builder import Watch
-from stages.lib.graph.interface import Interface, OutputSpec
+from stages.lib.graph.interface import Interface, OutputSpec, probe_feeds
 from stages.lib.graph.io import LOWEST_IR_VERSION, lowest_ir_version
+from stages.lib.graph.nodes import name_of
 from stages.lib.graph.prepared import Prepared
-from stages.lib.graph.probes import probe_feeds
-from stages.lib.graph.walk import name_of
 from stages.lib.rewrite.passes import Pass, run_passes
 from stages.lib.step.console import warn
 from stages.prepare.composite import expand_composites

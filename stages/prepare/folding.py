@@ -9,9 +9,8 @@ from onnx_ir.passes.common import LiftConstantsToInitializersPass, NameFixPass, 
 
 from stages.lib.graph.builder import Editor
 from stages.lib.graph.interface import Interface
-from stages.lib.graph.nodes import constant
+from stages.lib.graph.nodes import constant, name_of, reads
 from stages.lib.graph.runtime import Arrays, Session
-from stages.lib.graph.walk import name_of, reads
 
 _NEVER_CONSTANT = ("Random", "Bernoulli", "Multinomial", "Sequence", "SplitToSequence", "Optional")
 _SHAPED_BY_ALL_INPUTS = {

@@ -5,8 +5,7 @@ import math
 import onnx_ir as ir
 
 from stages.lib.graph.builder import Builder
-from stages.lib.graph.nodes import attribute, attributes, is_used, operand, source
-from stages.lib.graph.walk import shape_of
+from stages.lib.graph.nodes import attribute, attributes, is_used, operand, shape_of, source
 from stages.lib.rewrite.passes import Rule
 
 RUNTIME_DOMAIN = "com.microsoft"

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from stages.lib.declare.errors import UserError, listing, suggest
 from stages.lib.graph.interface import ImageSpec, InputSpec, Interface
-from stages.lib.graph.walk import name_of, shape_of
+from stages.lib.graph.nodes import name_of, shape_of
 from stages.prepare.settings import PrepareSettings
 
 Shape = list[int | None]

@@ -8,7 +8,7 @@ from onnx_ir.passes.common import InlinePass
 
 from stages.lib.graph.builder import ORIGIN, Editor, Watch
 from stages.lib.graph.layers import LAYER_KINDS
-from stages.lib.graph.walk import ancestors, name_of, reads
+from stages.lib.graph.nodes import ancestors, name_of, reads
 from stages.lib.rewrite.passes import Rule, apply_rule
 
 Aliases = dict[str, list[str]]

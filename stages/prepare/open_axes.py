@@ -7,10 +7,9 @@ import onnx_ir as ir
 from stages.lib.convert.proof import Run
 from stages.lib.declare.errors import UserError
 from stages.lib.graph.builder import Editor
-from stages.lib.graph.interface import Interface
-from stages.lib.graph.probes import probe_feeds
+from stages.lib.graph.interface import Interface, probe_feeds
+from stages.lib.graph.nodes import name_of, open_dim, shape_of
 from stages.lib.graph.runtime import Arrays, RuntimeRefusal, Session
-from stages.lib.graph.walk import name_of, open_dim, shape_of
 
 AxisRoles = dict[str, list[str | None]]
 """For each input and each of its axes: `batch`, `height` or `width` if the source leaves it open, and else None."""

@@ -8,8 +8,7 @@ import onnx_ir as ir
 
 from stages.lib.declare.errors import UserError
 from stages.lib.graph.builder import Builder, Editor, set_attributes
-from stages.lib.graph.nodes import attribute, constant, operands, source
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.nodes import attribute, constant, name_of, operands, source
 from stages.lib.rewrite.passes import Rule
 from stages.prepare import fused
 from stages.prepare.naming import Aliases, write_out

@@ -5,9 +5,8 @@ from onnxruntime.quantization import CalibrationDataReader, create_calibrator
 
 from stages.lib.declare.errors import UserError
 from stages.lib.graph import io
-from stages.lib.graph.calibrator import Calibrator
+from stages.lib.graph.calibrator import GRID_BITS, Calibrator, Statistics, round_outward
 from stages.lib.graph.runtime import Session
-from stages.lib.graph.statistics import GRID_BITS, Statistics, round_outward
 from stages.lib.step import parallel
 from tests.support.models import classifier, parse, prepared
 from tests.support.zoo import model_path

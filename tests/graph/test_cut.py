@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from stages.lib.convert.reference import cut_model
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.target import Cut
-from stages.lib.graph.chain import Chain
-from stages.lib.graph.probes import probe_feeds
+from stages.lib.graph.interface import probe_feeds
 from stages.lib.graph.runtime import Session
+from stages.lib.graph.session import Chain
 from tests.support.models import classifier, parse, prepared
 
 

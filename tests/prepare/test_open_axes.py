@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 from stages.lib.declare.errors import UserError
-from stages.lib.graph.chain import Chain
 from stages.lib.graph.difference import Difference
 from stages.lib.graph.runtime import Session
+from stages.lib.graph.session import Chain
 from stages.targets.quantize import build as quantize_stage
 from tests.support.models import classifier, parse
 

@@ -4,7 +4,7 @@ import onnx_ir as ir
 import pytest
 
 from stages.lib.declare.errors import UserError
-from stages.lib.graph.probes import probe_feeds
+from stages.lib.graph.interface import probe_feeds
 from stages.lib.graph.runtime import Session
 from stages.prepare import fused
 from stages.prepare.support import NEWEST_OPSET

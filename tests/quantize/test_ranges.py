@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stages.lib.graph.statistics import TensorStatistics, bins_of
+from stages.lib.graph.calibrator import TensorStatistics, bins_of
 from stages.lib.int8.ranges import choose_range, range_of
 from tests.quantize.networks import Net
 from tests.support.models import prepared

@@ -15,9 +15,9 @@ from stages.lib.int8.calibration import Calibration, measure_channels
 from stages.lib.int8.check import Check, Outcome
 from stages.lib.int8.draft import Draft
 from stages.lib.int8.equalization import gated_factors, gated_spans, scale_across_gates
-from stages.lib.int8.min_cut import SINK, SOURCE, Network
 from stages.lib.int8.quantize import quantize
 from stages.lib.int8.recipe import Drafting, Recipe
+from stages.lib.int8.tradeoff import SINK, SOURCE, Network
 from stages.lib.rewrite.passes import run_passes
 from stages.targets.litert.backend import INTEGER_ONLY, XNNPACK
 from stages.targets.quantize.backend import ONNX_RUNTIME

@@ -10,13 +10,6 @@ from stages.lib.graph.runtime import Session
 from stages.lib.int8.calibration import Calibration, measure_channels
 from stages.lib.int8.equalization import equalize, smooth
 from stages.lib.int8.recipe import Drafting, Finishing, Recipe
-from stages.lib.rewrite.activations import (
-    expose_hard_sigmoids,
-    flip_steep_prelus,
-    fold_affine_after_relu,
-    prelus_to_max,
-    split_hard_swishes,
-)
 from stages.lib.rewrite.fold import (
     FOLDS,
     drop_identities,
@@ -25,12 +18,17 @@ from stages.lib.rewrite.fold import (
     fold_padding,
     plain_gemms,
 )
-from stages.lib.rewrite.operators import (
+from stages.lib.rewrite.integer_forms import (
     batch_norms_to_convs,
+    expose_hard_sigmoids,
+    flip_steep_prelus,
+    fold_affine_after_relu,
     matmuls_to_gemms,
     means_to_pools,
     pointwise_conv_to_gemm,
     pools_to_convs,
+    prelus_to_max,
+    split_hard_swishes,
 )
 from stages.lib.rewrite.passes import each_node, run_passes
 from stages.targets.quantize.finishing import lengthen_constants, lengthen_gates, spell_out_softmaxes, unfold_stems

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from stages.lib.convert import timing
-from stages.lib.graph.chain import Chain
+from stages.lib.graph.session import Chain
 from stages.targets.quantize import benchmark as stage
 from tests.support.models import classifier, parse
 from tests.support.needs import need

@@ -10,7 +10,7 @@ from stages.lib.step.files import read_json
 from stages.lib.step.predictor import Arrays, Predictor
 
 if TYPE_CHECKING:
-    from stages.lib.graph.chain import Chain
+    from stages.lib.graph.session import Chain
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,7 @@ class Network:
     def of_export(cls, manifest: Mapping[str, Any], folder: Path, threads: int) -> "Network":
         chain = None
         if ends := {part["role"]: part["files"][0] for part in manifest["parts"] if part["role"] != "body"}:
-            from stages.lib.graph.chain import Chain
-            from stages.lib.graph.session import FileSession
+            from stages.lib.graph.session import Chain, FileSession
 
             chain = Chain(**{role: FileSession(folder / file, threads) for role, file in ends.items()})
         predictor = target_module(manifest["target"]["section"], "predictor").PREDICTOR

@@ -8,9 +8,9 @@ import onnx_ir as ir
 from stages.lib.convert.proof import FLOAT_SAMPLES, Proof
 from stages.lib.convert.reference import cut_model, prove_graph, reference, runner
 from stages.lib.declare.target import PrecisionSettings
+from stages.lib.graph.nodes import elements
 from stages.lib.graph.prepared import Prepared
 from stages.lib.int8.calibration import Calibration
-from stages.lib.int8.costs import elements
 from stages.lib.int8.quantize import Quantized, quantize
 from stages.lib.int8.recipe import Backend, Recipe
 from stages.lib.step.console import say

@@ -16,15 +16,12 @@ from stages.lib.declare.errors import UserError
 from stages.lib.declare.target import Cut
 from stages.lib.graph.boundary import SELECTING
 from stages.lib.graph.builder import Watch
-from stages.lib.graph.chain import Chain
 from stages.lib.graph.cut import Parts, parts_of
-from stages.lib.graph.interface import Interface
-from stages.lib.graph.nodes import attribute, dtype, kind, scalar, source
+from stages.lib.graph.interface import Interface, probe_feeds
+from stages.lib.graph.nodes import attribute, descendants, dtype, kind, name_of, scalar, shape_of, source, typical_shape
 from stages.lib.graph.prepared import Prepared
-from stages.lib.graph.probes import probe_feeds
 from stages.lib.graph.runtime import Session
-from stages.lib.graph.session import BaseSession, RuntimeRefusal
-from stages.lib.graph.walk import descendants, name_of, shape_of, typical_shape
+from stages.lib.graph.session import BaseSession, Chain, RuntimeRefusal
 from stages.lib.step.console import say
 from stages.lib.step.predictor import Arrays
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from stages.lib.declare.errors import UserError, listing
 from stages.lib.graph.boundary import network_nodes
-from stages.lib.graph.walk import activations, ancestors, descendants, name_of
+from stages.lib.graph.nodes import activations, ancestors, descendants, name_of
 
 Problems = dict[str, tuple[str, str]]
 """For each node, by the name that the user knows: its operator, and the reason in a few words."""

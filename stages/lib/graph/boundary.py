@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.graph.walk import activations, ancestors, descendants, have_same_shape, shape_of
+from stages.lib.graph.nodes import activations, ancestors, descendants, have_same_shape, shape_of
 
 SELECTING = {"TopK", "NonMaxSuppression", "NonZero"}
 _CONVOLUTIONS = {"Conv", "ConvTranspose", "DeformConv"}

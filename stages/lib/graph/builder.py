@@ -8,8 +8,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from stages.lib.graph.nodes import constant, dtype, is_static, kind, operand, operands, shape, source
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.nodes import constant, dtype, is_static, kind, name_of, operand, operands, reads, shape, source
 
 T = TypeVar("T")
 Operand = ir.Value | np.ndarray | np.generic | Sequence[int] | float | None
@@ -266,3 +265,22 @@ class Builder:
             if (found := inferred.get(name_of(output))) is not None:
                 output.type = ir.serde.deserialize_type_proto_for_type(found)
                 output.shape = ir.serde.deserialize_type_proto_for_shape(found)
+
+
+def extract(
+    model: ir.Model, members: Collection[ir.Node], inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]
+) -> ir.Model:
+    """A copy of these nodes, as a model of its own."""
+    nodes = [node for node in model.graph if node in members]
+    used = dict.fromkeys([*(value for node in nodes for value in reads(node)), *outputs])
+    view = ir.GraphView(
+        inputs,
+        outputs,
+        nodes=nodes,
+        initializers=[value for value in used if value.is_initializer()],
+        opset_imports=dict(model.opset_imports),
+        name=model.graph.name,
+    )
+    return ir.Model(
+        view.clone(), ir_version=model.ir_version, producer_name="edgekiln", metadata_props=dict(model.metadata_props)
+    )

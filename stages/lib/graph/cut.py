@@ -1,6 +1,6 @@
 """Splits a graph into head, body and tail, at the tensors that a `cut` names."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,11 @@ from stages.lib.declare.errors import UserError, listing, suggest
 from stages.lib.declare.target import Cut
 from stages.lib.graph import io
 from stages.lib.graph.boundary import network_input, network_nodes
-from stages.lib.graph.chain import Chain
+from stages.lib.graph.builder import extract
+from stages.lib.graph.nodes import activations, ancestors, name_of, reads, subgraphs
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.runtime import Session
-from stages.lib.graph.walk import activations, ancestors, name_of, reads, subgraphs
+from stages.lib.graph.session import Chain
 from stages.lib.step.console import say
 
 Ends = Sequence[str] | str | None
@@ -92,9 +93,9 @@ def split(prepared: Prepared, cut: Cut) -> Parts:
     sources_of_head = [value for value in graph.inputs if value in _needed(head, inputs)]
     sources_of_tail = [value for value in graph.inputs if value in _needed(tail, graph.outputs)]
     return Parts(
-        body=_extract(model, body, inputs, outputs),
-        head=_extract(model, head, sources_of_head, inputs),
-        tail=_extract(model, tail, list(dict.fromkeys([*outputs, *sources_of_tail])), list(graph.outputs)),
+        body=extract(model, body, inputs, outputs),
+        head=extract(model, head, sources_of_head, inputs),
+        tail=extract(model, tail, list(dict.fromkeys([*outputs, *sources_of_tail])), list(graph.outputs)),
     )
 
 
@@ -110,24 +111,6 @@ def _refuse_gaps(
         in_order = [*graph.inputs, *(value for node in graph for value in node.outputs)]
         names = listing((repr(value.name) for value in in_order if value in gaps), most=20)
         raise UserError(f"`cut`: {who} {names}. Add them to `cut.{key}`, or cut elsewhere.")
-
-
-def _extract(
-    model: ir.Model, members: Collection[ir.Node], inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]
-) -> ir.Model:
-    nodes = [node for node in model.graph if node in members]
-    used = dict.fromkeys([*(value for node in nodes for value in reads(node)), *outputs])
-    view = ir.GraphView(
-        inputs,
-        outputs,
-        nodes=nodes,
-        initializers=[value for value in used if value.is_initializer()],
-        opset_imports=dict(model.opset_imports),
-        name=model.graph.name,
-    )
-    return ir.Model(
-        view.clone(), ir_version=model.ir_version, producer_name="edgekiln", metadata_props=dict(model.metadata_props)
-    )
 
 
 def _announce(parts: Parts, cut: Cut) -> None:

@@ -1,13 +1,13 @@
 """Runs a model for its inner tensors, a segment at a time, so that they need not all be in memory at once."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from stages.lib.graph.builder import extract
+from stages.lib.graph.nodes import ancestors, elements, name_of, reads
 from stages.lib.graph.runtime import Arrays, Session
-from stages.lib.graph.walk import ancestors, name_of, reads, typical_shape
 from stages.lib.step.parallel import workers_within_budget
 
 SEGMENT_BYTES = 280_000_000
@@ -17,7 +17,7 @@ _WORKING_TENSORS = 4
 
 def size_in_bytes(value: ir.Value) -> int:
     """The tensor's size as float32, at the size of the samples."""
-    return 4 * math.prod(side or 1 for side in typical_shape(value))
+    return 4 * elements(value)
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Fetcher:
             later = [node for other in runs[index + 1 :] for node in other]
             passed_on = _inputs_of(later)
             outputs = [value for node in run for value in node.outputs if value in wanted or value in passed_on]
-            part = _extract(model, run, outputs)
+            part = extract(model, run, list(_inputs_of(run)), outputs)
             session = Session(part, optimize=False, fetch=[*map(name_of, outputs)], arena=len(runs) == 1)
             self._segments.append(_Segment(run, session, [*map(name_of, passed_on)]))
         sizes = [size_in_bytes(value) for node in nodes for value in (*reads(node), *node.outputs)]
@@ -93,16 +93,3 @@ def _split(nodes: Sequence[ir.Node], wanted: set[ir.Value]) -> list[list[ir.Node
 def _inputs_of(nodes: Sequence[ir.Node]) -> dict[ir.Value, None]:
     own = {value for node in nodes for value in node.outputs}
     return dict.fromkeys(v for node in nodes for v in reads(node) if v not in own and not v.is_initializer())
-
-
-def _extract(model: ir.Model, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> ir.Model:
-    weights = dict.fromkeys(value for node in nodes for value in reads(node) if value.is_initializer())
-    view = ir.GraphView(
-        list(_inputs_of(nodes)),
-        outputs,
-        nodes=nodes,
-        initializers=list(weights),
-        opset_imports=dict(model.opset_imports),
-        name="segment",
-    )
-    return ir.Model(view.clone(), ir_version=model.ir_version)

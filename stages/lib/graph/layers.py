@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.graph.nodes import attribute, constant, dims, is_activation, kind, operand
-from stages.lib.graph.walk import typical_shape
+from stages.lib.graph.nodes import attribute, constant, dims, is_activation, kind, operand, typical_shape
 
 LAYER_KINDS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 

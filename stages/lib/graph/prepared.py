@@ -1,4 +1,4 @@
-"""The graph that `prepare` wrote, with the names that the user knows it by."""
+"""The graph that `prepare` wrote, with the names that the user knows it by, and the axes that it keeps open."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,8 +10,9 @@ import onnx_ir as ir
 
 from stages.lib.declare.errors import UserError, suggest
 from stages.lib.graph import io
-from stages.lib.graph.interface import Interface
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.interface import Interface, probe_feeds
+from stages.lib.graph.nodes import name_of, shape_of
+from stages.lib.graph.runtime import Runner, RuntimeRefusal, Session
 from stages.lib.step.files import read_json, write_json
 
 # The subfolder that holds the graph with open axes, if the model has `open_axes`.
@@ -63,3 +64,40 @@ class Prepared:
             if any(value.name == pattern for value in node.outputs):
                 return f" It is a tensor; the node that computes it is {node.name!r}."
         return suggest(pattern.strip("*"), known) or " `edgekiln inspect` and Netron show the model's nodes."
+
+
+def restore_axis_names(model: ir.Model | None, interface: Interface) -> None:
+    """While a graph is being built, an open dimension's name holds its typical size. A saved file gets the source's."""
+    if model is None or not (opened := interface["open"]):
+        return
+    graph, declared = model.graph, opened["axis_names"]
+    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+        if (sizes := shape_of(value)) is not None and None in sizes:
+            names = declared.get(name_of(value), [])
+            names = names if len(names) == len(sizes) else [None] * len(sizes)
+            value.shape = ir.Shape(name if size is None else size for size, name in zip(sizes, names, strict=True))
+
+
+def check_other_size(run_artifact: Runner, prepared: Prepared, label: str) -> None:
+    """Runs the artifact at a size that it was not built at. Its outputs must have the float model's shapes there."""
+    if not (opened := prepared.interface["open"]):
+        return
+    feeds = probe_feeds(prepared.interface, shapes=opened["other_shapes"])
+    problem = f"{label} does not keep `open_axes` open: with the input shapes {opened['other_shapes']}"
+    remedy = "List fewer axes in `open_axes`."
+    try:
+        outputs = run_artifact(feeds)
+    except RuntimeRefusal as error:
+        raise UserError(f"{problem}, it fails. {remedy} The error was: {error}") from None
+    expected = Session(prepared.model, optimize=False).run(feeds)
+    for spec in prepared.interface["outputs"]:
+        name = spec["name"]
+        depends_on_the_data = None in (spec["shape"] or [None])
+        if not depends_on_the_data and outputs[name].shape != expected[name].shape:
+            shapes = f"{list(outputs[name].shape)}, and the float model gives {list(expected[name].shape)}"
+            raise UserError(f"{problem}, its output {name!r} has the shape {shapes}. {remedy}")
+
+
+def open_axes_record(interface: Interface) -> dict[str, Any]:
+    """For provenance.json."""
+    return {"open_axes": opened["axes"]} if (opened := interface["open"]) else {}

@@ -1,9 +1,10 @@
-"""Runs an ONNX file. This module needs only numpy and ONNX Runtime, so that it also works on a device."""
+"""Runs an ONNX file, alone or between the ends of a cut. It needs only numpy and ONNX Runtime, as a device has."""
 
 import re
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 import stages
 from stages.lib.declare.errors import UserError
-from stages.lib.step.predictor import Arrays, Predictor
+from stages.lib.step.predictor import Arrays, Decoded, Predictor
 
 _RUNTIME_ERRORS = (
     native.Fail,
@@ -104,3 +105,30 @@ def _open_file(path: Path, options: ort.SessionOptions) -> ort.InferenceSession:
     with tempfile.TemporaryDirectory() as folder:
         copy = shutil.copytree(path.parent, Path(folder, "model"), copy_function=shutil.copyfile)
         return create_session(str(copy / path.name), options)
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Runs head.onnx before a body, and tail.onnx after it."""
+
+    head: BaseSession | None = None
+    tail: BaseSession | None = None
+
+    @classmethod
+    def load(cls, folder: Path, threads: int = 1) -> "Chain":
+        paths = folder / "head.onnx", folder / "tail.onnx"
+        return cls(*(FileSession(path, threads) if path.exists() else None for path in paths))
+
+    def before(self, feeds: Mapping[str, np.ndarray]) -> Arrays:
+        """Runs the head. Returns the source's inputs together with the body's."""
+        return {**feeds, **(self.head.run(feeds) if self.head else {})}
+
+    def after(self, values: Mapping[str, np.ndarray], body_outputs: Mapping[str, np.ndarray]) -> Arrays:
+        """Runs the tail to get the source's outputs. Results that the body has decoded itself skip it."""
+        if isinstance(body_outputs, Decoded):
+            return body_outputs
+        return self.tail.run({**values, **body_outputs}) if self.tail else dict(body_outputs)
+
+    def run(self, body: BaseSession, feeds: Mapping[str, np.ndarray]) -> Arrays:
+        values = self.before(feeds)
+        return self.after(values, body.run(values))

@@ -12,14 +12,12 @@ import onnx_ir as ir
 from stages.lib.declare.task import Task
 from stages.lib.graph import layers
 from stages.lib.graph.builder import Builder, Editor
-from stages.lib.graph.calibrator import Calibrator
-from stages.lib.graph.chain import Chain
+from stages.lib.graph.calibrator import Calibrator, Statistics, TensorStatistics
 from stages.lib.graph.cut import Parts
 from stages.lib.graph.fetcher import Fetcher
-from stages.lib.graph.nodes import attributes, is_activation, kind, producer, source
+from stages.lib.graph.nodes import attributes, is_activation, kind, name_of, producer, source, typical_shape
 from stages.lib.graph.runtime import Arrays, Session
-from stages.lib.graph.statistics import Statistics, TensorStatistics
-from stages.lib.graph.walk import name_of, typical_shape
+from stages.lib.graph.session import Chain
 from stages.lib.rewrite.passes import each_node, run_passes
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring.comparison import has_row_picker

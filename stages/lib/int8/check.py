@@ -14,9 +14,8 @@ import onnx_ir as ir
 from stages.lib.graph import layers
 from stages.lib.graph.builder import redirect
 from stages.lib.graph.fetcher import size_in_bytes
-from stages.lib.graph.nodes import is_activation, kind, sole_reader, source
+from stages.lib.graph.nodes import ancestors, descendants, is_activation, kind, name_of, reads, sole_reader, source
 from stages.lib.graph.runtime import Arrays, Session
-from stages.lib.graph.walk import ancestors, descendants, name_of, reads
 from stages.lib.int8.calibration import Calibration, portable_session
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.comparison import Comparison, Measurement
@@ -140,12 +139,11 @@ class Check:
             self._held[index] = sample, inputs, results
         return sample, inputs, results
 
-    def run(self, simulation: ir.Model, with_noise: bool = True) -> Outcome:
+    def run(self, simulation: ir.Model) -> Outcome:
         calibration, task = self._calibration, self._calibration.task
         comparison = task and Comparison(task, calibration.samples, picks_rows=calibration.picks_rows)
-        pinned = bool(self._picks) and with_noise
         free = portable_session(simulation, [*self._ends, *self._outputs], self._arena)
-        following = self._following(simulation) if pinned else None
+        following = self._following(simulation) if self._picks else None
 
         def compare(index: int) -> tuple[float, Measurement | None]:
             sample, inputs, expected = self._case(index)
@@ -156,7 +154,7 @@ class Check:
                 measured = comparison.measure(sample, *(calibration.chain.after(inputs, each) for each in both))
             if following:
                 given = following.run(inputs | {f"given/{name}": expected[name] for name in self._picks})
-            return self._noise(expected, given) if with_noise else 0.0, measured
+            return self._noise(expected, given), measured
 
         total = 0.0
         for noise, measured in progress(ordered_map(compare, self.indices, self._workers), len(self.indices), "check"):

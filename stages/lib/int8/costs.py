@@ -11,8 +11,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from stages.lib.graph import layers
-from stages.lib.graph.nodes import escapes, float_inputs, kind, source
-from stages.lib.graph.walk import typical_shape
+from stages.lib.graph.nodes import elements, escapes, float_inputs, kind, source
 from stages.lib.int8.parameters import gives_integers
 
 Rates = tuple[float, float, float]
@@ -28,10 +27,6 @@ PER_NODE = 1500
 _PER_UNSCALED = 0.35
 # Where the kernels are not known, integers are taken to need this share of the time.
 _USUAL_SHARE = 0.4
-
-
-def elements(value: ir.Value) -> int:
-    return math.prod(side or 1 for side in typical_shape(value))
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,8 @@ import onnx_ir as ir
 
 from stages.lib.graph import layers
 from stages.lib.graph.builder import Watch
-from stages.lib.graph.nodes import kind, operands, source
-from stages.lib.graph.statistics import Statistics
-from stages.lib.graph.walk import ancestors, name_of
+from stages.lib.graph.calibrator import Statistics
+from stages.lib.graph.nodes import ancestors, kind, name_of, operands, source
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.check import real_layers
 from stages.lib.int8.parameters import choose_params, place, rounded_tensors
@@ -17,7 +16,7 @@ from stages.lib.int8.qdq import Plan, strip, write_qdq
 from stages.lib.int8.ranges import Range, choose_range, range_of
 from stages.lib.int8.recipe import Backend, Drafting, Finishing, Recipe
 from stages.lib.int8.weights import Rounded, round_weights, sample_patches
-from stages.lib.rewrite.operators import pointwise_conv_to_gemm
+from stages.lib.rewrite.integer_forms import pointwise_conv_to_gemm
 from stages.lib.rewrite.passes import Pass, apply_rule, run_passes
 from stages.lib.step.parallel import ordered_map
 

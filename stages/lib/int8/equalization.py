@@ -14,8 +14,8 @@ import onnx_ir as ir
 
 from stages.lib.graph import layers
 from stages.lib.graph.builder import Editor
+from stages.lib.graph.calibrator import round_outward
 from stages.lib.graph.nodes import attribute, escapes, float_inputs, is_activation, kind, producer, sole_reader, source
-from stages.lib.graph.statistics import round_outward
 from stages.lib.int8.calibration import Channels, measure_channels
 from stages.lib.int8.recipe import Drafting
 from stages.lib.rewrite.fold import scale_inputs, scale_outputs

@@ -9,10 +9,19 @@ import onnx_ir as ir
 from stages.lib.graph import layers
 from stages.lib.graph.difference import Difference
 from stages.lib.graph.fetcher import Fetcher
-from stages.lib.graph.nodes import attribute, attributes, constant, is_activation, kind, operand, producer, source
+from stages.lib.graph.nodes import (
+    attribute,
+    attribute_values,
+    constant,
+    is_activation,
+    kind,
+    name_of,
+    operand,
+    producer,
+    source,
+)
 from stages.lib.graph.one_node import run_node
 from stages.lib.graph.runtime import Arrays
-from stages.lib.graph.walk import name_of
 from stages.lib.int8.calibration import Calibration, portable
 
 INTEGER_OPERATORS = {"QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger"}
@@ -125,10 +134,9 @@ def _own_error(node: ir.Node, twin: ir.Node, arrays: Arrays) -> Difference:
     exact = [
         constant(value) if value is None or value.name not in arrays else arrays[name_of(value)] for value in values
     ]
-    settings = {name: attribute(node, name) for name in attributes(node)}
 
     def result(operands: list[np.ndarray | None]) -> np.ndarray:
-        flat = run_node(node.op_type, *operands, **settings).ravel()
+        flat = run_node(node.op_type, *operands, **attribute_values(node)).ravel()
         return flat[:: flat.size // MOST_VALUES * 2 + 1].copy()
 
     return Difference().add(result(exact), result(list(map(as_quantized, exact, twin.inputs))))

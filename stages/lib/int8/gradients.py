@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.graph.nodes import attribute, attributes, kind
+from stages.lib.graph.nodes import attribute, attribute_values, kind
 from stages.lib.graph.one_node import run_node
 
 _RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout", "Cast")
@@ -81,7 +81,7 @@ def _measured_slope(step: Backward, index: int) -> np.ndarray:
     x = step.inputs[index]
     nudge = (np.abs(x) + np.float32(_size(x.ravel()[:: x.size // 4096 + 1]) / 8 or 1)) * np.float32(2**-9)
     nudged = [x + nudge if position == index else array for position, array in enumerate(step.inputs)]
-    return (run_node(step.node.op_type, *nudged, **settings_of(step.node)) - step.outputs[0]) / nudge
+    return (run_node(step.node.op_type, *nudged, **attribute_values(step.node)) - step.outputs[0]) / nudge
 
 
 def _picked(step: Backward, index: int) -> np.ndarray | None:
@@ -92,7 +92,7 @@ def _picked(step: Backward, index: int) -> np.ndarray | None:
     if kind(step.node) == "Pad" and len(others) > 1:
         others[1] = np.zeros((), np.float32)
     positions = np.arange(1, x.size + 1, dtype=np.float32).reshape(x.shape)
-    taken = run_node(step.node.op_type, positions, *others, **settings_of(step.node)).astype(np.int64)
+    taken = run_node(step.node.op_type, positions, *others, **attribute_values(step.node)).astype(np.int64)
     return np.bincount(taken.ravel(), step.gradients[0].ravel(), x.size + 1)[1:].astype(np.float32).reshape(x.shape)
 
 
@@ -155,10 +155,6 @@ def _normalisation(step: Backward, index: int) -> np.ndarray | None:
 def _transposed(step: Backward, index: int) -> np.ndarray:
     order = attribute(step.node, "perm")
     return step.gradients[0].transpose(None if order is None else np.argsort(order, kind="stable"))
-
-
-def settings_of(node: ir.Node) -> dict[str, Any]:
-    return {name: attribute(node, name) for name in attributes(node)}
 
 
 class _Window:

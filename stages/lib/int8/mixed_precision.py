@@ -23,8 +23,7 @@ import onnx_ir as ir
 
 from stages.lib.declare.metrics import Metric, headline
 from stages.lib.graph import layers
-from stages.lib.graph.nodes import kind, source
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.nodes import kind, name_of, source
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.check import Check, Outcome
 from stages.lib.int8.draft import SLOWER, Draft

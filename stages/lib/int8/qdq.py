@@ -7,8 +7,18 @@ import onnx_ir as ir
 
 from stages.lib.graph import layers
 from stages.lib.graph.builder import Editor
-from stages.lib.graph.nodes import attribute, constant, escapes, is_activation, kind, operand, producer, scalar, source
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.nodes import (
+    attribute,
+    constant,
+    escapes,
+    is_activation,
+    kind,
+    name_of,
+    operand,
+    producer,
+    scalar,
+    source,
+)
 from stages.lib.int8.parameters import CLIPPING, MIDDLE, TOP, QuantParams, gives_integers
 from stages.lib.int8.recipe import Finishing
 from stages.lib.int8.weights import Rounded

@@ -14,7 +14,7 @@ from typing import Any
 import onnx_ir as ir
 
 from stages.lib.graph.builder import Editor, Watch
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.nodes import name_of
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.draft import Draft
 from stages.lib.int8.explain import explain, integer_nodes, layer_errors

@@ -11,8 +11,8 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
+from stages.lib.graph.calibrator import TensorStatistics, round_outward
 from stages.lib.graph.nodes import attribute, constant, escapes, kind, operand, scalar, sole_reader
-from stages.lib.graph.statistics import TensorStatistics, round_outward
 
 Range = tuple[float, float]
 Response = Callable[[np.ndarray], np.ndarray]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from stages.lib.graph.builder import Editor, Watch
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.nodes import name_of
 from stages.lib.int8.calibration import Calibration, Channels
 from stages.lib.int8.costs import Costs
 from stages.lib.int8.settings import RecipeSettings

@@ -13,8 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph.builder import Editor
-from stages.lib.graph.nodes import source
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.nodes import name_of, source
 from stages.lib.int8.calibration import Calibration, measure_channels
 from stages.lib.int8.draft import Draft
 from stages.lib.int8.equalization import Span, gated_factors, gated_spans, scale_across_gates

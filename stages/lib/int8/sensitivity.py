@@ -16,13 +16,24 @@ import onnx_ir as ir
 
 from stages.lib.graph.builder import source_name
 from stages.lib.graph.fetcher import Fetcher
-from stages.lib.graph.nodes import attribute, constant, dims, float_inputs, kind, sole_reader, source
+from stages.lib.graph.nodes import (
+    ancestors,
+    attribute,
+    attribute_values,
+    constant,
+    descendants,
+    dims,
+    float_inputs,
+    kind,
+    name_of,
+    sole_reader,
+    source,
+)
 from stages.lib.graph.one_node import run_node
 from stages.lib.graph.runtime import Arrays
-from stages.lib.graph.walk import ancestors, descendants, name_of
 from stages.lib.int8.calibration import SUMMED_IN_LANES, Calibration, portable
 from stages.lib.int8.check import is_float_tensor, planes
-from stages.lib.int8.gradients import Backward, input_gradient, settings_of, signs
+from stages.lib.int8.gradients import Backward, input_gradient, signs
 from stages.lib.int8.parameters import CLIPPING, MOVING, QuantParams, rounded_tensors
 from stages.lib.step.console import progress
 from stages.lib.step.parallel import ordered_map
@@ -153,7 +164,7 @@ class _Sweep:
     def _weight_noise(self, node: ir.Node, x: np.ndarray, gradient: np.ndarray | None) -> float:
         if gradient is None:
             return 0.0
-        error = run_node(node.op_type, x, *self._weights[node](), **settings_of(node))
+        error = run_node(node.op_type, x, *self._weights[node](), **attribute_values(node))
         return float(_squares(np.einsum("ncp,ncp->c", planes(error), planes(gradient))).sum())
 
 

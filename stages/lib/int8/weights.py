@@ -15,10 +15,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from stages.lib.graph import layers
 from stages.lib.graph.fetcher import Fetcher
-from stages.lib.graph.nodes import attribute, kind, source
+from stages.lib.graph.nodes import attribute, kind, name_of, source
 from stages.lib.graph.runtime import Arrays
 from stages.lib.graph.saturation import LARGEST_PAIR, largest_pairs, partners
-from stages.lib.graph.walk import name_of
 from stages.lib.int8.calibration import Calibration, portable
 from stages.lib.int8.parameters import QuantParams
 from stages.lib.int8.recipe import Recipe

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -19,6 +20,15 @@ from stages.lib.graph.nodes import (
     source,
 )
 from stages.lib.rewrite.passes import Rule
+
+SUMS = {
+    "ReduceL1": ("Abs", None),
+    "ReduceL2": ("Mul", "Sqrt"),
+    "ReduceLogSum": (None, "Log"),
+    "ReduceSumSquare": ("Mul", None),
+}
+Term = tuple[ir.Value, list[str]]
+"""A tensor, and a label for each of its axes."""
 
 
 def pairwise(node: ir.Node, build: Builder) -> ir.Value | None:
@@ -101,14 +111,6 @@ def reduction(node: ir.Node, build: Builder) -> ir.Value | None:
     return build(after, x) if after else x
 
 
-SUMS = {
-    "ReduceL1": ("Abs", None),
-    "ReduceL2": ("Mul", "Sqrt"),
-    "ReduceLogSum": (None, "Log"),
-    "ReduceSumSquare": ("Mul", None),
-}
-
-
 def log_sum_exp(node: ir.Node, build: Builder) -> ir.Value | None:
     if not has_constants(node):
         return None
@@ -142,11 +144,75 @@ def cast(node: ir.Node, build: Builder) -> ir.Value | None:
     return build.cast(x, to) if node.op_type == "CastLike" or dtype(x) == to else None
 
 
+def einsum(node: ir.Node, build: Builder) -> ir.Value | None:
+    """As transposes and matrix products."""
+    sources, arrow, target = attribute(node, "equation").replace(" ", "").partition("->")
+    terms = [
+        (value, _labels(text, len(shape(value))))
+        for value, text in zip(operands(node), sources.split(","), strict=True)
+    ]
+    if any(len(set(labels)) < len(labels) for _, labels in terms):
+        return None
+    if not arrow:
+        target = "..." + "".join(
+            sorted(letter for letter in sources if letter.isalpha() and sources.count(letter) == 1)
+        )
+    wanted = _labels(target, len(shape(node.outputs[0])))
+    # Without its axes of length 1, a term needs no broadcasting.
+    result, *rest = (_without_unit_axes(term, build) for term in terms)
+    while rest:
+        other, *rest = rest
+        result = _product(result, other, {*wanted, *(label for _, labels in rest for label in labels)}, build)
+    value, labels = _summed(result, set(wanted), build)
+    order = [labels.index(label) for label in wanted if label in labels]
+    return build.reshape(build.transpose(value, order), shape(node.outputs[0]))
+
+
+def _labels(text: str, rank: int) -> list[str]:
+    before, _, after = text.partition("...")
+    hidden = rank - len(before) - len(after)
+    return [*before, *(str(axis) for axis in range(-hidden, 0)), *after]
+
+
+def _without_unit_axes(term: Term, build: Builder) -> Term:
+    value, labels = term
+    kept = {label: length for label, length in zip(labels, shape(value), strict=True) if length != 1}
+    return build.reshape(value, list(kept.values())), list(kept)
+
+
+def _summed(term: Term, needed: set[str], build: Builder) -> Term:
+    value, labels = term
+    if axes := [axis for axis, label in enumerate(labels) if label not in needed]:
+        value = build.reduce("ReduceSum", value, axes, keepdims=0)
+    return value, [label for label in labels if label in needed]
+
+
+def _product(left: Term, right: Term, needed: set[str], build: Builder) -> Term:
+    left = _summed(left, needed | set(right[1]), build)
+    right = _summed(right, needed | set(left[1]), build)
+    lengths = {
+        label: length for value, labels in (left, right) for label, length in zip(labels, shape(value), strict=True)
+    }
+    batch = [label for label in left[1] if label in right[1] and label in needed]
+    inner = [label for label in left[1] if label not in needed]
+    rows = [label for label in left[1] if label not in right[1]]
+    columns = [label for label in right[1] if label not in left[1]]
+
+    def arranged(term: Term, *groups: Sequence[str]) -> ir.Value:
+        ordered = build.transpose(term[0], [term[1].index(label) for group in groups for label in group])
+        return build.reshape(ordered, [math.prod(lengths[label] for label in group) for group in groups])
+
+    product = build("MatMul", arranged(left, batch, rows, inner), arranged(right, batch, inner, columns))
+    labels = batch + rows + columns
+    return build.reshape(product, [lengths[label] for label in labels]), labels
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("Sum", "Mean", "Min", "Max"), pairwise),
     **dict.fromkeys((*SUMS, "ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd"), reduction),
     **dict.fromkeys(("ArgMax", "ArgMin"), last_extremum),
     **dict.fromkeys(("Cast", "CastLike"), cast),
+    "Einsum": einsum,
     "Gemm": gemm,
     "LogSoftmax": log_softmax,
     "MatMul": matmul,

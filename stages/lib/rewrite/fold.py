@@ -12,6 +12,7 @@ from stages.lib.graph.nodes import (
     constant,
     dims,
     escapes,
+    is_used,
     kind,
     operand,
     scalar,
@@ -55,7 +56,7 @@ def drop_identities(editor: Editor) -> None:
     for node in editor.nodes("Identity", "Dropout"):
         before, after = source(node), node.outputs[0]
         training = operand(node, 2) is not None and scalar(node.inputs[2]) != 0
-        if training or any(mask.uses() or mask.is_graph_output() for mask in node.outputs[1:]):
+        if training or any(map(is_used, node.outputs[1:])):
             continue
         if not escapes(after):
             after.replace_all_uses_with(before)

@@ -9,7 +9,7 @@ import numpy as np
 from stages.lib.declare.errors import UserError, listing, suggest
 from stages.lib.declare.preprocess import Preprocess
 from stages.lib.declare.target import TASK_FUNCTION
-from stages.lib.graph.probes import constant_feeds, probe_feeds
+from stages.lib.graph.interface import constant_feeds, probe_feeds
 from stages.lib.samples.decode import BadSample, decode_arrays, decode_image, fit_to_input, is_array_file
 from stages.lib.samples.functions import load_function
 from stages.lib.samples.image_input import ImageInput, image_inputs

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 
-from stages.lib.graph.chain import Chain
+from stages.lib.graph.session import Chain
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.feed import body_inputs, holdout
 from stages.lib.scoring.predict import open_predictor

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from stages.lib.declare.errors import UserError
-from stages.lib.graph.chain import Chain
+from stages.lib.graph.session import Chain
 from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.baseline import Baseline
 from stages.lib.scoring.store import SampleStore

@@ -18,10 +18,10 @@ from stages.lib.declare.notices import Doubt, score_notices
 from stages.lib.declare.plugins import task_module
 from stages.lib.graph import io
 from stages.lib.graph.boundary import network_input
-from stages.lib.graph.chain import Chain
 from stages.lib.graph.io import load
+from stages.lib.graph.nodes import name_of
 from stages.lib.graph.runtime import Session
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.session import Chain
 from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.baseline import Baseline
 from stages.lib.scoring.comparison import Comparison, Measurement, has_row_picker

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stages.lib.graph.chain import Chain
+from stages.lib.graph.session import Chain
 from stages.lib.samples.samples import Sample, Samples
 from stages.targets.coreml.features import Arrays, Features
 

@@ -9,8 +9,7 @@ import onnx_ir as ir
 
 from stages.lib.declare.errors import UserError, listing, suggest
 from stages.lib.graph.interface import Interface
-from stages.lib.graph.nodes import dtype, is_static, shape
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.nodes import dtype, is_static, name_of, shape
 from stages.lib.samples.image_input import ImageInput, image_inputs
 from stages.lib.step.console import warn
 from stages.lib.step.files import read_lines

@@ -9,9 +9,8 @@ from stages.lib.declare.errors import UserError
 from stages.lib.declare.plugins import task_module
 from stages.lib.graph.builder import Builder, Editor
 from stages.lib.graph.interface import Interface
-from stages.lib.graph.nodes import is_static
+from stages.lib.graph.nodes import is_static, name_of
 from stages.lib.graph.runtime import Arrays, Session
-from stages.lib.graph.walk import name_of
 from stages.lib.scoring.decoding import check_names
 from stages.lib.step.console import warn
 from stages.lib.step.job import Job

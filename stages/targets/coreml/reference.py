@@ -7,9 +7,8 @@ import onnx_ir as ir
 
 from stages.lib.convert.proof import SAME, Proof, Run
 from stages.lib.convert.reference import REPORT, Replay, first_fault, is_stepped
-from stages.lib.graph.nodes import attribute, dtype, shape, source
+from stages.lib.graph.nodes import attribute, dtype, name_of, shape, source
 from stages.lib.graph.runtime import Session
-from stages.lib.graph.walk import name_of
 from stages.targets.coreml.features import Arrays, Features
 from stages.targets.coreml.picks import PICKED, PICKING_OPS, Picks, following
 

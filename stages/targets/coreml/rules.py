@@ -17,7 +17,7 @@ from stages.lib.graph.nodes import (
 from stages.lib.rewrite.arithmetic import clip_by_max_and_min
 from stages.lib.rewrite.decompose import SHARED_RULES
 from stages.lib.rewrite.passes import Rule
-from stages.lib.rewrite.resize import SAME_WEIGHT, apply_maps, axis_maps
+from stages.lib.rewrite.sampling import SAME_WEIGHT, apply_maps, axis_maps
 from stages.lib.rewrite.windows import (
     Window,
     cropped_conv_transpose,

@@ -6,7 +6,7 @@ from stages.lib.convert.unsupported import unsupported
 from stages.lib.declare.errors import listing
 from stages.lib.graph.builder import origin_of
 from stages.lib.graph.nodes import attribute, dtype, has_constants, is_static, operands, shape
-from stages.lib.rewrite.ranks import ELEMENTWISE, MAX_RANK, REDUCTIONS, has_too_many_axes
+from stages.lib.rewrite.decompose import ELEMENTWISE, MAX_RANK, REDUCTIONS, has_too_many_axes
 from stages.lib.step.console import warn
 from stages.targets.coreml.rules import NATIVE, RULES
 

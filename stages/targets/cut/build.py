@@ -3,11 +3,10 @@ import shutil
 from stages.lib.convert.reference import prove_parts
 from stages.lib.declare.target import Cut, TargetSettings
 from stages.lib.graph import io
-from stages.lib.graph.chain import Chain
 from stages.lib.graph.cut import parts_of
-from stages.lib.graph.open_axes import open_axes_record, restore_axis_names
-from stages.lib.graph.prepared import Prepared
+from stages.lib.graph.prepared import Prepared, open_axes_record, restore_axis_names
 from stages.lib.graph.runtime import Session
+from stages.lib.graph.session import Chain
 from stages.lib.step.files import write_json
 from stages.lib.step.job import Job
 from stages.lib.step.provenance import artifact_id, source_id, write_provenance

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from stages.lib.declare.errors import UserError
-from stages.lib.graph.chain import Chain
+from stages.lib.graph.session import Chain
 from stages.targets.hailo.network import Port
 
 

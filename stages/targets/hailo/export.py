@@ -12,10 +12,10 @@ from stages.lib.declare.errors import UserError
 from stages.lib.graph import io
 from stages.lib.graph.builder import Editor, Watch
 from stages.lib.graph.cut import Parts
+from stages.lib.graph.interface import probe_feeds
+from stages.lib.graph.nodes import name_of
 from stages.lib.graph.prepared import Prepared
-from stages.lib.graph.probes import probe_feeds
 from stages.lib.graph.runtime import Session
-from stages.lib.graph.walk import name_of
 from stages.lib.rewrite.passes import run_passes, tidy
 from stages.lib.step.console import warn
 from stages.lib.step.files import write_json

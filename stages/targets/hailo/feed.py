@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stages.lib.graph.chain import Chain
+from stages.lib.graph.session import Chain
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring.feed import body_inputs
 from stages.lib.step.console import progress, say

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from stages.lib.declare.errors import UserError
-from stages.lib.graph.chain import Chain
+from stages.lib.graph.session import Chain
 from stages.lib.samples.samples import Samples
 from stages.lib.step.console import warn
 from stages.lib.step.files import write_json

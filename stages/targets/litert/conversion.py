@@ -11,8 +11,8 @@ from stages.lib.convert.reference import prove_graph
 from stages.lib.convert.unsupported import Problems, unsupported
 from stages.lib.declare.errors import UserError
 from stages.lib.graph.builder import Editor, Watch
+from stages.lib.graph.nodes import name_of
 from stages.lib.graph.session import RuntimeRefusal
-from stages.lib.graph.walk import name_of
 from stages.lib.rewrite.passes import run_passes
 from stages.targets.litert.finish import finished
 from stages.targets.litert.lowering import UnsupportedNodes, lower

@@ -8,9 +8,8 @@ import onnx_ir as ir
 
 from stages.lib.graph.boundary import network_nodes
 from stages.lib.graph.builder import origin_of
-from stages.lib.graph.nodes import float_inputs, is_activation, kind
-from stages.lib.graph.statistics import Statistics
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.calibrator import Statistics
+from stages.lib.graph.nodes import float_inputs, is_activation, kind, name_of
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.parameters import QuantParams
 from stages.lib.int8.quantize import Quantized

@@ -9,22 +9,24 @@ import onnx_ir as ir
 
 from stages.lib.graph import layers
 from stages.lib.graph.builder import Editor
-from stages.lib.graph.nodes import float_inputs, kind
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.nodes import float_inputs, kind, name_of
 from stages.lib.int8.draft import keep_small_layers_float
 from stages.lib.int8.equalization import equalize, smooth
 from stages.lib.int8.parameters import MOVING, QuantParams
 from stages.lib.int8.qdq import Plan
 from stages.lib.int8.recipe import Backend
 from stages.lib.int8.weights import Rounded
-from stages.lib.rewrite.activations import (
+from stages.lib.rewrite.fold import flush_tiny_weights
+from stages.lib.rewrite.integer_forms import (
+    batch_norms_to_convs,
     expose_hard_sigmoids,
     flip_steep_prelus,
     fold_affine_after_relu,
+    matmuls_to_gemms,
+    means_to_pools,
+    pools_to_convs,
     split_hard_swishes,
 )
-from stages.lib.rewrite.fold import flush_tiny_weights
-from stages.lib.rewrite.operators import batch_norms_to_convs, matmuls_to_gemms, means_to_pools, pools_to_convs
 from stages.lib.rewrite.passes import tidy
 
 

@@ -3,15 +3,18 @@
 from stages.lib.int8.draft import keep_output_layers_float, keep_small_layers_float, last_convs_to_gemms
 from stages.lib.int8.equalization import equalize, smooth
 from stages.lib.int8.recipe import Backend
-from stages.lib.rewrite.activations import (
+from stages.lib.rewrite.fold import flush_tiny_weights
+from stages.lib.rewrite.integer_forms import (
+    batch_norms_to_convs,
     expose_hard_sigmoids,
     flip_steep_prelus,
     fold_affine_after_relu,
+    matmuls_to_gemms,
+    means_to_pools,
+    pools_to_convs,
     prelus_to_max,
     split_hard_swishes,
 )
-from stages.lib.rewrite.fold import flush_tiny_weights
-from stages.lib.rewrite.operators import batch_norms_to_convs, matmuls_to_gemms, means_to_pools, pools_to_convs
 from stages.lib.rewrite.passes import tidy
 from stages.targets.quantize.costs import OnnxRuntimeCosts
 from stages.targets.quantize.finishing import (

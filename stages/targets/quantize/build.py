@@ -13,8 +13,7 @@ from stages.lib.convert.saving import checks_folder
 from stages.lib.declare.errors import UserError, suggest
 from stages.lib.declare.notices import optimizer_message
 from stages.lib.graph import io
-from stages.lib.graph.open_axes import check_other_size, open_axes_record, restore_axis_names
-from stages.lib.graph.prepared import Prepared
+from stages.lib.graph.prepared import Prepared, check_other_size, open_axes_record, restore_axis_names
 from stages.lib.graph.runtime import RuntimeRefusal, Session
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.quantize import Quantized

@@ -7,9 +7,8 @@ import onnx_ir as ir
 
 from stages.lib.graph import layers
 from stages.lib.graph.builder import Note
-from stages.lib.graph.nodes import kind, shape
-from stages.lib.graph.walk import shape_of
-from stages.lib.int8.costs import FLOAT_FIRST, FREE, PER_NODE, ConvShape, Costs, elements
+from stages.lib.graph.nodes import elements, kind, shape, shape_of
+from stages.lib.int8.costs import FLOAT_FIRST, FREE, PER_NODE, ConvShape, Costs
 from stages.lib.rewrite.stems import StemFold
 
 # The quick Conv kernel takes input channels by fours, and 16 or more outputs by eights. The depthwise one takes 16s.

@@ -17,13 +17,13 @@ from stages.lib.graph.nodes import (
     image_dims,
     is_activation,
     kind,
+    name_of,
     operand,
     operands,
     producer,
     sole_reader,
     source,
 )
-from stages.lib.graph.walk import name_of
 from stages.lib.int8.parameters import CLIPPING, MOVING
 from stages.lib.int8.qdq import bounds
 from stages.lib.int8.recipe import Finishing

@@ -6,9 +6,8 @@ import numpy as np
 import onnx_ir as ir
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
-from stages.lib.graph.nodes import constant
-from stages.lib.graph.statistics import TensorStatistics
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.calibrator import TensorStatistics
+from stages.lib.graph.nodes import constant, name_of
 
 LARGEST = float(np.finfo(np.float16).max)
 

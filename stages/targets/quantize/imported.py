@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from stages.lib.declare.errors import UserError, listing
 from stages.lib.graph import io
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.nodes import name_of
 
 RESERVED = ("model.onnx", "head.onnx", "tail.onnx", "provenance.json", "layers.json")
 

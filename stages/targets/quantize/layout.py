@@ -26,12 +26,12 @@ from stages.lib.graph.nodes import (
     scalar,
     sole_reader,
     source,
+    typical_shape,
 )
-from stages.lib.graph.walk import typical_shape
 from stages.lib.int8.costs import ConvShape
 from stages.lib.int8.parameters import place
 from stages.lib.int8.recipe import Drafting
-from stages.lib.rewrite.operators import CHANNELS_FIRST, CHANNELS_LAST
+from stages.lib.rewrite.integer_forms import CHANNELS_FIRST, CHANNELS_LAST
 from stages.lib.rewrite.passes import apply_rule, each_node
 from stages.lib.rewrite.stems import StemFold
 from stages.targets.quantize.costs import (

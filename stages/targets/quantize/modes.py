@@ -8,9 +8,8 @@ import onnx_ir as ir
 from stages.lib.convert.conversion import integer_summary
 from stages.lib.declare.errors import UserError, listing
 from stages.lib.graph.builder import Editor
-from stages.lib.graph.nodes import is_activation, kind
-from stages.lib.graph.statistics import Statistics
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.calibrator import Statistics
+from stages.lib.graph.nodes import is_activation, kind, name_of
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.explain import explain, integer_nodes, layer_errors
 from stages.lib.int8.quantize import Quantized, quantize

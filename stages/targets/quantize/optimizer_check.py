@@ -11,10 +11,19 @@ from stages.lib.convert.compare import AS_ACCURATE, Finding, compare
 from stages.lib.graph import layers
 from stages.lib.graph.builder import Editor
 from stages.lib.graph.difference import MAX_DB
-from stages.lib.graph.nodes import attributes, constant, float_inputs, is_activation, kind, source
+from stages.lib.graph.nodes import (
+    ancestors,
+    attributes,
+    constant,
+    descendants,
+    float_inputs,
+    is_activation,
+    kind,
+    name_of,
+    source,
+)
 from stages.lib.graph.runtime import Arrays, Session
 from stages.lib.graph.saturation import can_saturate
-from stages.lib.graph.walk import ancestors, descendants, name_of
 
 MOST_SAMPLES = 16
 # Fused kernels round a few values the other way, which at worst is as much noise again as quantizing gave.

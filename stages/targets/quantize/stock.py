@@ -13,8 +13,7 @@ from onnxruntime import quantization as ort
 from stages.lib.declare.errors import UserError
 from stages.lib.graph import io, layers
 from stages.lib.graph.builder import Editor
-from stages.lib.graph.nodes import attribute, constant, is_activation, kind, operand
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.nodes import attribute, constant, is_activation, kind, name_of, operand
 from stages.lib.int8.ranges import Range
 from stages.lib.int8.recipe import Recipe
 

@@ -12,8 +12,7 @@ import onnx_ir as ir
 from stages.lib.convert.compare import FLOAT, compare
 from stages.lib.declare.errors import UserError
 from stages.lib.graph.builder import Builder
-from stages.lib.graph.nodes import dtype, shape
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.nodes import dtype, name_of, shape
 from stages.lib.scoring.decoding import Arrays, Decoding
 from stages.lib.scoring.maps import are_logits
 from stages.tasks.detection import formats

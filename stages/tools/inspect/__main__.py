@@ -10,9 +10,9 @@ from stages.lib.declare.preprocess import Preprocess
 from stages.lib.declare.target import Cut, target_class
 from stages.lib.graph import io
 from stages.lib.graph.cut import Parts, split
+from stages.lib.graph.nodes import shape_of
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.runtime import RuntimeRefusal
-from stages.lib.graph.walk import shape_of
 from stages.lib.samples.picking import find_samples
 from stages.lib.step.files import write_json
 from stages.lib.step.job import Job

@@ -6,9 +6,8 @@ import onnx_ir as ir
 
 from stages.lib.convert.unsupported import Problems
 from stages.lib.graph.builder import origin_of
-from stages.lib.graph.nodes import dtype, has_constants, is_static, operands, shape
-from stages.lib.graph.walk import name_of
-from stages.lib.rewrite.ranks import MAX_RANK, has_too_many_axes
+from stages.lib.graph.nodes import dtype, has_constants, is_static, name_of, operands, shape
+from stages.lib.rewrite.decompose import MAX_RANK, has_too_many_axes
 from stages.targets.litert.lowering import elementwise, layers, moving, ports, reductions
 from stages.targets.litert.lowering.views import ABSORBED, ACTIVATION, Lowering, Rule, Unsupported, View, working_type
 from stages.targets.litert.program import FLOAT, Program, Tensor

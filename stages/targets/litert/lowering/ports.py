@@ -5,8 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.graph.nodes import dtype, kind, shape
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.nodes import dtype, kind, name_of, shape
 from stages.targets.litert.lowering.views import CHANNELS_LAST, Lowering, View, permuted, working_type
 from stages.targets.litert.program import FLOAT, Port, Tensor
 

@@ -12,8 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph.builder import Note, origin_of
-from stages.lib.graph.nodes import constant
-from stages.lib.graph.walk import name_of
+from stages.lib.graph.nodes import constant, name_of
 from stages.targets.litert.program import FLOAT, INT32, Operator, Program, Tensor
 
 CHANNELS_LAST = (0, 2, 3, 1)

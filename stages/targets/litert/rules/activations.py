@@ -5,9 +5,8 @@ import math
 import onnx_ir as ir
 
 from stages.lib.graph.builder import Editor
-from stages.lib.graph.nodes import attribute, dims, kind, scalar, sole_reader, source
-from stages.lib.graph.walk import name_of
-from stages.lib.rewrite.ranks import has_too_many_axes
+from stages.lib.graph.nodes import attribute, dims, kind, name_of, scalar, sole_reader, source
+from stages.lib.rewrite.decompose import has_too_many_axes
 from stages.targets.litert.lowering.views import ABSORBED, ACTIVATION
 
 

@@ -8,7 +8,7 @@ from stages.lib.graph.builder import Builder, set_attributes
 from stages.lib.graph.nodes import attribute, constant, dtype, has_constants, shape, source
 from stages.lib.rewrite import windows
 from stages.lib.rewrite.passes import Rule
-from stages.lib.rewrite.resize import SAME_WEIGHT, apply_maps, axis_maps
+from stages.lib.rewrite.sampling import SAME_WEIGHT, apply_maps, axis_maps
 from stages.lib.rewrite.windows import Window
 from stages.targets.litert.lowering.layers import padding_mode, transposed_padding_mode
 from stages.targets.litert.lowering.views import RESIZE
