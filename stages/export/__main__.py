@@ -26,9 +26,8 @@ from stages.lib.step.files import checked_path, files_of, read_json, sha256, wri
 from stages.lib.step.job import Job
 from stages.lib.step.predictor import Arrays, Decoded
 from stages.lib.step.provenance import artifact_id
-from stages.verdict.base import Base
 from stages.verdict.settings import VerdictSettings
-from stages.verdict.verdict import verdict
+from stages.verdict.verdict import Base, verdict
 
 FORMAT = 1
 FLOAT = "float"
@@ -159,8 +158,8 @@ def _add_known_run(job: Job, out: Path, entries: dict[str, Any], deployment: Dep
 
 
 def _decoding_steps(job: Job, processing: Processing, outputs: Arrays) -> dict[str, Any]:
-    porting, in_artifact = task_module(job.task.type, "porting"), isinstance(outputs, Decoded)
-    steps = list(porting.steps(processing.for_decoder(outputs), processing.decoding)) if porting else []
+    in_words, in_artifact = getattr(task_module(job.task.type, "results"), "steps", None), isinstance(outputs, Decoded)
+    steps = list(in_words(processing.for_decoder(outputs), processing.decoding)) if in_words else []
     return {"in_artifact": in_artifact, "steps": steps, "code": f"stages/tasks/{job.task.type}/results.py"}
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from stages.export.functions import exported_functions
 from stages.lib.declare.preprocess import Preprocess
-from stages.lib.samples.image_input import ImageInput, image_inputs
+from stages.lib.samples.preprocessing import ImageInput, image_inputs
 from stages.lib.step.files import read_json
 from stages.lib.step.job import Job
 

@@ -6,8 +6,7 @@ from typing import Any
 from stages.lib.declare.errors import listing
 from stages.lib.declare.metrics import DIFFERENCES, SQNR
 from stages.report import gallery
-from stages.report.charts import bars
-from stages.report.markup import Content, Html, counted, panel, signed, table, tag, written
+from stages.report.markup import Content, Html, bars, counted, panel, signed, table, tag, written
 from stages.report.overview import status
 from stages.report.results import Target
 

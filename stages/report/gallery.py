@@ -6,8 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from stages.lib.declare.task import CLASS_COLORS
-from stages.report.charts import Box, is_free
-from stages.report.markup import Content, Html, join, panel, tag
+from stages.report.markup import Box, Content, Html, is_free, join, panel, tag
 from stages.report.results import Model, Target
 
 SIDES = ("float", "artifact")

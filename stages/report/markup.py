@@ -1,10 +1,21 @@
-"""HTML in which every plain string is escaped, so that a user's names stay text, and how figures are written."""
+"""The parts of the page: tables, panels, figures and charts.
 
+Every plain string is escaped, so that a user's names stay text. Charts are inline SVG and CSS, and need no script.
+"""
+
+import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from html import escape
 from typing import TypeAlias
 
 from stages.lib.declare.metrics import Metric
+
+WIDTH, HEIGHT = 480, 270
+LEFT, RIGHT, TOP, BOTTOM = 46, 14, 24, 42
+LETTER_WIDTH, LINE_HEIGHT, LONGEST_LABEL = 7.6, 14, 28
+
+Box = tuple[float, float, float, float]
 
 
 class Html(str):
@@ -67,3 +78,95 @@ def signed(value: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+@dataclass(frozen=True)
+class Point:
+    name: str
+    color: str
+    x: float
+    y: float
+
+
+def ticks(low: float, high: float) -> list[float]:
+    """About five round numbers that enclose the range."""
+    rough = ((high - low) or abs(high) or 1) / 5
+    power = 10 ** math.floor(math.log10(rough))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+    first = math.floor(low / step)
+    return [round(step * index, 12) for index in range(first, max(first + 1, math.ceil(high / step)) + 1)]
+
+
+def scatter(
+    points: Sequence[Point], x_title: str, y_title: str, source: tuple[float | None, float | None], ceiling: float
+) -> Html:
+    """The x axis starts at 0. A dashed line marks the float model: its score or, where it has none, its cost."""
+    cost, level = source
+    low, high = min(point.y for point in points), max(point.y for point in points)
+    margin = max(0.12 * (high - low), 0.5)
+    xs = ticks(0, 1.05 * max(cost or 0, *(point.x for point in points)))
+    ys = ticks(max(low - margin, min(low, 0)), min(high + margin, max(high, ceiling)))
+
+    def across(x: float) -> float:
+        return LEFT + x / xs[-1] * (WIDTH - LEFT - RIGHT)
+
+    def down(y: float) -> float:
+        return TOP + (ys[-1] - y) / (ys[-1] - ys[0]) * (HEIGHT - TOP - BOTTOM)
+
+    parts = [tag("line.grid", x1=LEFT, x2=WIDTH - RIGHT, y1=down(y), y2=down(y)) for y in ys]
+    parts += [tag("text.tick", f"{y:g}", x=LEFT - 7, y=down(y) + 4, text_anchor="end") for y in ys]
+    parts += [tag("text.tick", f"{x:g}", x=across(x), y=HEIGHT - BOTTOM + 17, text_anchor="middle") for x in xs]
+    parts.append(tag("text.tick", x_title, x=(LEFT + WIDTH - RIGHT) / 2, y=HEIGHT - 5, text_anchor="middle"))
+    if level is not None:
+        parts.append(tag("line.level", x1=LEFT, x2=WIDTH - RIGHT, y1=down(level), y2=down(level)))
+    elif cost is not None:
+        parts.append(tag("line.level", x1=across(cost), x2=across(cost), y1=TOP, y2=HEIGHT - BOTTOM))
+        parts.append(tag("text.name.float", "float", x=across(cost), y=TOP - 3, text_anchor="middle"))
+    places = [(across(point.x), down(point.y)) for point in points]
+    taken: list[Box] = [(x - 6, y - 6, x + 6, y + 6) for x, y in places]
+    for point, (x, y) in zip(points, places, strict=True):
+        parts.append(
+            tag(f"circle.{point.color}", tag("title", f"{point.name}: {point.x:.4g}, {point.y:g}"), cx=x, cy=y, r=5.5)
+        )
+        label = point.name if len(point.name) <= LONGEST_LABEL else point.name[: LONGEST_LABEL - 1] + "…"
+        if box := _free_place(x, y, LETTER_WIDTH * len(label), taken):
+            taken.append(box)
+            parts.append(
+                tag(f"text.name.{point.color}", label, x=(box[0] + box[2]) / 2, y=box[3] - 3, text_anchor="middle")
+            )
+    return tag(
+        "svg.chart", parts, viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", aria_label=f"{y_title} against {x_title}"
+    )
+
+
+def _free_place(x: float, y: float, width: float, taken: list[Box]) -> Box | None:
+    """Where a label fits near its point. In a crowd it may not, and the point's colour and tooltip must do."""
+    beside = [(x + 9, y - 7), (x - 9 - width, y - 7)]
+    around = [(left, y + rise) for rise in (-22, 8, -36, 22) for left in (x - width / 2, x, x - width)]
+    for left, top in around[:1] + beside + around[1:]:
+        right, bottom = left + width, top + LINE_HEIGHT
+        inside = left >= LEFT and right <= WIDTH and top >= 0 and bottom <= HEIGHT - BOTTOM
+        if inside and is_free((left, top, right, bottom), taken):
+            return left, top, right, bottom
+    return None
+
+
+def is_free(box: Box, taken: list[Box]) -> bool:
+    left, top, right, bottom = box
+    return not any(left < other[2] and other[0] < right and top < other[3] and other[1] < bottom for other in taken)
+
+
+def bars(rows: Sequence[tuple[str, float, str]], color: str) -> Html:
+    """Rows of a name, a length and the figure to print."""
+    longest = max(max(length for _, length, _ in rows), 1e-9)
+    return tag(
+        f"div.bars.{color}",
+        (
+            (
+                tag("span.key", name),
+                tag("span.track", tag("span.bar", style=f"width:{100 * max(length, 0) / longest:.1f}%")),
+                tag("span.figure", figure),
+            )
+            for name, length, figure in rows
+        ),
+    )

@@ -5,12 +5,10 @@ import statistics
 from typing import Any
 
 from stages.lib.declare.metrics import COSINE, LATENCY, SQNR, Metric, headline
-from stages.report.charts import Point, scatter
-from stages.report.markup import Content, Html, join, panel, signed, table, tag, written
+from stages.report.markup import Content, Html, Point, join, panel, scatter, signed, table, tag, written
 from stages.report.results import Model, Target
-from stages.verdict.devices import Device
-from stages.verdict.gates import Outcome, float_value, gated_metric
 from stages.verdict.settings import PEAK_MEMORY
+from stages.verdict.verdict import Device, Outcome, float_value, gated_metric
 
 BOUNDS = {
     "min": "at least {}",

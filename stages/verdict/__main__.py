@@ -14,9 +14,8 @@ from stages.lib.declare.errors import UserError
 from stages.lib.declare.metrics import in_order
 from stages.lib.step.files import read_json
 from stages.lib.step.job import EXIT_USER_ERROR
-from stages.verdict.base import Base
 from stages.verdict.settings import VerdictSettings
-from stages.verdict.verdict import verdict
+from stages.verdict.verdict import Base, verdict
 
 FORMAT = 2
 

@@ -10,7 +10,7 @@ from stages.lib.declare.errors import UserError
 from stages.lib.declare.preprocess import Preprocess
 from stages.lib.samples.decode import BadSample
 from stages.lib.samples.functions import load_function
-from stages.lib.samples.resize import fit
+from stages.lib.samples.preprocessing import fit
 from stages.lib.samples.samples import Feeder
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (20, 40, 3), np.uint8)

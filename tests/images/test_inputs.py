@@ -10,7 +10,7 @@ from PIL import Image
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.preprocess import Preprocess
 from stages.lib.samples.decode import decode_image
-from stages.lib.samples.resize import fit
+from stages.lib.samples.preprocessing import fit
 from stages.lib.samples.samples import Samples
 from stages.lib.step.job import Job
 from tests.support.inputs import FOLDERS, add_pairs, four_channels, stereo

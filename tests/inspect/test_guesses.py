@@ -91,6 +91,6 @@ def test_labels_find_the_preprocessing_that_a_model_was_trained_with(project, in
     assert (trials[-1]["score"], trials[-1]["samples"]) == (0, FIRST_ROUND)
     assert all(trial["score"] < 50 for trial in trials if trial["name"].startswith("RGB"))
 
-    monkeypatch.setattr("stages.tools.inspect.meaning.LIGHT_MODEL", weights.size / 2)
+    monkeypatch.setattr("stages.tools.inspect.guessing.LIGHT_MODEL", weights.size / 2)
     heavy = inspect(model, images="data/images", labels="folders")["trials"]
     assert (heavy[0]["preprocess"], heavy[-1]["samples"]) == (trials[0]["preprocess"], 8)

@@ -10,7 +10,7 @@ from collections import defaultdict
 import pytest
 from ruamel.yaml import YAML
 
-from stages.config.references import references
+from stages.config.code import references
 from stages.lib.declare.plugins import target_names, task_names
 from stages.tools.schema.dvc_yaml import dvc_yaml
 from tests.support.project import REPOSITORY

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from stages.lib.scoring.margins import Bootstrap, Mean, resampled_margin, share_margin
-from stages.tasks.detection.average_precision import BOXES, resampled_means
+from stages.tasks.detection.average_precision import BOXES, Objects, Tally, resampled_means
 from stages.tasks.detection.boxes import Detections
-from stages.tasks.detection.tally import Objects, Tally
 from stages.tasks.segmentation.scorer import IouSums
 
 

@@ -12,8 +12,7 @@ from stages.lib.declare.target import TASK_FUNCTION
 from stages.lib.graph.interface import constant_feeds, probe_feeds
 from stages.lib.samples.decode import BadSample, decode_arrays, decode_image, fit_to_input, is_array_file
 from stages.lib.samples.functions import load_function
-from stages.lib.samples.image_input import ImageInput, image_inputs
-from stages.lib.samples.resize import Geometry, chained, crop_region
+from stages.lib.samples.preprocessing import Geometry, ImageInput, chained, crop_region, image_inputs
 from stages.lib.step.files import PAIRED, checked_bytes, read_json
 from stages.lib.step.job import Job
 from stages.lib.step.parallel import ordered_map

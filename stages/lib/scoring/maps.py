@@ -6,7 +6,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from stages.lib.samples.resize import Geometry
+from stages.lib.samples.preprocessing import Geometry
 
 Window = tuple[int, int, int, int]
 """Left, top, right and bottom, in whole pixels of the source image."""

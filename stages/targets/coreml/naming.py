@@ -10,7 +10,7 @@ import onnx_ir as ir
 from stages.lib.declare.errors import UserError, listing, suggest
 from stages.lib.graph.interface import Interface
 from stages.lib.graph.nodes import dtype, is_static, name_of, shape
-from stages.lib.samples.image_input import ImageInput, image_inputs
+from stages.lib.samples.preprocessing import ImageInput, image_inputs
 from stages.lib.step.console import warn
 from stages.lib.step.files import read_lines
 from stages.lib.step.job import Job

@@ -11,10 +11,9 @@ from stages.lib.samples.samples import Sample
 from stages.lib.scoring.decoding import Arrays
 from stages.lib.scoring.scorer import ENOUGH_LABELLED, ENOUGH_OF_A_CLASS, Scorer, Setup
 from stages.tasks.detection import formats
-from stages.tasks.detection.average_precision import BOXES, Overlap, Shape
+from stages.tasks.detection.average_precision import BOXES, Objects, Overlap, Shape, Tally
 from stages.tasks.detection.boxes import Detections, iou, pair_up
 from stages.tasks.detection.results import ONE_ROW_PER_OBJECT, Decoder
-from stages.tasks.detection.tally import Objects, Tally
 
 # Counts of distinct scores.
 FEW, MANY = 2, 20

@@ -11,10 +11,9 @@ from stages.lib.samples.samples import Sample
 from stages.lib.scoring.maps import from_run_lengths, map_on_input
 from stages.lib.scoring.pictures import painted
 from stages.lib.scoring.scorer import Setup
-from stages.tasks.detection.average_precision import Overlap, Shape
+from stages.tasks.detection.average_precision import Objects, Overlap, Shape
 from stages.tasks.detection.boxes import Detections
 from stages.tasks.detection.scorer import DetectionScorer, ImageDetections
-from stages.tasks.detection.tally import Objects
 from stages.tasks.instances.results import MaskDecoder
 
 

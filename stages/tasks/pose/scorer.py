@@ -17,10 +17,9 @@ from stages.lib.scoring.decoding import Arrays
 from stages.lib.scoring.maps import points_on_input
 from stages.lib.scoring.margins import Mean
 from stages.lib.scoring.scorer import ENOUGH_LABELLED, Scorer, Setup
-from stages.tasks.detection.average_precision import Overlap, Shape
+from stages.tasks.detection.average_precision import Objects, Overlap, Shape, Tally
 from stages.tasks.detection.boxes import Detections
 from stages.tasks.detection.scorer import PROOF_OF_DECODING, DetectionScorer, ImageDetections, labelled_boxes
-from stages.tasks.detection.tally import Objects, Tally
 from stages.tasks.pose.results import COCO_KEYPOINTS, KeypointDecoder, one_object, one_object_on_source
 from stages.tasks.pose.settings import KEYPOINT_MAP, PoseTask
 

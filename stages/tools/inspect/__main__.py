@@ -18,8 +18,7 @@ from stages.lib.step.files import write_json
 from stages.lib.step.job import Job
 from stages.prepare.canonical import prepare
 from stages.prepare.settings import PrepareSettings
-from stages.tools.inspect.guessing import Guess
-from stages.tools.inspect.meaning import Given, find_meaning
+from stages.tools.inspect.guessing import Given, Guess, find_meaning
 
 
 def main(job: Job) -> None:

@@ -1,4 +1,8 @@
-"""A first params.yaml entry for a model, from its graph. Whatever the graph does not settle gets a note."""
+"""A first params.yaml entry for a model.
+
+The graph settles how it is fed. Its `task` and `preprocess` are settled as far as its outputs and the user's labels
+go, and whatever remains a guess gets a note.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,13 +11,25 @@ from typing import Any
 
 import onnx_ir as ir
 
+from stages.lib.declare.errors import UserError
+from stages.lib.declare.task import make_task
+from stages.lib.graph import layers
+from stages.lib.graph.prepared import Prepared
+from stages.lib.graph.runtime import Session
 from stages.lib.samples.decode import is_array_file
-from stages.lib.samples.ignored import is_litter
-from stages.lib.scoring.evidence import Reading
+from stages.lib.samples.ignored import NOTHING, is_litter
+from stages.lib.samples.picking import Partners, Picked, find_pairs, find_samples, pick, ranked
+from stages.lib.scoring.evidence import Reading, Support
 from stages.prepare.interface import USUAL_CHANNELS, describe, image_layouts
+from stages.tools.inspect.readings import IMAGES_LOOKED_AT, Choices, Subject, find_readings, first_plausible
+from stages.tools.inspect.trials import CHANCE, SAMPLES, Race, Trial
 
 # Divisible by every usual stride.
 ASSUMED_SIDE = 256
+# A model of more multiplications than this gets fewer images, down to a third, or it would be tried for many minutes.
+LIGHT_MODEL = 2 * 10**9
+# A wrong choice can reach a few points, so a best score under this settles nothing.
+LEAST_SCORE = 5
 
 
 @dataclass
@@ -114,3 +130,125 @@ def subfolders_in_order(folder: Path, inputs: Sequence[str]) -> dict[str, str]:
 
 def _subfolders(folder: Path) -> list[str]:
     return sorted(entry.name for entry in folder.iterdir() if entry.is_dir() and not is_litter(entry.name))
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the user gave beside the model."""
+
+    images: Path | None
+    labels: str | None
+    work: Path
+
+
+def find_meaning(
+    guess: Guess, prepared: Prepared, metadata: Mapping[str, str], normalises_itself: bool, given: Given
+) -> dict[str, Any]:
+    """Fills in `guess`. Gives the number of `samples`, and with labels the `trials` or a `labels_problem`."""
+    if (image := prepared.interface["image"]) is None:
+        guess.notes["task"] = "the model has no image input, so its outputs are compared as plain numbers"
+        return {}
+    thinning = min(max(layers.work(layers.layers(prepared.model.graph)) / LIGHT_MODEL, 1), 3)
+    choices = Choices(image, normalises_itself)
+    found: dict[str, Any] = {}
+    count = round(SAMPLES / thinning) if given.labels else IMAGES_LOOKED_AT
+    try:
+        files, partners = _find(given.images, guess.subfolders) if given.images else ([], {})
+        picked = pick(files, count, "trial", skip_bad=True, exif=True, partners=partners) if files else Picked.noise()
+        plan: dict[str, Any] = vars(picked) | {"functions": {}}
+        found["samples"] = len(files)
+        subject = Subject(Session(prepared.model), prepared.interface, metadata, plan, dict(guess.preprocess), choices)
+        readings = find_readings(subject)
+    except UserError as error:
+        _give_up(guess, choices, f"the model could not be tried on your images: {error}")
+        return {"labels_problem": str(error)} if given.labels else {}
+    if given.images and given.labels:
+        labelled = given.images / next(iter(guess.subfolders.values()), "")
+        found |= _try_on_labels(guess, Race(subject, labelled, given.labels, given.work, thinning), readings)
+    if not guess.findings:
+        _guess_without_labels(guess, subject, [each for each in readings if each.support > Support.POSSIBLE])
+    return found
+
+
+def _find(images: Path, subfolders: Mapping[str, str]) -> tuple[list[Path], Partners]:
+    if not subfolders:
+        return ranked(find_samples(images, "images"), "holdout"), {}
+    folders = {name: str(images / subfolder) for name, subfolder in subfolders.items()}
+    files, partners = find_pairs(folders, "images", NOTHING, skip_unpaired=False)
+    return ranked(files, "holdout"), partners
+
+
+def _try_on_labels(guess: Guess, race: Race, readings: list[Reading]) -> dict[str, Any]:
+    """Scores of different tasks do not compare, so the tasks take turns, the likeliest first."""
+    readings = [reading for reading in readings if make_task(reading.task).takes_labels()]
+    finalists: list[Trial] = []
+    for task_type in dict.fromkeys(reading.task["type"] for reading in readings):
+        finalists = race.run([reading for reading in readings if reading.task["type"] == task_type])
+        if finalists and not _doubt(finalists[0]):
+            _settle(guess, finalists, len(race.trials))
+            break
+    if not race.trials:
+        return {"labels_problem": race.problems[0]} if race.problems else {}
+    trials = sorted(race.trials, key=lambda trial: (trial not in finalists[:1], -trial.seen, -trial.score))
+    best = trials[0]
+    if not guess.findings:
+        doubt = _doubt(best) or ""
+        guess.warnings.append(
+            f"none of the {len(trials)} choices of format and preprocessing fits your labels. {doubt} "
+            "So `preprocess` and `task` are still guesses: set them as the model was trained, and check that the "
+            "labels number the classes as it does."
+        )
+    return {
+        "trials": [
+            {"name": each.name(best), "preprocess": each.preprocess, "task": each.reading.task}
+            | {"metric": each.metric, "score": each.score, "samples": each.seen}
+            for each in trials
+        ]
+    }
+
+
+def _doubt(best: Trial) -> str | None:
+    """Why the best trial settles nothing."""
+    figure = f"{best.metric} {best.score:.1f}"
+    if best.score < LEAST_SCORE or best.scorer.unscored() or best.scorer.float_failure():
+        return " ".join([f"The best scores {figure}.", *best.scorer.misfits()])
+    if best.score <= (blind := best.scorer.blind_score()):
+        return f"The best scores {figure}, and one answer for every image would score {blind:.1f}."
+    return None
+
+
+def _settle(guess: Guess, finalists: list[Trial], count: int) -> None:
+    best, fixed = finalists[0], list(guess.preprocess)
+    guess.adopt(best.reading, best.preprocess, "")
+    figure = f"{best.metric} {best.score:.1f} on {best.seen} samples"
+    guess.settle("preprocess", f"The best of {count} choices on your labels: {figure}.", fixed)
+    guess.settle("task", f"Your labels confirm that {best.reading.why}.", best.reading.notes)
+    for rival in finalists[:0:-1]:
+        if rival.score >= best.score * (1 - CHANCE):
+            section = "preprocess" if rival.reading is best.reading else "task"
+            guess.notes[section] = f"this scores about the same: {rival.name(best)} ({rival.score:.1f})"
+    guess.warnings += best.scorer.misfits()
+
+
+def _guess_without_labels(guess: Guess, subject: Subject, readings: list[Reading]) -> None:
+    choices = subject.choices
+    if not readings:
+        cause = "their shapes alone do not" if subject.plan["synthetic"] else "neither their shapes nor their values"
+        remedy = "Give --images, or set" if subject.plan["synthetic"] else "Set"
+        return _give_up(guess, choices, f"{cause} show what the outputs mean. {remedy} `type` yourself")
+    found = first_plausible(subject, readings)
+    if isinstance(found, str):
+        guess.warnings.append(f"the outputs' results make no sense with the settings that were guessed. {found}")
+    reading, pixels = (readings[0], choices.usual(readings[0])[0]) if isinstance(found, str) else found
+    usual, resize = choices.usual(reading)
+    why = "the usual choice" if pixels == usual else "with the usual pixel values, the model finds nothing"
+    guess.adopt(reading, resize | choices.pixels()[pixels], why)
+    if choices.normalises_itself and "std" in guess.preprocess:
+        guess.notes["preprocess.std"] = "the graph seems to normalise the pixels itself"
+
+
+def _give_up(guess: Guess, choices: Choices, why: str) -> None:
+    reading = Reading(guess.task, Support.POSSIBLE, f"the outputs are compared as plain numbers, since {why}")
+    pixels, resize = choices.usual(reading)
+    guess.adopt(reading, resize | choices.pixels()[pixels], "the usual choice")
+    guess.warnings.append(f"{reading.why.rstrip('.')}.")
