@@ -12,10 +12,10 @@ CLASSES = 200
 
 def run_stage(project, address):
     """`configure` must have run."""
-    project.run_stage(address, _step_in_its_toolchain)
+    project.run_stage(address, step_in_its_toolchain)
 
 
-def _step_in_its_toolchain(step, job_file, scratch):
+def step_in_its_toolchain(step, job_file, scratch):
     if (toolchain := step["toolchain"]["name"]) == "onnx":
         step_in_process(step, job_file, scratch)
     else:

@@ -58,6 +58,14 @@ MODELS = {
     | {"preprocess": _CROP | {"short_side": 146, "mean": 127.5, "std": 127.5}, "task": {"type": "classification"}},
     "reid_retail_0288": _COCO
     | {"holdout": _PEOPLE["holdout"], "preprocess": {"color": "bgr", "std": 1}, "task": {"type": "embedding"}},
+    "ultraface_rfb320": _COCO
+    | {"holdout": _PEOPLE["holdout"], "preprocess": {"mean": 127, "std": 128}, "task": {"type": "tensors"}},
+    "lytnet_320x240": _COCO
+    | {
+        "holdout": "data/first30.txt",
+        "preprocess": {"color": "bgr", "mean": 127.5, "std": 127.5},
+        "task": {"type": "image", "range": [-1, 1]},
+    },
 }
 # Measured without edgekiln, in the first metric of the model's task.
 FLOAT_SCORES = {
