@@ -11,8 +11,7 @@ from stages.export.device.check import AS_EXPORTED
 from stages.export.device.model import MANIFEST, SCHEMA, Processing
 from stages.export.expected import Expected, Run
 from stages.export.holdout import list_holdout
-from stages.export.manifest import processing_entries
-from stages.export.parts import ONNX_RUNTIME, describe_parts
+from stages.export.manifest import ONNX_RUNTIME, describe_parts, processing_entries
 from stages.export.requirements import Packages
 from stages.export.settings import ExportJob
 from stages.lib.declare.deployment import Deployment

@@ -1,7 +1,7 @@
 """The default INT8 artifact of each real model, in all three runtimes: its score, its size and its verdict.
 
-The floors are fixed figures. No kernel saturates, so they hold with and without VNNI. Each LiteRT and OpenVINO stage also
-proves the model's float32 conversion.
+The floors are fixed figures. No kernel saturates, so they hold with and without VNNI. Each LiteRT and OpenVINO stage
+also proves the model's float32 conversion.
 """
 
 import json
@@ -16,7 +16,7 @@ from tests.support.zoo import FLOAT_SCORES, add_zoo_model, model_path
 pytestmark = [pytest.mark.zoo, pytest.mark.pipeline, pytest.mark.accuracy]
 
 SECTIONS = {"quantize": "evaluate", "litert": "evaluate-litert", "openvino": "evaluate-openvino"}
-# The metric, its floor, and the largest size as a share of float's. The slowest come first, so that workers end together.
+# The metric, its floor, and the largest size as a share of float's. The slowest models come first.
 FLOORS = {
     "yolov5n_seg_640": ("mask_map", 25.18, 0.4),
     "yolo11n_pose_640": ("keypoint_map", 50.73, 0.4),

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, TextIO
 
-from stages.export.device import machine, timing
+from stages.export.device import timing
 from stages.export.device.check import Finding, check_files, findings
 from stages.export.device.model import Model, read_manifest
 from stages.lib.declare.errors import UserError
@@ -116,10 +116,10 @@ def _measurement(model: Model, runs: int | None) -> dict[str, Any]:
         "check_passed": all(each.passed for each in found),
         "check_sqnr_db": min(each.sqnr_db for each in found if each.sqnr_db is not None),
         **figures,
-        "device": machine.device_name(),
-        **machine.processor(),
-        "system": machine.system_name(),
-        "runtime": machine.runtime_name(model.manifest["runtime"]),
+        "device": timing.device_name(),
+        **timing.processor(),
+        "system": timing.system_name(),
+        "runtime": timing.runtime_name(model.manifest["runtime"]),
     }
 
 

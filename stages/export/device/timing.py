@@ -1,13 +1,22 @@
-"""Latency by the wall clock, which also counts the work of other threads and of an accelerator."""
+"""What `run.py --time` measures: the latency, the memory, and what this device is.
 
+Latency is by the wall clock, which also counts the work of other threads and of an accelerator. The device's host name
+is left out, since the record is committed.
+"""
+
+import platform
+import re
+import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from stages.export.device import machine
 from stages.export.device.check import known_sample
 from stages.export.device.model import Model
 
@@ -26,7 +35,7 @@ def measure(model: Model, runs: int | None = None) -> dict[str, Any]:
     pixels = model.pixels(sample)
     calls: list[Call] = [lambda: model.network.run(sample.feeds, pixels)]
     _warm_up(calls[0])
-    peak = machine.peak_memory_bytes()
+    peak = peak_memory_bytes()
     with ExitStack() as held:
         if twin:
             source = model.network.in_float(model.folder / twin["folder"], twin["is_body"])
@@ -40,7 +49,7 @@ def measure(model: Model, runs: int | None = None) -> dict[str, Any]:
     if twin:
         float_median = _milliseconds(np.median(times[1]))
         figures |= {"float_latency_ms": float_median, "speedup": float(f"{float_median / median:.3g}")}
-        figures["float_runtime"] = machine.runtime_name(twin["runtime"])
+        figures["float_runtime"] = runtime_name(twin["runtime"])
     figures |= {"peak_memory_bytes": peak} if peak else {}
     return figures | {"runs": len(times[0]), "threads": model.threads}
 
@@ -70,3 +79,54 @@ def _take_turns(calls: list[Call], runs: int | None) -> list[list[float]]:
 
 def _milliseconds(seconds: float) -> float:
     return float(f"{seconds * 1000:.4g}")
+
+
+def device_name() -> str:
+    """A board's model, such as 'Raspberry Pi 5 Model B Rev 1.0', or else its processor's."""
+    if sys.platform == "darwin":
+        name = subprocess.run(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], capture_output=True).stdout
+        return name.decode().strip() or platform.machine()
+    board = _text("/proc/device-tree/model").strip("\0 \n")
+    named = re.search(r"^model name\s*:\s*(.+)$", _text("/proc/cpuinfo"), re.MULTILINE)
+    return board or (" ".join(named[1].split()) if named else platform.machine())
+
+
+def processor() -> dict[str, str]:
+    """ARM's cores have numbers in place of a name, and without them all servers would look alike."""
+    cores = re.findall(r"^CPU implementer\s*:\s*(\w+).*?^CPU part\s*:\s*(\w+)", _text("/proc/cpuinfo"), re.M | re.S)
+    return {"processor": " ".join(sorted({":".join(core) for core in cores}))} if cores else {}
+
+
+def system_name() -> str:
+    system = f"macOS {platform.mac_ver()[0]}" if sys.platform == "darwin" else platform.system()
+    return f"{system} {platform.machine()}, Python {platform.python_version()}"
+
+
+def runtime_name(runtime: Mapping[str, Any]) -> str:
+    """Each of the runtime's packages, with the version that is installed here."""
+    return ", ".join(f"{package} {_version(package)}" for package in runtime["packages"]) or str(runtime["name"])
+
+
+def peak_memory_bytes() -> int | None:
+    """Of this whole process so far. Linux's getrusage would also count the process that started it."""
+    if found := re.search(r"^VmHWM:\s*(\d+) kB", _text("/proc/self/status"), re.MULTILINE):
+        return int(found[1]) * 1024
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "of an unknown version"
+
+
+def _text(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""
