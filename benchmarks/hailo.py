@@ -36,7 +36,7 @@ project.run_stages(*STAGES[:3])
 """
 
 WITH_STANDIN = f"import sys; sys.path.insert(0, {str(REPOSITORY / 'tests/hailo/standin')!r})\n"
-OPTIMIZE = "from stages.step import run; run('stages.targets.hailo.optimize', *sys.argv[1:])"
+OPTIMIZE = "from stages.step import run_step; run_step('stages.targets.hailo.optimize', *sys.argv[1:])"
 
 IN_ONE_ARRAY = """
 import sys

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import measure, print_table
-from edgekiln.run.memo import MEMOS
+from edgekiln.run.stage import MEMOS
 from edgekiln.toolchain.engine import required_engine
 from edgekiln.toolchain.spec import Toolchain
 from tests.support.models import classifier

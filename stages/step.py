@@ -26,7 +26,7 @@ EXIT_INTERRUPTED = 130
 TABLED = ("Max", "Min", "Mod", "floor", "sqrt")
 
 
-def run(module: str, job_file: str, scratch: str) -> None:
+def run_step(module: str, job_file: str, scratch: str) -> None:
     """Only a bug gets a traceback."""
     opened = _watch_opened_files()
     defer_sympy()
@@ -138,4 +138,4 @@ class _OnnxIrFinder:
 
 
 if __name__ == "__main__":
-    run(*sys.argv[1:])
+    run_step(*sys.argv[1:])

@@ -1,14 +1,18 @@
 """Files that several processes share: the user's cache, locks, and removal."""
 
 import fcntl
+import functools
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from edgekiln.console import say
+
+# On the project's filesystem, so that outputs move by a rename; in no stage's `deps`.
+SCRATCH_ROOT = Path("build/.scratch")
 
 
 def cache_root() -> Path:
@@ -52,9 +56,38 @@ def is_locked(path: Path) -> bool:
     return False
 
 
-def sha256(path: Path) -> str:
+def digests(path: Path, *algorithms: str) -> list[str]:
+    """The file is read once for all of them."""
+    running = [hashlib.new(name, usedforsecurity=False) for name in algorithms]
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while piece := file.read(1 << 18):
+            for each in running:
+                each.update(piece)
+    return [each.hexdigest() for each in running]
+
+
+def sha256(path: Path) -> str:
+    return digests(path, "sha256")[0]
+
+
+def sha256_once(path: Path) -> str:
+    """For a large file that one command needs the hash of several times. It is read again if it has changed."""
+    return _sha256_by_stamp(path, stamp_of(path))
+
+
+@functools.lru_cache(10_000)
+def _sha256_by_stamp(path: Path, stamp: str) -> str:
+    return sha256(path)
+
+
+def stamp_of(path: Path) -> str:
+    """Changes whenever the file's content may have."""
+    found = path.stat()
+    return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns} {found.st_ino}"
+
+
+def content_of(path: Path) -> bytes | None:
+    return path.read_bytes() if path.is_file() else None
 
 
 def overlap(one: Path, other: Path) -> bool:
@@ -94,28 +127,40 @@ def link_or_copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """A full disk or an interrupt leaves the old file, never half of the new one."""
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives where to write the new file or folder. A full disk or an interrupt leaves the old one, never half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    remove(partial := path.absolute().with_name(f".{path.name}.partial"))
     try:
+        yield partial
+        partial.replace(path)
+    finally:
+        remove(partial)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
         partial.write_bytes(content)
         if path.exists():
             shutil.copymode(path, partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+
+
+def write_files(root: Path, files: Mapping[str, bytes]) -> None:
+    for path, content in files.items():
+        write_whole(root / path, content)
 
 
 @contextmanager
-def kept_on_failure(file: Path) -> Iterator[None]:
-    """For a file that is rewritten in place. If the disk fills, the old content still fits where it was."""
-    old = file.read_bytes() if file.is_file() else None
+def kept_on_failure(*files: Path) -> Iterator[None]:
+    """For files that are rewritten in place. If the disk fills, the old content still fits where it was."""
+    before = {file: content_of(file) for file in files}
     try:
         yield
     except BaseException:
-        if old is None:
-            file.unlink(missing_ok=True)
-        else:
-            file.write_bytes(old)
+        for file, old in before.items():
+            if old is None:
+                file.unlink(missing_ok=True)
+            else:
+                file.write_bytes(old)
         raise

@@ -3,11 +3,13 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from pathspec import GitIgnoreSpec
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
 
 # Each set of patterns, with the folder that it is relative to. Paths are text here, since there may be 50,000.
-Rules = list[tuple[str, GitIgnoreSpec]]
+Rules = list[tuple[str, "GitIgnoreSpec"]]
 
 
 def visible_files(project: Path, folder: Path) -> list[Path]:
@@ -30,6 +32,9 @@ def _rules_in(folder: Path) -> Rules:
     file = folder / ".dvcignore"
     if not file.is_file():
         return []
+    # Every stage imports this module, and few of them list files.
+    from pathspec import GitIgnoreSpec
+
     lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
     return [(f"{folder}/", GitIgnoreSpec.from_lines(lines))]
 

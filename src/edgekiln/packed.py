@@ -1,13 +1,23 @@
-"""Finds a project's pipeline code: in stages/, or else packed in one file, which is unpacked into the user's cache."""
+"""Finds a project's pipeline code, and tells whether this host can run it.
 
+The code is in stages/, or else packed in one file, which is unpacked into the user's cache.
+"""
+
+import re
 import zipfile
 import zlib
 from pathlib import Path
 
 from edgekiln.errors import UserError
-from edgekiln.files import cache_folder, locked, remove, sha256
+from edgekiln.files import cache_folder, content_of, locked, remove, sha256
 
+PROTOCOL = 3
+"""Versions all that passes between the host and a pipeline, which states its own in stages/__init__.py."""
 ARCHIVE = ".edgekiln/pipeline.zip"
+# The pipeline as edgekiln gave it, which `upgrade` merges against. In a packed project, ARCHIVE serves for this too.
+ORIGINALS = ".edgekiln/originals.zip"
+# A folder that each release was the first to have, newest first.
+FIRST_SEEN = {"stages/verdict": "0.3.0", "stages/lib": "0.2.0"}
 PARTS = ("dvc.yaml", "stages", "docker")
 
 
@@ -32,6 +42,42 @@ def code_root(project: Path) -> Path:
             "the code. Run `edgekiln eject` to use the folder, or remove it."
         )
     return project
+
+
+def runnable_code(project: Path) -> Path:
+    """As `code_root`, but raises UserError for a pipeline that this host cannot run."""
+    root = code_root(project)
+    stated = re.search(rb"^PROTOCOL = (\d+)", content_of(root / "stages/__init__.py") or b"", re.MULTILINE)
+    if (protocol := int(stated[1]) if stated else 0) == PROTOCOL:
+        return root
+    release = pipeline_version(project)
+    if protocol > PROTOCOL:
+        wanted = f"edgekiln {release}" if release else "a newer one"
+        raise UserError(f"this project's pipeline is newer than this edgekiln. Install {wanted}.")
+    # A project that `init` did not make has no archive to say it.
+    release = release or next((name for path, name in FIRST_SEEN.items() if (root / path).is_dir()), "0.1.0")
+    corrupting = (
+        " The default INT8 recipe of that version can save a corrupt model, so export again whatever you have shipped."
+    )
+    raise UserError(
+        f"this project's pipeline is from edgekiln {release}, and this edgekiln cannot run it. Run `edgekiln upgrade`, "
+        f"then `dvc repro`. To rebuild this commit as it was, install edgekiln {release}."
+        + corrupting
+        * release.startswith("0.2.")
+    )
+
+
+def originals_archive(project: Path) -> str:
+    return ARCHIVE if (project / ARCHIVE).is_file() else ORIGINALS
+
+
+def pipeline_version(project: Path) -> str:
+    """The edgekiln that the project was started or last upgraded with. Empty if that is not recorded."""
+    try:
+        with zipfile.ZipFile(project / originals_archive(project)) as archive:
+            return archive.comment.decode(errors="replace")
+    except (FileNotFoundError, zipfile.BadZipFile):
+        return ""
 
 
 def read_archive(project: Path, name: str) -> dict[str, bytes]:

@@ -34,6 +34,18 @@ def capture(
         return subprocess.CompletedProcess(command, 124, "", f"no answer in {timeout:.0f} s")
 
 
+def git(folder: Path, *arguments: str | Path) -> str:
+    """What it prints. Empty if it fails."""
+    done = capture(["git", *arguments], folder)
+    return "" if done.returncode else done.stdout.rstrip("\n")
+
+
+def git_file(folder: Path, revision: str, path: str) -> bytes | None:
+    """The file as a revision has it or, with none, as the index does."""
+    shown = subprocess.run(["git", "cat-file", "blob", f"{revision}:./{path}"], cwd=folder, capture_output=True)
+    return None if shown.returncode else shown.stdout
+
+
 def run_with_progress(
     command: Command, activity: str, advice: str = "", *, cwd: Path | None = None, env: Mapping[str, str] | None = None
 ) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from stages import PROTOCOL
 from stages.config.code import Code
 from stages.config.params import Params, measured
 from stages.export.declaration import EXPORT, export_work
@@ -28,7 +29,6 @@ from stages.lib.declare.stage import (
     Work,
 )
 from stages.lib.declare.target import Target
-from stages.lib.step.job import PROTOCOL
 from stages.plan.settings import PlanSettings
 from stages.prepare.settings import PrepareSettings
 from stages.report.settings import ReportSettings

@@ -17,14 +17,11 @@ from stages.lib.step.job import EXIT_USER_ERROR
 from stages.verdict.settings import VerdictSettings
 from stages.verdict.verdict import Base, verdict
 
-FORMAT = 2
-
 
 def review(settings: VerdictSettings, stale: Mapping[str, str], bases: Mapping[str, Base]) -> dict[str, Any]:
     verdicts = {name: verdict(settings, name, stale.get(name), bases.get(name)) for name in settings.targets}
     declared = [metric for model in settings.models.values() for metric in model.metrics.values()]
     return {
-        "format": FORMAT,
         "targets": {name: each.summary() for name, each in verdicts.items()},
         "metrics": {name: each.metrics for name, each in verdicts.items()},
         "devices": {

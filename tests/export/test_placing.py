@@ -5,7 +5,7 @@ import hashlib
 import pytest
 
 from edgekiln.errors import UserError
-from edgekiln.export.placing import RECORD, check_destination, place
+from edgekiln.export import RECORD, check_destination, place
 from tests.host.conftest import small_disk  # noqa: F401 (a fixture)
 
 

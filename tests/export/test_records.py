@@ -6,8 +6,8 @@ from contextlib import chdir
 import pytest
 
 from edgekiln.errors import UserError as HostError
-from edgekiln.measure.records import parse_result, write_record
-from edgekiln.review.devices import device_rows
+from edgekiln.measure.measuring import parse_result, write_record
+from edgekiln.review.tables import device_rows
 from stages.lib.declare.errors import UserError
 from stages.verdict.__main__ import review
 from stages.verdict.settings import VerdictSettings

@@ -4,7 +4,8 @@ import json
 import sys
 import textwrap
 
-from edgekiln.dvc_adapter import make_throwaway_repository
+from edgekiln.commands.verify import make_throwaway_repository
+from edgekiln.packed import PROTOCOL
 from edgekiln.toolchain.spec import folder_hash
 from tests.host.cluster import ADDRESS
 from tests.host.standin import PRELUDE, StandIn
@@ -31,18 +32,17 @@ class Jobs(StandIn):
     def add(self, name, script="(out / 'result').touch()", *, reads=(), needs=None, **toolchain):
         """Defines make@NAME. A script finds `job`, `scratch` and `out` defined."""
         self.jobs[f"make@{name}"] = {
-            "protocol": 2,
+            "protocol": PROTOCOL,
             "name": name,
             "script": textwrap.dedent(script),
             "steps": [{"module": "stages.script", "toolchain": self._toolchain | toolchain}],
             "inputs": list(reads),
             "outputs": [f"artifacts/{name}"],
             "needs": needs or {},
-            "code": {"files": ["stages/script.py"]},
         }
 
     def save(self):
-        report = {"protocol": 2, "steps": [], "outputs": [], "needs": {}, "settings": {"targets": {}}}
+        report = {"protocol": PROTOCOL, "steps": [], "outputs": [], "needs": {}, "settings": {"targets": {}}}
         self.write("jobs.json", json.dumps(self.jobs | {"report": report}))
         each = {
             job["name"]: {"deps": [f"build/config/make/{job['name']}.json", *job["inputs"]], "outs": job["outputs"]}

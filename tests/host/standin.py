@@ -9,7 +9,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from edgekiln.run.job import PROTOCOL
+from edgekiln.packed import PROTOCOL
 from edgekiln.toolchain.spec import folder_hash
 
 REPOSITORY = Path(__file__).parents[2]
@@ -38,7 +38,7 @@ class StandIn:
         self.root = root
         self.env = {"EDGEKILN_RUNTIME": runtime}
         self.write("dvc.yaml", "stages: {}\n")
-        self.write("stages/__init__.py", "")
+        self.write("stages/__init__.py", f"PROTOCOL = {PROTOCOL}\n")
         self.write("stages/step.py", ENTRY)
         self.write("stages/config/__init__.py", "")
         shutil.copy(REPOSITORY / ".dvcignore", root)

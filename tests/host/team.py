@@ -76,8 +76,8 @@ def edit(path, old, new):
 
 def plant(project, code):
     """Adds code that every step runs once it has written its outputs, with `job` defined."""
-    lines = textwrap.indent(textwrap.dedent(code).strip(), " " * 8)
-    edit(project.root / "stages/lib/step/job.py", "        main(job)\n", f"        main(job)\n{lines}\n")
+    call, lines = "        main_of(module)(job)\n", textwrap.indent(textwrap.dedent(code).strip(), " " * 8)
+    edit(project.root / "stages/step.py", call, f"{call}{lines}\n")
 
 
 def hashes(root, *folders):

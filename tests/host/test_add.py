@@ -4,9 +4,9 @@ from subprocess import PIPE, STDOUT
 import pytest
 from ruamel.yaml import YAML
 
-from edgekiln.project import add
+from edgekiln.project import start
 from edgekiln.project.additions import JOURNAL, copy_place
-from edgekiln.project.params_edit import with_entry
+from edgekiln.project.params_file import with_entry
 from tests.host.standin import EDGEKILN, finish
 from tests.host.team import command, hashes
 from tests.support.models import classifier
@@ -50,7 +50,7 @@ def test_a_second_model_is_added_beside_the_first(built, sources, monkeypatch):
             assert "Waiting for another edgekiln" in others[0].stdout.readline()
         copy_place(*place)
 
-    monkeypatch.setattr(add, "copy_place", copy_while_the_user_works)
+    monkeypatch.setattr(start, "copy_place", copy_while_the_user_works)
     assert "to be built as two-int8" in command(built.root, *arguments, "--name", "two")
     finish(others[0])
     assert "# Saved meanwhile." in (built.root / "params.yaml").read_text()

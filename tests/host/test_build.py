@@ -4,7 +4,7 @@ import re
 import pytest
 from ruamel.yaml import YAML
 
-from tests.host.team import PARAMS, command, plant, promised, unbuilt_copy_of
+from tests.host.team import PARAMS, command, edit, plant, promised, unbuilt_copy_of
 
 pytestmark = pytest.mark.pipeline
 
@@ -40,8 +40,7 @@ def test_stages_overlap_but_never_a_benchmark_and_a_failure_stops_only_its_targe
             print(job.stage, STARTED, __import__("time").monotonic(), file=spans)
         """,
     )
-    with (built.root / "stages/lib/step/job.py").open("a") as file:
-        file.write("STARTED = __import__('time').monotonic()\n")
+    edit(built.root / "stages/step.py", "\nTABLED =", "\nSTARTED = __import__('time').monotonic()\nTABLED =")
     recipes = {"int8": {"model": "net"}, "broken": {"model": "net", "keep_float": ["absent"]}}
     built.write_params(PARAMS | {"quantize": recipes | {"half": {"model": "net", "mode": "fp16"}}})
     said = command(built.root, "build", "-j", "4", status=1)

@@ -8,10 +8,9 @@ import sys
 import pytest
 
 from edgekiln.errors import UserError
-from edgekiln.toolchain.engine import Engine
+from edgekiln.toolchain.engine import Engine, content_pin, find_sdk_image
 from edgekiln.toolchain.local import install_locked
 from edgekiln.toolchain.sandbox import container_command
-from edgekiln.toolchain.sdk_image import content_pin, find_sdk_image
 from edgekiln.toolchain.spec import Toolchain
 from tests.host.standin import REPOSITORY
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from edgekiln.project.pipeline import write_files
+from edgekiln.files import write_files
 from tests.host.team import at, command, hashes
 
 pytestmark = pytest.mark.pipeline
@@ -34,7 +34,7 @@ def test_no_rule_of_the_users_keeps_the_pipeline_out_of_git(tmp_path, monkeypatc
     assert ignored_and_needed() == set(own)
 
     with (project.root / ".gitignore").open("a") as rules:
-        rules.write("core/\n")
+        rules.write("declare/\n")
     assert "because of edge/.gitignore" in command(project.root, "doctor", status=1)
     write_files(project.root, {".dvc/config": b"# Ours.\n['remote \"team\"']\n    url = ../remote\n"})
     command(project.root, "upgrade")

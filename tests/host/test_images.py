@@ -7,7 +7,7 @@ import uuid
 import pytest
 
 from edgekiln.errors import UserError
-from edgekiln.toolchain import base, image
+from edgekiln.toolchain import image
 from edgekiln.toolchain.engine import Engine
 from edgekiln.toolchain.spec import Toolchain
 from tests.host import servers
@@ -108,6 +108,6 @@ def test_a_base_that_cannot_be_pulled_is_made_from_debian_unless_that_is_forbidd
     toolchain = Toolchain.named(small, "onnx")
     monkeypatch.setenv("EDGEKILN_BASE", "registry")
     with pytest.raises(UserError, match=r"pulling 127\.0\.0\.1.* failed"):
-        base.ensure_base(DOCKER, toolchain)
+        image.ensure_base(DOCKER, toolchain)
     monkeypatch.setenv("EDGEKILN_BASE", "auto")
-    assert base.ensure_base(DOCKER, toolchain).description == "Debian 12"
+    assert image.ensure_base(DOCKER, toolchain).description == "Debian 12"

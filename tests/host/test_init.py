@@ -7,9 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from edgekiln.project.holdout_overlap import separate_holdout
 from edgekiln.project.params_file import flow
-from edgekiln.project.sources import Sources
+from edgekiln.project.sources import Sources, separate_holdout
 from stages.lib.declare.plugins import target_names
 from tests.host.team import at, command, hashes
 from tests.support.models import classifier

@@ -40,8 +40,8 @@ def test_an_unknown_stage_or_name_is_refused(local, stage, name, message):
 @pytest.mark.parametrize(
     "edit, message",
     [
-        ({"protocol": 3}, "use protocol 3, and this edgekiln knows protocols up to 2"),
-        ({"protocol": 2}, "damaged.*needs"),
+        ({"protocol": 2}, "is from another pipeline than the project's. Run `dvc repro`"),
+        ({"needs": None}, "damaged"),
         ({"outputs": ["../x"]}, "damaged.*is not under"),
         ({"outputs": ["artifacts/../data"]}, "damaged.*is not under"),
         ({"outputs": ["data"]}, "damaged.*is not under"),

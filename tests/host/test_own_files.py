@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from edgekiln.project import additions, tracking
-from edgekiln.project.pipeline import write_files
+from edgekiln.files import write_files
+from edgekiln.project import additions, start
 from edgekiln.run.job import IN_BUILD
 from tests.host.team import PARAMS, at, clone_of, command, hashes
 
@@ -125,8 +125,8 @@ def test_an_interrupt_during_init_leaves_the_images_whole_with_a_symlink_cache(s
 
     write_files(tmp_path / "global", {"config": b"[cache]\ntype = symlink\n"})
     monkeypatch.setenv("DVC_GLOBAL_CONFIG_DIR", str(tmp_path / "global"))
-    run = tracking.run
-    monkeypatch.setattr(tracking, "run", interrupted_once_dvc_is_done)
+    run = start.run_or_stop
+    monkeypatch.setattr(start, "run_or_stop", interrupted_once_dvc_is_done)
     sources.add_images("new/data/photos", 5)
     before = hashes(sources.root / "new")
     command(sources.root, *INIT[:-1], "new/data/photos", status=130)

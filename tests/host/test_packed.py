@@ -5,7 +5,8 @@ import zipfile
 import pytest
 
 from edgekiln.errors import UserError
-from edgekiln.packed import ARCHIVE, code_root
+from edgekiln.files import write_files
+from edgekiln.packed import ARCHIVE, ORIGINALS, code_root
 from edgekiln.project import pipeline
 from tests.host.standin import REPOSITORY
 from tests.host.team import command, copy_of, hashes, promised
@@ -14,7 +15,7 @@ from tests.host.team import command, copy_of, hashes, promised
 @pytest.fixture
 def packed(example, tmp_path, local_runtime):
     project = copy_of(example, tmp_path / "packed")
-    pipeline.write_files(project.root, {pipeline.ORIGINALS: pipeline.archive(pipeline.read_pipeline(project.root))})
+    write_files(project.root, {ORIGINALS: pipeline.archive(pipeline.read_pipeline(project.root))})
     (project.root / ".gitignore").write_text("*.zip\n/data\n")
     assert command(project.root, "upgrade", "--pack").splitlines()[-1].split() == ["configure"]
     assert not (project.root / "stages").exists()
@@ -26,7 +27,7 @@ def bare(tmp_path, monkeypatch):
     """Only the pipeline's files, packed."""
     monkeypatch.setenv("EDGEKILN_CACHE", str(tmp_path / "cache"))
     files = pipeline.read_pipeline(REPOSITORY)
-    pipeline.write_files(tmp_path / "bare", pipeline.project_files(files, files, packed=True))
+    write_files(tmp_path / "bare", pipeline.project_files(files, files, packed=True))
     return tmp_path / "bare"
 
 
@@ -68,7 +69,7 @@ def test_a_change_to_the_unpacked_copy_is_undone_before_it_is_used(bare):
     file = code_root(bare) / "stages/lib/step/job.py"
     file.unlink()
     file.write_text("changed")
-    (file.parent / "errors.py").unlink()
+    (file.parent / "console.py").unlink()
     assert hashes(code_root(bare), "stages/lib/step") == {
         path: digest for path, digest in hashes(REPOSITORY, "stages/lib/step").items() if "__pycache__" not in path
     }
@@ -92,7 +93,7 @@ def test_code_that_was_unzipped_by_hand_is_refused_until_eject_tells_dvc_of_it(b
 
 
 def test_eject_overwrites_nothing(bare):
-    pipeline.write_files(bare, {"stages/report/__main__.py": b"mine"})
+    write_files(bare, {"stages/report/__main__.py": b"mine"})
     before = hashes(bare)
     assert "stages/report/__main__.py is in the way" in command(bare, "eject", status=1)
     assert hashes(bare) == before

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from edgekiln.run.watch import WATCH_SECONDS
+from edgekiln.run.process import WATCH_SECONDS
 from tests.host.standin import StandIn, containers_of, finish, wait_for
 
 pytestmark = pytest.mark.pipeline

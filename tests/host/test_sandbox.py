@@ -9,7 +9,7 @@ import pytest
 from edgekiln.errors import UserError
 from edgekiln.toolchain.engine import Engine
 from edgekiln.toolchain.image import ensure_image
-from edgekiln.toolchain.mounts import MAX_MOUNTS, read_only_mounts
+from edgekiln.toolchain.sandbox import MAX_MOUNTS, read_only_mounts
 from edgekiln.toolchain.spec import Toolchain
 from tests.host.standin import REPOSITORY, StandIn
 from tests.host.stranger import stranger

@@ -3,6 +3,8 @@ import shutil
 import pytest
 
 from edgekiln import bundled
+from edgekiln.files import write_files
+from edgekiln.packed import ORIGINALS
 from edgekiln.project import dvc_yaml, pipeline
 from edgekiln.project.merge import merge_pipeline
 from tests.host.standin import REPOSITORY
@@ -72,9 +74,52 @@ def test_the_users_own_file_moves_with_its_folder_and_its_imports_follow():
     }
 
 
-def test_an_import_of_what_is_gone_is_a_conflict():
-    merge = merge_pipeline(BEFORE, BEFORE | {"stages/own.py": b"from stages.core.a import VALUE_20\n"}, AFTER)
-    assert "imports stages.lib.core.b.VALUE_20, which" in merge.conflicts["stages/own.py"]
+def migrated(source, old, new):
+    """What becomes of the user's own file, and its conflict. The modules are given by their names under stages/."""
+    before, after = ({f"stages/{name}.py": text.encode() for name, text in side.items()} for side in (old, new))
+    merge = merge_pipeline(before, before | {"stages/own.py": source.encode()}, after)
+    return merge.files["stages/own.py"].decode(), merge.conflicts.get("stages/own.py")
+
+
+LOAD_JSON = "def load(path):\n    import json\n    with open(path) as file:\n        return json.load(file)\n"
+LOAD_IMAGE = "def load(name, size=None, *, colour='rgb'):\n    return Image.open(name).convert(colour).resize(size)\n"
+PADDING = CODE.decode().partition("\n")[2]
+
+
+def test_each_name_follows_its_own_definition_when_a_module_is_split():
+    old = {"a": "ONE = 1\nTWO = 2\nTHREE = 3\n", "other": "TWO = 'unrelated'\n"}
+    new = {"a": "ONE = 1\n", "b": "TWO = 2\n", "lib/c": "THREE = 3\n", "other": old["other"]}
+    source = "def f():\n    from stages.a import (\n        ONE,\n        TWO as two,\n        THREE,\n    )  # Mine.\n"
+    lines = ["from stages.a import ONE", "from stages.b import TWO as two", "from stages.lib.c import THREE  # Mine."]
+    assert migrated(source, old, new) == ("def f():\n" + "".join(f"    {line}\n" for line in lines), None)
+
+
+def test_two_definitions_of_one_name_are_told_apart_by_their_text():
+    old, new = {"a": LOAD_JSON, "b": LOAD_IMAGE}, {"c": PADDING + LOAD_IMAGE, "d": PADDING + LOAD_JSON}
+    assert migrated("from stages.a import load\n", old, new) == ("from stages.d import load\n", None)
+    del new["d"]
+    assert "stages.a.load (load is now defined in stages.c)" in migrated("from stages.a import load\n", old, new)[1]
+
+
+@pytest.mark.parametrize(
+    ("source", "new", "said"),
+    [
+        ("from stages.a import load\n", {}, "stages.a.load (it is gone)"),
+        ("from stages.a import load\n", {"b": LOAD_JSON, "c": LOAD_JSON}, "now defined in stages.b and stages.c"),
+        ("from stages import a\na.load('x')\n", {"b": LOAD_JSON}, "stages.a.load (load is now defined in stages.b)"),
+    ],
+)
+def test_an_import_that_cannot_be_followed_is_left_alone_and_is_a_conflict(source, new, said):
+    after, conflict = migrated(source, {"a": LOAD_JSON}, {"a": "# load has left.\n", **new})
+    assert after == source and said in conflict
+
+
+@pytest.mark.parametrize(("function", "added"), [("main", ""), ("build", "\n\nmain = build\n")])
+def test_a_step_no_longer_starts_itself(function, added):
+    body = f"\n\ndef {function}(job): ...\n"
+    source = f'from stages.job import Job, run\n{body}\n\nif __name__ == "__main__":\n    run({function})\n'
+    old, new = {"job": "class Job: ...\ndef run(main): ...\n"}, {"job": "class Job: ...\n"}
+    assert migrated(source, old, new) == (f"from stages.job import Job\n{body}{added}", None)
 
 
 @pytest.mark.parametrize("prefer", [None, "mark", "mine"])
@@ -119,7 +164,7 @@ def test_an_older_edgekiln_does_not_take_the_pipeline_back(project, monkeypatch)
     project.link("dvc.yaml", REPOSITORY / "dvc.yaml")
     with monkeypatch.context() as newer:
         newer.setattr(pipeline, "version", lambda name: "99.0")
-        pipeline.write_files(project.root, {pipeline.ORIGINALS: pipeline.archive({})})
+        write_files(project.root, {ORIGINALS: pipeline.archive({})})
     assert "comes from edgekiln 99.0" in command(project.root, "upgrade", status=1)
 
 
@@ -127,16 +172,16 @@ def test_an_older_edgekiln_does_not_take_the_pipeline_back(project, monkeypatch)
 def release(built, tmp_path, monkeypatch):
     """The pipeline of the installed edgekiln, which starts out as the project's."""
     carried = pipeline.read_pipeline(built.root)
-    pipeline.write_files(built.root, {pipeline.ORIGINALS: pipeline.archive(carried)})
-    pipeline.write_files(tmp_path / "release", carried)
+    write_files(built.root, {ORIGINALS: pipeline.archive(carried)})
+    write_files(tmp_path / "release", carried)
     monkeypatch.setattr(bundled, "pipeline_root", lambda: tmp_path / "release")
     return tmp_path / "release"
 
 
 @pytest.mark.pipeline
 def test_edits_are_kept_and_the_reruns_foretold(built, release):
-    edit(built.root / "stages/targets/cut/build.py", "def main(", "# Mine.\ndef main(")
-    edit(release / "stages/targets/cut/build.py", "    run(main)", "    run(main)  # New.")
+    edit(built.root / "stages/targets/cut/build.py", "from stages", "# Mine.\nfrom stages")
+    edit(release / "stages/targets/cut/build.py", "-> None:", "-> None:  # New.")
     (release / "stages/calibrate/added.py").write_text("")
     shutil.rmtree(release / "stages/tools/verify")
     before = hashes(built.root)
@@ -155,11 +200,11 @@ def test_edits_are_kept_and_the_reruns_foretold(built, release):
 @pytest.mark.pipeline
 def test_a_conflict_is_shown_and_changes_nothing_until_asked(built, release):
     for root, comment in ((built.root, "Mine"), (release, "New")):
-        edit(root / "stages/targets/cut/build.py", "    run(main)", f"    run(main)  # {comment}.")
+        edit(root / "stages/targets/cut/build.py", "-> None:", f"-> None:  # {comment}.")
     (release / "stages/calibrate/added.py").write_text("")
     before = hashes(built.root)
     said = command(built.root, "upgrade", status=1)
-    assert "Conflict in stages/targets/cut/build.py:\n<<<<<<< yours\n    run(main)  # Mine.\n" in said
+    assert "Conflict in stages/targets/cut/build.py:\n<<<<<<< yours\ndef main(job: Job) -> None:  # Mine.\n" in said
     assert hashes(built.root) == before
 
     assert "settle the markers" in command(built.root, "upgrade", "--conflicts", "mark", status=1)
@@ -173,7 +218,7 @@ def test_a_packed_project_is_upgraded_and_stays_packed(built, release):
     command(built.root, "upgrade", "--pack")
     with (built.root / "dvc.yaml").open("a") as file:
         file.write("  own:\n    cmd: make app\n    frozen: true\n")
-    edit(release / "stages/targets/cut/build.py", "    run(main)", "    run(main)  # New.")
+    edit(release / "stages/targets/cut/build.py", "-> None:", "-> None:  # New.")
     said = command(built.root, "upgrade")
     assert said.splitlines()[-1].split() == ["configure", "cut@body"]
     assert not (built.root / "stages").exists()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from edgekiln.run.memo import MEMOS
+from edgekiln.run.stage import MEMOS
 from tests.host.team import command, edit, hashes
 from tests.support.models import classifier
 

@@ -20,11 +20,9 @@ NEUTRAL = sorted(
     file.relative_to(REPOSITORY).as_posix()
     for folder in ("src/edgekiln", "stages/plan", "stages/report", "stages/lib")
     for file in (REPOSITORY / folder).rglob("*.py")
-    if file != REPOSITORY / "src/edgekiln/released.py"
 )
 # These names are also everyday words of the field, so they count only where code takes them for a name.
 EVERYDAY = {"cut", "quantize", "image", "tensors", "text", "instances"}
-GRAPH_LAYER = re.compile(r"stages\.lib\.(graph|rewrite|int8|convert)\.")
 
 
 def imported_by(path):
@@ -88,15 +86,39 @@ def cycle_among(imports):
     return None
 
 
-def test_no_cycle_runs_between_the_folders_of_lib_or_the_modules_of_the_graph_layer():
-    paths = [file.relative_to(REPOSITORY).as_posix() for file in (REPOSITORY / "stages/lib").glob("*/**/*.py")]
-    modules = {path.removesuffix(".py").replace("/", "."): imported_by(path) for path in paths}
-    folders = defaultdict(set)
+def module_imports():
+    """Of the host and the pipeline, also those inside a function. A package is named by its `__init__`."""
+    files = {
+        ".".join(file.relative_to(root).with_suffix("").parts): file
+        for root, package in ((REPOSITORY, "stages"), (REPOSITORY / "src", "edgekiln"))
+        for file in (root / package).rglob("*.py")
+    }
+
+    def imported(file):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+                assert not getattr(node, "level", 0), f"{file} has a relative import"
+                name = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+                owner = name.rpartition(".")[0]
+                yield next(
+                    (each for each in (name, f"{name}.__init__", owner, f"{owner}.__init__") if each in files), ""
+                )
+
+    return {module: set(imported(file)) - {""} for module, file in files.items()}
+
+
+def test_no_cycle_runs_between_modules_or_between_folders():
+    def folder_of(module):
+        """A module at the top, such as `stages.step`, lies above or below the folders, so it stands for itself."""
+        return module if module.count(".") == 1 else module.rpartition(".")[0]
+
+    modules, folders = module_imports(), defaultdict(set)
     for module, imported in modules.items():
-        folders[module.rpartition(".")[0]] |= {name.rpartition(".")[0] for name in imported if name in modules}
-    assert "stages.lib.graph" in folders["stages.lib.int8"]
+        folders[folder_of(module)] |= set(map(folder_of, imported))
+    assert "stages.lib.graph" in folders["stages.lib.int8"] and "edgekiln.run" in folders["edgekiln.review"]
+    assert not [module for module, imported in modules.items() if "stages.step" in imported]
+    assert cycle_among(modules) is None
     assert cycle_among(folders) is None
-    assert cycle_among({name: imported for name, imported in modules.items() if GRAPH_LAYER.match(name)}) is None
     assert cycle_among({"a": {"b"}, "b": {"c"}, "c": {"a"}})
 
 

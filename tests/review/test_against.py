@@ -6,7 +6,7 @@ import re
 import pytest
 
 from edgekiln.review.base import Revision
-from edgekiln.review.markdown import as_text
+from edgekiln.review.tables import as_text
 from tests.review.labelled import IMAGES, add_image, channel_picker, edgekiln
 from tests.support.project import Project
 

@@ -4,25 +4,22 @@ import itertools
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from edgekiln.cluster import relay
-from edgekiln.cluster.connection import RETRIES
-from edgekiln.cluster.inputs import Inputs
-from edgekiln.cluster.options import ClusterOptions
+from edgekiln.cluster.connection import RETRIES, connected
 from edgekiln.cluster.placement import Demand, demand_of, live_nodes, sdk_labels, what_is_missing
 from edgekiln.cluster.protocol import Dismissal
-from edgekiln.cluster.remote_job import Driver, RemoteJob
+from edgekiln.cluster.remote_job import Driver, Inputs, RemoteJob
 from edgekiln.console import human_size
 from edgekiln.dvc_adapter import Stage
 from edgekiln.errors import UserError
-from edgekiln.parallel.executor import Executor
-from edgekiln.parallel.view import View
+from edgekiln.parallel.executor import Executor, View
 from edgekiln.programs import last_line
 from edgekiln.run.job import Job
 from edgekiln.run.process import STOP_SECONDS
@@ -31,6 +28,22 @@ from edgekiln.toolchain.engine import ENGINES, current_engine, wanted_runtime
 # Each holds at most one parcel, which is what bounds the driver's memory.
 THREADS = 4
 NODE_CHECK_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """What the user says about it."""
+
+    address: str
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """Only nodes with all of these labels get jobs."""
+    wait: bool = False
+    """Whether a job that no node can take waits for an autoscaler to add one."""
+
+    @contextmanager
+    def executor(self, project: Path, job_of: Mapping[Stage, Job], view: View, at_home: Executor) -> Iterator[Executor]:
+        with connected(self.address):
+            yield ClusterExecutor(project, job_of, view, at_home, self)
 
 
 @dataclass(eq=False)
@@ -48,7 +61,7 @@ class ClusterExecutor:
     """The caller has connected to Ray. Stages that need the whole project go to `at_home`."""
 
     def __init__(
-        self, project: Path, job_of: Mapping[Stage, Job], view: View, at_home: Executor, options: ClusterOptions
+        self, project: Path, job_of: Mapping[Stage, Job], view: View, at_home: Executor, options: Cluster
     ) -> None:
         import ray
 

@@ -2,10 +2,10 @@
 
 import argparse
 
-from edgekiln.commands.model_options import add_model_options, new_model, print_guesses
-from edgekiln.project.add import add_model
+from edgekiln.commands.options import add_model_options, new_model, print_guesses
 from edgekiln.project.additions import undo_unfinished
 from edgekiln.project.root import changing, find_project
+from edgekiln.project.start import add_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,11 +5,10 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-from edgekiln.cluster.options import ClusterOptions
 from edgekiln.commands.options import add_jobs
 from edgekiln.errors import UserError
-from edgekiln.project.config import read_config
 from edgekiln.project.root import find_project
+from edgekiln.run.configure import read_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,10 +34,11 @@ def run(args: argparse.Namespace) -> int:
     with ThreadPoolExecutor(1) as pool:
         # Reading params.yaml and importing DVC each take most of a second, so they overlap.
         config = pool.submit(read_config, project)
+        from edgekiln.cluster.executor import Cluster
         from edgekiln.parallel.build import build
 
-    cluster = None if args.ray is None else ClusterOptions(args.ray, dict(args.ray_label or ()), args.ray_wait)
-    built = build(project, config.result(), args.names, args.jobs, pull=args.pull, push=args.push, cluster=cluster)
+    on_ray = None if args.ray is None else Cluster(args.ray, dict(args.ray_label or ()), args.ray_wait).executor
+    built = build(project, config.result(), args.names, args.jobs, pull=args.pull, push=args.push, elsewhere=on_ray)
     return 0 if built else 1
 
 

@@ -6,7 +6,7 @@ import json
 from edgekiln.project.root import find_project
 from edgekiln.review import tables
 from edgekiln.review.gather import Review, full_review, only
-from edgekiln.review.markdown import markdown
+from edgekiln.review.tables import markdown
 
 STRICT_FAULTS = ("unbuilt", "device_stale", "device_differs")
 
@@ -31,9 +31,7 @@ def run(args: argparse.Namespace) -> int:
     elif args.md:
         print(markdown(review))
     else:
-        tables.print_gates(review)
-        tables.print_results(review)
-        tables.print_verdicts(review)
+        tables.print_review(review, with_gates=True)
     return int(not all(each["passed"] for each in review["targets"].values()))
 
 

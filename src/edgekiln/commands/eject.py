@@ -3,9 +3,9 @@
 import argparse
 
 from edgekiln.packed import ARCHIVE
-from edgekiln.project.eject import eject
-from edgekiln.project.git_ignored import keep_in_git, pipeline_files
+from edgekiln.project.pipeline import eject
 from edgekiln.project.root import changing, find_project
+from edgekiln.project.settings import keep_in_git, pipeline_files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

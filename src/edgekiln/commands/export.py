@@ -7,8 +7,7 @@ from pathlib import Path
 
 from edgekiln.console import say
 from edgekiln.errors import UserError
-from edgekiln.export.making import current_review, made_export
-from edgekiln.export.placing import check_destination, place
+from edgekiln.export import check_destination, current_review, made_export, place
 from edgekiln.project.root import find_project
 
 

@@ -4,11 +4,11 @@ import argparse
 import shlex
 from pathlib import Path
 
-from edgekiln.commands.model_options import add_model_options, new_model, print_guesses
+from edgekiln.commands.options import add_model_options, new_model, print_guesses
+from edgekiln.files import write_files
 from edgekiln.project.additions import undo_unfinished
-from edgekiln.project.git_ignored import keep_in_git
-from edgekiln.project.pipeline import write_files
 from edgekiln.project.root import changing, is_project
+from edgekiln.project.settings import keep_in_git
 from edgekiln.project.start import start_project
 from edgekiln.project.workflow import workflow_files
 

@@ -5,14 +5,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from edgekiln import bundled, released
+from edgekiln import bundled
 from edgekiln.commands.options import add_size
 from edgekiln.console import human_size, print_table
 from edgekiln.errors import UserError
-from edgekiln.project.inspection import inspect_model
 from edgekiln.project.params_file import guessed_lines, print_trials
 from edgekiln.project.root import enclosing_project
 from edgekiln.project.sources import Sources
+from edgekiln.project.tool import inspect_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,12 +37,12 @@ def run(args: argparse.Namespace) -> int:
         print(f"\n{side.capitalize()}")
         print_table(((value["name"], value["dtype"], _shape(value["shape"])) for value in facts[side]), "  ")
     print("\nOperators")
-    print_table(sorted(facts["ops"].items(), key=lambda item: (-item[1], item[0])), "  ")
-    if facts.get("problem"):
+    print_table(facts["ops"].items(), "  ")
+    if facts["problem"]:
         print(f"\nIt cannot be built as it is\n  {facts['problem']}")
     else:
         _print_cut(facts["cut"])
-        for section, title in facts.get("preflights", released.PREFLIGHTS).items():
+        for section, title in facts["preflights"].items():
             _print_preflight(title, facts[section])
     print_trials(facts)
     print("\nSettings for params.yaml")

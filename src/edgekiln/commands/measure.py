@@ -7,10 +7,9 @@ from pathlib import Path
 from edgekiln.commands.options import positive
 from edgekiln.console import say
 from edgekiln.errors import UserError
-from edgekiln.export.making import current_review
+from edgekiln.export import current_review
 from edgekiln.measure.link import Device
-from edgekiln.measure.measuring import Request, measure
-from edgekiln.measure.records import read_result, write_record
+from edgekiln.measure.measuring import Request, measure, read_result, write_record
 from edgekiln.project.root import find_project
 from edgekiln.review import tables
 from edgekiln.review.gather import Review, full_review, only
@@ -52,8 +51,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _show(review: Review, label: str) -> int:
     devices = {name: {label: by_label[label]} for name, by_label in review["devices"].items()}
-    tables.print_devices(review | {"devices": devices})
-    tables.print_verdicts(review)
+    tables.print_devices_and_verdicts(review | {"devices": devices})
     print("`dvc repro` adds these figures to the report.")
     return int(not all(each[label]["metrics"]["check_passed"] for each in devices.values()))
 

@@ -6,12 +6,10 @@ from pathlib import Path
 
 from edgekiln.console import print_table, say
 from edgekiln.errors import UserError
-from edgekiln.project.config import read_config
 from edgekiln.project.root import find_project
-from edgekiln.toolchain import local, sdk, transfer
-from edgekiln.toolchain.engine import current_engine, required_engine
-from edgekiln.toolchain.image import ensure_image
-from edgekiln.toolchain.sdk_image import content_pin
+from edgekiln.run.configure import read_config
+from edgekiln.toolchain import image, local, sdk
+from edgekiln.toolchain.engine import content_pin, current_engine, required_engine
 from edgekiln.toolchain.spec import Toolchain, toolchain_names
 
 
@@ -40,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.action == "load":
-        transfer.load(required_engine("`toolchain load`"), args.file)
+        image.load(required_engine("`toolchain load`"), args.file)
         return 0
     if args.action == "pin":
         pin = content_pin(required_engine("`toolchain pin`"), args.image)
@@ -85,7 +83,7 @@ def _build(toolchains: list[Toolchain]) -> int:
                 raise UserError("it is built around a target's `sdk`, and no target in params.yaml uses it.")
             sdk.check(toolchain)
             if engine:
-                ensure_image(engine, toolchain)
+                image.ensure_image(engine, toolchain)
                 print(f"{toolchain.name}: {toolchain.tag}")
             else:
                 print(f"{toolchain.name}: {local.ensure_environment(toolchain)}")
@@ -114,10 +112,10 @@ def _share(args: argparse.Namespace, toolchains: list[Toolchain]) -> None:
     engine = required_engine(f"`toolchain {args.action}`")
     for toolchain in toolchains:
         if args.action == "pull":
-            transfer.pull(engine, toolchain, registry)
+            image.pull(engine, toolchain, registry)
             continue
-        ensure_image(engine, toolchain)
+        image.ensure_image(engine, toolchain)
         if args.action == "push":
-            transfer.push(engine, toolchain, registry)
+            image.push(engine, toolchain, registry)
     if args.action == "save":
-        transfer.save(engine, toolchains, args.file)
+        image.save(engine, toolchains, args.file)

@@ -7,8 +7,8 @@ from edgekiln.commands.options import add_dry_run
 from edgekiln.console import print_table, say
 from edgekiln.errors import UserError
 from edgekiln.packed import ARCHIVE, is_packed
-from edgekiln.project.dvc_config import set_safe_defaults
 from edgekiln.project.root import changing, find_project
+from edgekiln.project.settings import set_safe_defaults
 from edgekiln.project.upgrade import Upgrade
 
 
@@ -63,7 +63,7 @@ def _describe(upgrade: Upgrade, is_packing: bool) -> None:
     elif upgrade.can_pack and not upgrade.packed:
         print("You have not edited stages/. `edgekiln upgrade --pack` replaces it with one file, and rebuilds nothing.")
     for file, names in upgrade.broken_functions().items() if counts else ():
-        say(f"warning: {file} imports {', '.join(names)}, which the new pipeline does not have. Edit that file.")
+        say(f"warning: edit {file}, which imports what the new pipeline does not have: {', '.join(names)}.")
     if (counts or is_packing) and not upgrade.merge.conflicts:
         _print_reruns(upgrade)
 

@@ -1,23 +1,33 @@
-"""Finds and repairs files whose bytes are not those that DVC has recorded.
+"""Finds and repairs files whose bytes are not those that DVC has recorded, in the workspace, the cache and the remote.
 
-DVC never reads an object in its cache again, and takes a file that it has checked out for whole. So a file that was cut
-short in the remote passes every one of its checks, in the cache and in the workspace.
+Some S3 servers keep what arrived of an upload that was cut off. DVC takes any object with the right name as whole, so
+it would never send that file again. Nor does it read an object in its cache again, or a file that it has checked out.
+So the partial file would reach every clone, and pass every one of DVC's checks there.
 """
 
+import base64
+import hashlib
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dvc.repo import Repo
+from dvc_data.hashfile.db import HashFileDB
+
 from edgekiln.console import say
-from edgekiln.dvc_adapter import remote
-from edgekiln.dvc_adapter.errors import remote_errors
-from edgekiln.dvc_adapter.records import Recorded, files_of, recorded_by
-from edgekiln.dvc_adapter.repository import Repository
-from edgekiln.dvc_adapter.stages import Stage
-from edgekiln.hashes import Hashes
+from edgekiln.dvc_adapter.repository import Repository, remote_errors
+from edgekiln.dvc_adapter.stages import Recorded, Stage, files_of, recorded_by
+from edgekiln.records import Hashes
+
+Entry = dict[str, Any]
+"""What a remote's file system tells of an object."""
+
+# Each kind of remote has its own words for what changes when an object does.
+VERSION_KEYS = ("size", "ETag", "etag", "checksum", "mtime", "LastModified", "last_modified", "modified", "ino")
 
 
 @dataclass(frozen=True)
@@ -76,7 +86,7 @@ class Integrity:
         """The files of which the default remote holds a damaged copy."""
         files = {file.oid: file for stage in stages if not stage.in_dvc.is_import for file in recorded_by(stage)}
         with remote_errors(advice):
-            damaged = remote.damaged_in_remote(self._repo, files, self._hashes)
+            damaged = _damaged_objects(self._repo, files, self._hashes)
         return sorted(os.path.relpath(files[oid].path, self._repository.project) for oid in damaged)
 
     def why_source_is_partial(self, stage: Stage) -> str | None:
@@ -104,7 +114,7 @@ class Integrity:
         if (files := files_of(self._repo, output)) is None:
             if self._repository.hash_of(output.path) == output.oid:
                 return None
-            present = sum(1 for _ in self._repo.dvcignore.find(self._repo.fs, str(output.path)))
+            present = len(self._repository.files_under(output.path))
             if present < count:
                 return f"it has {present} of {count} files, and DVC's cache does not have the rest"
             # With no remote there is nothing to pull, and the folder can only be the user's own.
@@ -132,3 +142,65 @@ class Integrity:
     def _is_vouched_for(self, file: Recorded) -> bool:
         _, remembered = self._repo.state.get(str(file.path), self._repo.fs)
         return bool(remembered and remembered.value == file.md5)
+
+
+def check_what_is_fetched(repo: Repo) -> None:
+    """DVC then drops an object whose hash is wrong, and its stage is built as if the remote had lost it."""
+    repo.config["remote"].get(repo.config["core"]["remote"], {})["verify"] = True
+
+
+def _damaged_objects(repo: Repo, names: Iterable[str], hashes: Hashes) -> list[str]:
+    """An object is read only if the remote's listing has no checksum that shows it to be whole."""
+    store = repo.cloud.get_remote_odb()
+
+    def is_damaged(name: str, entry: Entry) -> bool:
+        md5, path = name.removesuffix(".dir"), store.oid_to_path(name)
+        if store.fs.protocol == "local":
+            return hashes.of(Path(path)) not in (None, md5)
+        if _has_checksum(entry, md5):
+            return False
+        place, stamp = store.fs.unstrip_protocol(path), str([entry.get(key) for key in VERSION_KEYS])
+        if hashes.recall(place, stamp) == md5:
+            return False
+        digest = hashlib.md5(usedforsecurity=False)
+        with store.fs.open(path, "rb") as file:
+            while piece := file.read(8 << 20):
+                digest.update(piece)
+        hashes.remember(place, stamp, digest.hexdigest())
+        return digest.hexdigest() != md5
+
+    with ThreadPoolExecutor(store.fs.jobs) as pool:
+        entries = _entries(store, set(names), pool)
+        verdicts = pool.map(is_damaged, entries, entries.values())
+        return sorted(name for name, damaged in zip(entries, verdicts, strict=True) if damaged)
+
+
+def resend_damaged(repo: Repo, names: Iterable[str], hashes: Hashes) -> None:
+    """Only a whole copy from the cache replaces the remote's."""
+    cache, store = repo.cache.local, repo.cloud.get_remote_odb()
+    whole = (name for name in names if hashes.of(Path(cache.oid_to_path(name))) == name.removesuffix(".dir"))
+    if damaged := _damaged_objects(repo, whole, hashes):
+        store.add(list(map(cache.oid_to_path, damaged)), cache.fs, damaged, check_exists=False, verify=False)
+        say(f"The remote held a damaged copy or only a part of {len(damaged)} of the files. Each was sent again.")
+
+
+def _entries(store: HashFileDB, names: Collection[str], pool: ThreadPoolExecutor) -> dict[str, Entry]:
+    """One listing for each of the store's 256 folders at most, however many images there are. HTTP has no listings."""
+    fs, by_path = store.fs, {store.oid_to_path(name): name for name in names}
+
+    def asked(path: str) -> dict[str, Entry]:
+        try:
+            if not fs.CAN_TRAVERSE:
+                return {path: fs.info(path)}
+            return {fs.join(path, fs.name(entry["name"])): entry for entry in fs.ls(path, detail=True)}
+        except FileNotFoundError:
+            return {}
+
+    answers = pool.map(asked, {fs.parent(path) for path in by_path} if fs.CAN_TRAVERSE else by_path)
+    return {by_path[path]: entry for answer in answers for path, entry in answer.items() if path in by_path}
+
+
+def _has_checksum(entry: Entry, md5: str) -> bool:
+    """S3's ETag is the MD5 of an object that was sent in one piece. Google's storage gives it in base64."""
+    in_base64 = base64.b64encode(bytes.fromhex(md5)).decode()
+    return str(entry.get("ETag", "")).strip('"') == md5 or entry.get("md5Hash") == in_base64

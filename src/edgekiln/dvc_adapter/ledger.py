@@ -6,7 +6,6 @@ DVC alone decides what has changed and what its run cache holds. One process doe
 
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 
 from dvc.exceptions import CheckoutError, CollectCacheError, DvcException
 from dvc.stage import PipelineStage
@@ -14,15 +13,12 @@ from dvc.stage import Stage as DvcStage
 from dvc.stage.cache import RunCacheNotFoundError, RunCacheNotSupported
 
 from edgekiln.console import say
-from edgekiln.dvc_adapter.errors import describe, remote_errors
-from edgekiln.dvc_adapter.integrity import Integrity
+from edgekiln.dvc_adapter.integrity import Integrity, check_what_is_fetched, resend_damaged
 from edgekiln.dvc_adapter.outputs import clear_outputs_of
-from edgekiln.dvc_adapter.records import recorded_by
-from edgekiln.dvc_adapter.remote import check_what_is_fetched, resend_damaged
-from edgekiln.dvc_adapter.repository import LOCK, Repository
-from edgekiln.dvc_adapter.stages import Outcome, Stage, StageError
+from edgekiln.dvc_adapter.repository import LOCK, Repository, describe, remote_errors
+from edgekiln.dvc_adapter.stages import Outcome, Stage, StageError, recorded_by
 from edgekiln.files import kept_on_failure
-from edgekiln.hashes import Hashes
+from edgekiln.records import Hashes
 from edgekiln.run.job import GUARD
 from edgekiln.run.written import note_outputs
 
@@ -139,7 +135,7 @@ class Ledger:
     def _has_added_files(self, ours: Stage) -> bool:
         """A checkout would delete them."""
         folders = (out.fs_path for out in ours.in_dvc.outs if out.isdir())
-        present = {Path(path) for folder in folders for path in self._repo.dvcignore.find(self._repo.fs, folder)}
+        present = {path for folder in folders for path in self._repository.files_under(folder)}
         return bool(present - {file.path for file in recorded_by(ours)})
 
     def _fetch(self, ours: Stage) -> bool:

@@ -1,16 +1,17 @@
 """Tells a stage's own files from those that the user has saved among them."""
 
 import os
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from edgekiln.dvc_adapter.records import Recorded, files_of
 from edgekiln.dvc_adapter.repository import Repository
-from edgekiln.dvc_adapter.stages import Stage
-from edgekiln.files import overlap
+from edgekiln.dvc_adapter.stages import Recorded, Stage, files_of, recorded_by
+from edgekiln.files import overlap, replacing, write_whole
+from edgekiln.programs import git_file
+from edgekiln.records import md5
 from edgekiln.run import written
-from edgekiln.run.claims import claimed_outputs
-from edgekiln.run.set_aside import set_aside
+from edgekiln.run.claims import claimed_outputs, set_aside
 
 
 def clear_outputs_of(repository: Repository, stage: Stage) -> None:
@@ -27,6 +28,22 @@ def clear_all_outputs(repository: Repository) -> None:
         if not any(overlap(repository.project / folder, path) for path in in_use)
     )
     _clear(repository, dict.fromkeys(removed) | _outputs(repository, repository.project_stages()))
+
+
+def put_back(stage: Stage) -> None:
+    """Writes each missing output as dvc.lock records it, from DVC's cache or else from git.
+
+    It takes none of DVC's locks, which the `dvc repro` that has started this process holds.
+    """
+    cache = stage.in_dvc.repo.cache.local
+    for file in recorded_by(stage):
+        if file.is_listing or os.path.lexists(file.path):
+            continue
+        if (cached := Path(cache.oid_to_path(file.oid))).is_file():
+            with replacing(file.path) as partial:
+                shutil.copyfile(cached, partial)
+        elif (kept := git_file(stage.folder, "", os.path.relpath(file.path, stage.folder))) and md5(kept) == file.md5:
+            write_whole(file.path, kept)
 
 
 def _outputs(repository: Repository, stages: Iterable[Stage]) -> dict[str, str | None]:
@@ -47,7 +64,7 @@ def _clear(repository: Repository, outputs: dict[str, str | None]) -> None:
             foreign = unknown - _recorded_names(repository, project / folder, outputs[folder])
             set_aside(project, folder, foreign)
             found[folder] = names - foreign
-    if found and written.is_guarded(project):
+    if found:
         written.note(project, found)
 
 
@@ -60,7 +77,7 @@ def _recorded_names(repository: Repository, folder: Path, locked: str | None) ->
         # A link that leads nowhere.
         now = None
     if now and (now == locked or repo.cache.local.exists(now)):
-        paths = list(repo.dvcignore.find(repo.fs, str(folder)))
+        paths = repository.files_under(folder)
     else:
         paths = [file.path for file in (files_of(repo, Recorded(folder, locked)) if locked else None) or ()]
     return {os.path.relpath(path, folder) for path in paths}

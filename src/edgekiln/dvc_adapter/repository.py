@@ -18,11 +18,8 @@ from dvc.stage import Stage as DvcStage
 from dvc.utils.serialize import load_yaml, modify_yaml
 from dvc_data.hashfile.build import build as hash_folder
 from dvc_data.hashfile.hash import file_md5
-from dvc_data.hashfile.hash_info import HashInfo
-from dvc_data.hashfile.tree import Tree
 
-from edgekiln.dvc_adapter.errors import describe, remote_errors
-from edgekiln.dvc_adapter.stages import Stage, stages_of
+from edgekiln.dvc_adapter.stages import Recorded, Stage, files_of, stages_of
 from edgekiln.errors import UserError
 from edgekiln.files import kept_on_failure
 from edgekiln.run.job import OUTPUT_FOLDERS
@@ -113,8 +110,15 @@ class Repository:
     def files_as_recorded(self, output: dict[str, Any]) -> list[Path]:
         """The files of an output in dvc.lock that still have the content which the lock records."""
         path, md5 = self.project / output["path"], output.get("md5", "")
-        recorded = self._folder_listing(path, md5) if md5.endswith(".dir") else {path: md5}
-        return [file for file, digest in recorded.items() if file.is_file() and file_md5(str(file)) == digest]
+        recorded = files_of(self.in_dvc, Recorded(path, md5))
+        if recorded is None:
+            # After `dvc gc` has removed its listing, only a folder that is unchanged can be recognised.
+            return self.files_under(path) if path.is_dir() and self.hash_of(path) == md5 else []
+        return [file.path for file in recorded if file.path.is_file() and file_md5(str(file.path)) == file.md5]
+
+    def files_under(self, folder: Path | str) -> list[Path]:
+        """Those that DVC does not ignore."""
+        return list(map(Path, self.in_dvc.dvcignore.find(self.in_dvc.fs, str(folder))))
 
     def hash_of(self, path: Path) -> str:
         """As dvc.lock would record it. DVC remembers each file's hash, so only changed files are read."""
@@ -122,21 +126,20 @@ class Repository:
         built = hash_folder(cache, str(path), cache.fs, "md5", ignore=self.in_dvc.dvcignore, dry_run=True)
         return str(built[2].hash_info.value)
 
-    def _folder_listing(self, folder: Path, md5: str) -> dict[Path, str]:
-        """From the cache. After `dvc gc` has removed it there, only a folder that is unchanged can be recognised."""
-        cache = self.in_dvc.cache.local
-        tree: Any
-        if cache.exists(md5):
-            tree = Tree.load(cache, HashInfo("md5", md5))
-        elif folder.is_dir():
-            _, _, tree = hash_folder(cache, str(folder), cache.fs, "md5", ignore=self.in_dvc.dvcignore, dry_run=True)
-        else:
-            return {}
-        return {folder.joinpath(*key): info.value for key, _, info in tree} if tree.hash_info.value == md5 else {}
+
+def describe(error: BaseException | None) -> str:
+    """DVC keeps the useful half of a message in the error's cause."""
+    parts = []
+    while error is not None:
+        parts.append(str(error))
+        error = error.__cause__
+    return ": ".join(filter(None, parts))
 
 
-def make_throwaway_repository(folder: Path) -> None:
-    """One with no git and an empty cache. The cache is named, because the user's global settings may share one."""
-    home = folder / Repo.DVC_DIR
-    home.mkdir()
-    (home / "config").write_text(f'[core]\nno_scm = true\nsite_cache_dir = "{home / "site"}"\n[cache]\ndir = cache\n')
+@contextmanager
+def remote_errors(advice: str) -> Iterator[None]:
+    """Each kind of remote raises its own library's errors, which have no common base class."""
+    try:
+        yield
+    except Exception as error:
+        raise UserError(f"DVC's remote could not be used: {describe(error)}\n{advice}") from None

@@ -1,22 +1,30 @@
-"""Builds a project, leaving the same files and the same dvc.lock as `dvc repro`."""
+"""Builds a project, leaving the same files and the same dvc.lock as `dvc repro`.
+
+Each stage goes to an executor as soon as what it needs is done.
+"""
 
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack
+from bisect import insort
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
+from queue import SimpleQueue
 
-from edgekiln.cluster.options import ClusterOptions
-from edgekiln.dvc_adapter import Ledger, Outcome, Repository
-from edgekiln.errors import UserError
-from edgekiln.hashes import Hashes
-from edgekiln.parallel.executor import Executor, LocalExecutor
-from edgekiln.parallel.scheduler import Scheduler
-from edgekiln.parallel.selection import select
-from edgekiln.parallel.view import View
-from edgekiln.project.config import Config
-from edgekiln.run.guard import undo_partial_records
-from edgekiln.run.results import print_results
-from edgekiln.run.written import is_guarded, make_links
+from edgekiln.dvc_adapter import Ledger, Outcome, Repository, Stage, StageError
+from edgekiln.errors import UserError, did_you_mean
+from edgekiln.parallel.executor import Executor, LocalExecutor, View
+from edgekiln.project.guard import undo_partial_records
+from edgekiln.records import Hashes
+from edgekiln.review.gather import only, review_after_build
+from edgekiln.review.tables import print_review
+from edgekiln.run.configure import Config
+from edgekiln.run.job import Job
+from edgekiln.run.written import make_links
+
+Elsewhere = Callable[[Path, Mapping[Stage, Job], View, Executor], AbstractContextManager[Executor]]
+"""Makes an executor for a project's jobs, which leaves to the given one those that must stay on this machine."""
+MODEL_STAGES = ("plan", "prepare", "check-float", "calibrate")
 
 
 def core_count() -> int:
@@ -31,7 +39,7 @@ def build(
     *,
     pull: bool = False,
     push: bool = False,
-    cluster: ClusterOptions | None = None,
+    elsewhere: Elsewhere | None = None,
 ) -> bool:
     """Gives whether every stage succeeded. A failure stops only the stages that need its outputs.
 
@@ -40,22 +48,17 @@ def build(
     with Repository.locked(project) as repository, Hashes.remembered(project) as hashes, ExitStack() as connection:
         # An interrupted `dvc repro` may have left one. The source's own stage then says what is missing.
         undo_partial_records(project)
-        if is_guarded(project):
-            make_links(project)
+        make_links(project)
         stages = repository.project_stages()
-        order = repository.build_order(select(stages, names))
+        order = repository.build_order(_select(stages, names))
         if (pull or push) and not repository.default_remote():
             raise UserError("--pull and --push need a default remote. Add one: dvc remote add --default NAME URL")
         ledger, view = Ledger(repository, hashes, pull), View(len(order))
         own = set(stages)
         job_of = {stage: config.jobs[stage.label] for stage in order if stage in own and stage.label in config.jobs}
         executor: Executor = LocalExecutor(job_of, view, jobs or core_count())
-        if cluster:
-            from edgekiln.cluster.connection import connected
-            from edgekiln.cluster.executor import ClusterExecutor
-
-            connection.enter_context(connected(cluster.address))
-            executor = ClusterExecutor(project, job_of, view, executor, cluster)
+        if elsewhere:
+            executor = connection.enter_context(elsewhere(project, job_of, view, executor))
         scheduler = Scheduler(order, job_of, ledger, view, executor)
         outcomes = scheduler.outcomes
         try:
@@ -69,5 +72,98 @@ def build(
             ledger.push(succeeded)
         written = {path for stage in succeeded if stage in job_of for path in job_of[stage].outputs}
         if scored := [name for name in config.targets if f"metrics/{name}.json" in written]:
-            print_results(project, scored)
+            print_review(only(review_after_build(project), scored))
         return len(succeeded) == len(order)
+
+
+def _select(stages: list[Stage], names: Sequence[str]) -> list[Stage]:
+    """A name is a target, or else a model (all its targets), or else a stage as DVC names it."""
+    if not names:
+        return stages
+    chosen = {stage for name in names for stage in _named(stages, name)}
+    return [stage for stage in stages if stage in chosen]
+
+
+def _named(stages: list[Stage], name: str) -> list[Stage]:
+    own = [stage for stage in stages if stage.label.partition("@")[2] == name]
+    if of_target := [stage for stage in own if stage.label.partition("@")[0] not in MODEL_STAGES]:
+        return of_target
+    if own:
+        dependents = {dependent for stage in own for dependent in stage.dependents}
+        return own + [stage for stage in stages if stage in dependents and "@" in stage.label]
+    if by_stage := [stage for stage in stages if name in (stage.label, stage.label.partition("@")[0])]:
+        return by_stage
+    known = {stage.label.partition("@")[2] or stage.label for stage in stages}
+    raise UserError(f"there is no target, model or stage {name!r}. {did_you_mean(name, known)}")
+
+
+class Scheduler:
+    """Only the calling thread touches DVC."""
+
+    def __init__(
+        self, order: list[Stage], job_of: Mapping[Stage, Job], ledger: Ledger, view: View, executor: Executor
+    ) -> None:
+        self.outcomes: dict[Stage, Outcome] = {}
+        self._ledger, self._view, self._executor = ledger, view, executor
+        self._unlocked = order
+        self._reviewing = {stage for stage, job in job_of.items() if job.needs.review}
+        # The stage that most others wait for goes first, so that no core is idle at the end.
+        self._rank = {stage: (-len(stage.dependents), index) for index, stage in enumerate(order)}
+        self._waits_for = {stage: set(stage.needs) for stage in order}
+        self._ready = sorted((stage for stage in order if not stage.needs), key=self._rank.__getitem__)
+        self._running: set[Stage] = set()
+        self._ended: SimpleQueue[tuple[Stage, Future[bool]]] = SimpleQueue()
+
+    def run(self) -> None:
+        try:
+            while self._ready or self._running:
+                if self._ended.empty() and (stage := self._executor.choose(self._ready, self._running)):
+                    self._begin(stage)
+                else:
+                    self._collect(*self._ended.get())
+        finally:
+            self._executor.stop()
+
+    def write_locks(self) -> None:
+        """Writes the entries in dvc.lock of the stages that have been built or restored since the last call."""
+        done = [stage for stage in self._unlocked if self.outcomes.get(stage) in (Outcome.BUILT, Outcome.RESTORED)]
+        self._unlocked = [stage for stage in self._unlocked if stage not in self.outcomes]
+        self._ledger.write_locks(done)
+
+    def _begin(self, stage: Stage) -> None:
+        self._ready.remove(stage)
+        if any(self.outcomes[need] in (Outcome.FAILED, Outcome.SKIPPED) for need in stage.needs):
+            return self._end(stage, Outcome.SKIPPED)
+        try:
+            outcome = self._ledger.finish_without_running(stage)
+        except StageError as error:
+            return self._fail(stage, error)
+        if outcome is not None:
+            return self._end(stage, outcome)
+        if stage in self._reviewing:
+            self.write_locks()
+        self._running.add(stage)
+        self._executor.start(stage).add_done_callback(lambda future: self._ended.put((stage, future)))
+
+    def _collect(self, stage: Stage, succeeded: Future[bool]) -> None:
+        self._running.remove(stage)
+        if not succeeded.result():
+            return self._end(stage, Outcome.FAILED)
+        try:
+            self._ledger.record(stage)
+        except StageError as error:
+            return self._fail(stage, error)
+        self._end(stage, Outcome.BUILT)
+
+    def _fail(self, stage: Stage, error: StageError) -> None:
+        self._view.line(stage.label, f"error: {error}")
+        self._end(stage, Outcome.FAILED)
+
+    def _end(self, stage: Stage, outcome: Outcome) -> None:
+        self.outcomes[stage] = outcome
+        self._view.finished(stage.label, outcome)
+        for dependent in stage.dependents:
+            if stage in (needs := self._waits_for.get(dependent, set())):
+                needs.remove(stage)
+                if not needs:
+                    insort(self._ready, dependent, key=self._rank.__getitem__)

@@ -15,8 +15,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from edgekiln.console import say
-from edgekiln.files import remove, sha256, write_whole
-from edgekiln.run.scratch import SCRATCH_ROOT
+from edgekiln.files import SCRATCH_ROOT, kept_on_failure, remove, sha256, write_whole
 
 JOURNAL = ".edgekiln/unfinished.json"
 # A copy appears under its own name only once it is whole.
@@ -53,19 +52,14 @@ class Additions:
     @contextmanager
     def undone_on_failure(self, project: Path, edited: Iterable[str], made: Iterable[str] = ()) -> Iterator[None]:
         """`edited` files get their old content back. Those of the `made` folders that are new are removed whole."""
-        old = {path: path.read_bytes() if path.is_file() else None for path in map(project.joinpath, edited)}
         new = [project / path for path in made if not os.path.lexists(project / path)]
         try:
-            write_whole(project / JOURNAL, json.dumps(asdict(self)).encode())
-            yield
+            with kept_on_failure(*map(project.joinpath, edited)):
+                write_whole(project / JOURNAL, json.dumps(asdict(self)).encode())
+                yield
         except BaseException:
             for path in new:
                 remove(path)
-            for path, content in old.items():
-                if content is None:
-                    path.unlink(missing_ok=True)
-                else:
-                    path.write_bytes(content)
             self._undo(project)
             raise
         (project / JOURNAL).unlink()

@@ -1,7 +1,9 @@
 """Reads and edits a project's dvc.yaml, which may hold stages of the user's own beside the pipeline's."""
 
 import io
+import json
 import re
+from bisect import bisect_right
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -9,7 +11,11 @@ from ruamel.yaml import YAML, YAMLError
 
 from edgekiln.errors import UserError
 from edgekiln.packed import ARCHIVE
-from edgekiln.project.yaml_comments import split_comments, with_comments
+from edgekiln.records import is_our_command
+
+Entry = tuple[str, ...]
+"""A key at the top level, or `stages` and the name of a stage."""
+Comments = dict[Entry, list[str]]
 
 
 def parse(text: bytes) -> dict[str, Any]:
@@ -20,9 +26,9 @@ def parse(text: bytes) -> dict[str, Any]:
         raise UserError(f"dvc.yaml cannot be read: {error}") from None
 
 
-def is_our_command(command: object) -> bool:
-    """False for the command of a stage that the user has added."""
-    return isinstance(command, str) and re.fullmatch(r"edgekiln run [\w-]+", command) is not None
+def is_ours(definition: dict[str, Any]) -> bool:
+    """False for a stage that the user has added."""
+    return is_our_command(definition.get("do", definition).get("cmd"))
 
 
 def packed_templates(code: dict[str, bytes]) -> dict[str, str]:
@@ -87,6 +93,14 @@ def merged_by_key(original: bytes, mine: bytes, new: bytes) -> bytes | None:
     return with_comments(dumped.getvalue(), comments).encode()
 
 
+def with_generated_stages(original: bytes, mine: bytes) -> bytes:
+    """The original file, as if it had come with the stages that were generated for the user's own targets."""
+    document = parse(original)
+    generated = {name: stage for name, stage in parse(mine)["stages"].items() if is_ours(stage)}
+    comments = b"".join(re.findall(rb"^ *#.*\n", original, re.MULTILINE))
+    return comments + json.dumps(document | {"stages": generated | document["stages"]}).encode()
+
+
 def _merge_keys(merged: Any, source: Any, base: dict[str, Any], yours: dict[str, Any], theirs: dict[str, Any]) -> bool:
     for key in {**base, **yours}:
         if yours.get(key) in (base.get(key), theirs.get(key)):
@@ -98,3 +112,58 @@ def _merge_keys(merged: Any, source: Any, base: dict[str, Any], yours: dict[str,
         else:
             del merged[key]
     return True
+
+
+def split_comments(text: str, shipped: str) -> tuple[str, Comments]:
+    """The text without the user's comments that head an entry, and all of the user's comments by their entry.
+
+    `shipped` holds the comments that are not the user's. A YAML library files a comment under the value before it, so
+    it would vanish with a stage that is replaced.
+    """
+    lines, places, kept = text.splitlines(), _places(text), []
+    starts, ours = sorted(places), set(map(str.strip, shipped.splitlines()))
+    comments: Comments = {}
+    for number, line in enumerate(lines):
+        if line.strip() not in ours and (comment := re.search(r"(?:^|\s)(#.*)", line)):
+            index = bisect_right(starts, number)
+            following = starts[index] if index < len(starts) else None
+            is_heading = (
+                following is not None
+                and all(not each.strip() or each.lstrip().startswith("#") for each in lines[number:following])
+                and comment.start(1) <= _indent(lines[following])
+            )
+            owner = starts[index] if is_heading else starts[max(index - 1, 0)]
+            comments.setdefault(places[owner], []).append(comment[1])
+            if is_heading:
+                continue
+        kept.append(f"{line}\n")
+    return "".join(kept), comments
+
+
+def with_comments(text: str, comments: Comments) -> str:
+    """Puts each comment that its entry no longer has above that entry."""
+    lines, places = text.splitlines(), _places(text)
+    starts = sorted(places)
+    for start, end in reversed(list(zip(starts, [*starts[1:], len(lines)], strict=True))):
+        body = "\n".join(lines[start:end])
+        lost = [
+            comment
+            for comment in comments.get(places[start], [])
+            if not re.search(f"{re.escape(comment)}$", body, re.MULTILINE)
+        ]
+        lines[start:start] = [" " * _indent(lines[start]) + comment for comment in lost]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _places(text: str) -> dict[int, Entry]:
+    """The line on which each entry starts."""
+    places: dict[int, Entry] = {}
+    for key, value in YAML(typ="safe", pure=True).compose(text).value:
+        places.setdefault(key.start_mark.line, (key.value,))
+        for name, _ in value.value if key.value == "stages" and value.id == "mapping" else ():
+            places.setdefault(name.start_mark.line, (key.value, name.value))
+    return places
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())

@@ -7,7 +7,8 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from edgekiln.project import dvc_yaml, moves
+from edgekiln.project import dvc_yaml
+from edgekiln.project.moves import Moves
 from edgekiln.project.pipeline import Files
 
 # Merging two locks line by line would give versions that were never resolved together.
@@ -20,6 +21,7 @@ UNMERGED = ".edgekiln/unmerged"
 class Merge:
     """`prefer` settles conflicts: `mine`, `new`, or `mark` for git's markers in the file."""
 
+    moves: Moves
     prefer: str | None = None
     files: Files = field(default_factory=dict)
     """The pipeline afterwards."""
@@ -32,16 +34,14 @@ class Merge:
 
 
 def merge_pipeline(original: Files, mine: Files, new: Files, prefer: str | None = None) -> Merge:
-    merge = Merge(prefer, dict(new))
-    moved = moves.find_moves(original, new)
-    # A file that is at its new path already, after an upgrade that was interrupted, is merged against its old self.
-    original = original | {moved[path]: original[path] for path in moved if moved[path] in mine}
     own = [path for path in mine if path not in original and path not in new]
-    moved |= {path: to for path, to in moves.moves_of_own_files(own, moved, new).items() if to not in mine | new}
-    modules = moves.renamed_modules(moved, new)
+    merge = Merge(Moves(original, new, own), prefer, dict(new))
+    moved = merge.moves.files
+    # A file that is at its new path already, after an upgrade that was interrupted, is merged against its old self.
+    original = original | {moved[path]: original[path] for path in moved if moved[path] in mine and path in original}
 
     def updated(path: str, content: bytes) -> bytes:
-        return moves.with_new_imports(content, modules) if path.endswith(".py") else content
+        return merge.moves.migrated(content) if path.endswith(".py") and original != new else content
 
     edited = [
         path for path in mine if not _same(mine[path], original.get(path)) and not _same(mine[path], new.get(path))
@@ -108,9 +108,9 @@ def _merge_removed(merge: Merge, path: str, original: bytes, mine: bytes) -> str
 def _check_imports(merge: Merge, path: str, to: str, new: Files) -> None:
     if not to.endswith(".py") or to not in merge.files or to in merge.conflicts:
         return
-    if not (broken := moves.broken_imports(merge.files[to], merge.files)):
+    if not (broken := merge.moves.broken_imports(merge.files[to], merge.files)):
         return
-    problem = f"imports {', '.join(broken)}, which the new pipeline does not have"
+    problem = f"imports what the new pipeline does not have: {', '.join(broken)}"
     if merge.prefer == "new" and to in new:
         merge.files[to], merge.notes[path] = new[to], f"replaced by {to}, since your edit {problem}"
     elif merge.prefer in SIDES:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,16 +13,13 @@ from edgekiln import bundled
 from edgekiln.console import say
 from edgekiln.errors import UserError, did_you_mean
 from edgekiln.packed import code_root
-from edgekiln.programs import capture
-from edgekiln.project.config import Config, read_config
-from edgekiln.project.inspection import inspect_model
-from edgekiln.project.params_edit import with_entry
-from edgekiln.project.params_file import flow, model_lines, print_trials
+from edgekiln.project.params_file import flow, model_lines, print_trials, with_entry
 from edgekiln.project.pipeline import SCHEMA
 from edgekiln.project.sources import Sources
-from edgekiln.review.gather import require_verdict
+from edgekiln.project.tool import inspect_model
+from edgekiln.run.configure import Config, read_config
+from edgekiln.run.step import ask_pipeline
 
-SUGGEST = "stages.tools.suggest"
 GATES = """
 # `edgekiln check` fails any target that has clearly lost accuracy. A gate sets another limit, or one on size or speed.
 # gates:
@@ -42,10 +38,9 @@ class NewModel:
     def added_to(self, text: str, pipeline: Path) -> tuple[str, Config]:
         """The text of params.yaml with this model in it, and how the pipeline in that folder resolves it."""
         settings = self.sources.settings
-        require_verdict(pipeline)
         self._check_kinds(pipeline)
         facts = inspect_model(pipeline, self.sources, self.size)
-        if facts.get("problem"):
+        if facts["problem"]:
             say(f"warning: `dvc repro` will stop at this, so fix it first: {facts['problem']}")
         if facts.get("labels_problem"):
             say(f"warning: the labels could not be tried. Fix this before `dvc repro`: {facts['labels_problem']}")
@@ -81,7 +76,7 @@ class NewModel:
             scored=facts.get("samples") and (facts["samples"] if "holdout" in settings else facts["samples"] // 5 or 1),
             has_labels=has_labels,
             task=guess["task"].get("type"),
-            cut=guess.get("cut"),
+            cut=guess["cut"],
         )
         targets, scored = suggested["targets"], []
         text = with_entry(text, "models", lines)
@@ -118,7 +113,4 @@ def resolve(text: str, pipeline: Path) -> Config:
 
 
 def _suggestions(pipeline: Path, **facts: Any) -> dict[str, Any]:
-    answer = capture([sys.executable, "-B", "-m", SUGGEST, json.dumps(facts)], cwd=code_root(pipeline))
-    if answer.returncode:
-        raise UserError(f"the pipeline could not list its targets:\n{answer.stderr.rstrip()}")
-    return dict(json.loads(answer.stdout))
+    return dict(json.loads(ask_pipeline(pipeline, "stages.tools.suggest", json.dumps(facts))))

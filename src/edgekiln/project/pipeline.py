@@ -1,9 +1,8 @@
 """The pipeline as a set of files, and the two forms that it takes in a project: packed, or with stages/ unpacked."""
 
 import io
-import sys
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -12,15 +11,21 @@ from packaging.version import InvalidVersion, Version
 
 from edgekiln import bundled
 from edgekiln.errors import UserError
-from edgekiln.files import remove, write_whole
-from edgekiln.packed import ARCHIVE, is_packed, read_archive
-from edgekiln.programs import capture
+from edgekiln.files import remove, write_files
+from edgekiln.packed import (
+    ARCHIVE,
+    ORIGINALS,
+    has_own_code,
+    is_packed,
+    originals_archive,
+    pipeline_version,
+    read_archive,
+)
 from edgekiln.project import dvc_yaml
+from edgekiln.run.step import ask_pipeline
 
 Files = dict[str, bytes]
 
-# The pipeline as edgekiln gave it, which `upgrade` merges against. In a packed project, ARCHIVE serves for this too.
-ORIGINALS = ".edgekiln/originals.zip"
 SCHEMA = ".edgekiln/params.schema.json"
 
 
@@ -70,32 +75,21 @@ def archive(pipeline: Files) -> bytes:
 
 def schema_file() -> Files:
     """The JSON Schema of params.yaml for the bundled pipeline, which editors read."""
-    schema = capture([sys.executable, "-B", "-m", "stages.tools.schema"], cwd=bundled.pipeline_root())
-    if schema.returncode:
-        raise UserError(f"the pipeline could not print the schema of params.yaml:\n{schema.stderr.rstrip()}")
-    return {SCHEMA: schema.stdout.encode()}
+    return {SCHEMA: ask_pipeline(bundled.pipeline_root(), "stages.tools.schema").encode()}
 
 
 def read_originals(project: Path) -> Files:
     """Empty in a project that `init` did not make."""
-    name = _archive_name(project)
+    name = originals_archive(project)
     return read_archive(project, name) if (project / name).is_file() else {}
 
 
 def refuse_downgrade(project: Path) -> None:
     """A teammate's older edgekiln must not replace the pipeline with an older one."""
-    try:
-        with zipfile.ZipFile(project / _archive_name(project)) as originals:
-            theirs = Version(originals.comment.decode(errors="replace"))
-    except (FileNotFoundError, zipfile.BadZipFile, InvalidVersion):
-        return
-    if theirs > Version(installed := version("edgekiln")):
-        raise UserError(f"the pipeline comes from edgekiln {theirs}, and this is {installed}. Install the newer one.")
-
-
-def write_files(root: Path, files: Mapping[str, bytes]) -> None:
-    for path, content in files.items():
-        write_whole(root / path, content)
+    theirs, installed = pipeline_version(project), version("edgekiln")
+    with suppress(InvalidVersion):
+        if Version(theirs) > Version(installed):
+            raise UserError(f"the pipeline comes from edgekiln {theirs}, and this is {installed}. Install that one.")
 
 
 def remove_files(root: Path, paths: Iterable[str]) -> None:
@@ -108,5 +102,21 @@ def remove_files(root: Path, paths: Iterable[str]) -> None:
                     remove(folder)
 
 
-def _archive_name(project: Path) -> str:
-    return ARCHIVE if (project / ARCHIVE).is_file() else ORIGINALS
+def eject(project: Path) -> int:
+    """Gives the number of files in stages/. Each step can be repeated, so an interrupted run is finished by another."""
+    archived = read_archive(project, ARCHIVE)
+    code, templates = code_of(archived), dvc_yaml.packed_templates(archived)
+    stages_text = dvc_yaml.for_own_code((project / "dvc.yaml").read_bytes(), templates)
+    code |= {path: (project / copy).read_bytes() for path, copy in templates.items() if (project / copy).is_file()}
+    present = [path for path in code if (project / path).exists()]
+    in_the_way = [
+        path for path in present if not (project / path).is_file() or (project / path).read_bytes() != code[path]
+    ]
+    if (project / "stages").is_file() or (in_the_way and not has_own_code(project)):
+        raise UserError(f"{next(iter(in_the_way), 'stages')} is in the way, and nothing is overwritten. Move it first.")
+
+    missing = {path: content for path, content in code.items() if path not in present}
+    write_files(project, missing | {"dvc.yaml": stages_text})
+    remove_files(project, templates.values())
+    (project / ARCHIVE).replace(project / ORIGINALS)
+    return len(code)

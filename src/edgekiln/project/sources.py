@@ -1,14 +1,26 @@
 """The user's model, images and labels, and the place of each under a project's data/."""
 
+import mmap
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any
 
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from edgekiln.console import say
 from edgekiln.errors import UserError
-from edgekiln.files import overlap
-from edgekiln.project.data_set import SUFFIXES, DataSet, labels_beside
-from edgekiln.project.sidecars import sidecars
+from edgekiln.files import overlap, sha256
+
+DATA_SET_SUFFIXES = (".yaml", ".yml")
+MAX_DATA_SET_BYTES = 1 << 20
+# The protobuf of {key: "location", value: ...}, up to the value's length.
+_LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?[\x01-\x7f])")
+# Label files may lie among the images, and may well be the same in both folders.
+NOT_IMAGES = (".txt", ".json", ".xml", ".csv", ".tsv", ".yaml", ".yml", ".md", ".db", ".ini")
 
 
 @dataclass
@@ -32,7 +44,7 @@ class Sources:
         """A file that already lies under the project's data/ keeps its place."""
         if not model.is_file():
             raise UserError(f"{model} is {'a folder, not an ONNX file' if model.is_dir() else 'not there'}.")
-        is_data_set = labels is not None and Path(labels).suffix.lower() in SUFFIXES and Path(labels).is_file()
+        is_data_set = labels is not None and Path(labels).suffix.lower() in DATA_SET_SUFFIXES and Path(labels).is_file()
         if labels and is_data_set:
             data_set = DataSet.read(Path(labels))
             images = images or data_set.split("train", "--images")
@@ -114,3 +126,117 @@ def _files_under(folder: Path, parents: tuple[Path, ...]) -> Iterator[Path]:
         raise UserError(
             f"{error.filename} cannot be read: {error.strerror}. Fix its permissions, or move it."
         ) from None
+
+
+@dataclass(frozen=True)
+class DataSet:
+    """The folders that a YOLO data set's data.yaml names."""
+
+    file: Path
+    keys: dict[str, Any]
+
+    @classmethod
+    def read(cls, file: Path) -> "DataSet":
+        if file.stat().st_size > MAX_DATA_SET_BYTES:
+            raise UserError(f"{file} is over the limit of {MAX_DATA_SET_BYTES:,} bytes. Is it a data set's data.yaml?")
+        try:
+            keys = YAML(typ="base", pure=True).load(file.read_bytes())
+        except (YAMLError, RecursionError, TypeError, ValueError, AssertionError) as error:
+            raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())[:200]}.") from None
+        if not isinstance(keys, dict) or "names" not in keys:
+            raise UserError(f"{file} is not a YOLO data set: it needs `train`, `val` and `names`.")
+        return cls(file, keys)
+
+    def split(self, key: str, option: str) -> Path | None:
+        """The folder of a split's images. `path` often names the machine that made the file, so it may be wrong."""
+        value, root = self.keys.get(key), self.keys.get("path")
+        value = value[0] if isinstance(value, list) and len(value) == 1 else value
+        if not value:
+            return None
+        if isinstance(value, str):
+            home, parts = self.file.parent, Path(value.replace("\\", "/")).parts
+            places = [home / root.replace("\\", "/") / Path(*parts)] if isinstance(root, str) else []
+            # Roboflow writes ../train/images for a folder that lies beside the file.
+            places += [home.joinpath(*parts[start:]) for start in range(max(len(parts) - 1, 1))]
+            if found := next((place for place in places if os.path.isdir(place)), None):  # noqa: PTH112 (any text)
+                return found / "images" if (found / "images").is_dir() else found
+        shown = repr(value[:80]) if isinstance(value, str) else "a list"
+        raise UserError(
+            f"{self.file}: `{key}` is {shown}, which is not one folder here. Name the folder with {option}."
+        )
+
+
+def labels_beside(images: Path) -> Path:
+    """The format keeps labels in the images' own path with `labels` for `images`, or else among the images."""
+    parts = Path(os.path.abspath(images)).parts  # noqa: PTH100 (a link is not followed)
+    places = [place for place, part in enumerate(parts) if part.casefold() == "images"]
+    beside = (Path(*parts[:place], "labels", *parts[place + 1 :]) for place in places[-1:])
+    return next((folder for folder in beside if folder.is_dir()), images)
+
+
+def sidecars(model: Path) -> list[str]:
+    """The external data that an ONNX file names, found without the onnx package, which the host does not have.
+
+    The stages, which parse the file, report one that is missing or lies outside its folder.
+    """
+    if model.stat().st_size == 0:
+        return []
+    names = set()
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        for found in _LOCATION.finditer(content):
+            length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(found[1]))
+            names.add(content[found.end() : found.end() + length].decode(errors="replace"))
+    return sorted(name for name in names if _lies_beside(model, name))
+
+
+def _lies_beside(model: Path, name: str) -> bool:
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or not name.isprintable() or len(name) > 255:
+        return False
+    return (model.parent / path).is_file()
+
+
+def separate_holdout(sources: Sources, project: Path) -> None:
+    """Leaves the shared images out of one folder's copy, or else lets `plan` split a single folder. It says which."""
+    places = [sources.settings.get(key, "") for key in ("images", "holdout")]
+    if not all(place in sources.files for place in places):
+        return
+    images, holdout = (_images_in(sources, place) for place in places)
+    in_images, in_holdout = _shared(images, holdout)
+    if not in_images:
+        return
+    copied = sources.to_copy(project)
+    images_remain, holdout_remains = len(in_images) < len(images), len(in_holdout) < len(holdout)
+    if images_remain and places[0] in copied:
+        sources.left_out |= in_images
+        say(f"{len(in_images)} of the --images are also in --holdout, so they are left out of {places[0]}.")
+    elif holdout_remains and places[1] in copied:
+        sources.left_out |= in_holdout
+        say(f"{len(in_holdout)} of the --holdout images are also in --images, so they are left out of {places[1]}.")
+    elif not images_remain:
+        if places[0] != places[1]:
+            del sources.files[places[0]]
+        sources.settings["images"] = sources.settings.pop("holdout")
+        say("All the --images are also in --holdout, so a fifth of that folder is kept apart for scoring.")
+    else:
+        say(
+            f"warning: {len(in_holdout)} images are in both {places[0]} and {places[1]}, which makes the scores look "
+            f"better than they are. Remove them from one folder. The first is {min(in_holdout)}."
+        )
+
+
+def _images_in(sources: Sources, place: str) -> dict[str, Path]:
+    files = sources.files_in(place).items()
+    return {path: file for path, file in files if file.suffix.lower() not in NOT_IMAGES and file.name[0] != "."}
+
+
+def _shared(*sides: dict[str, Path]) -> list[set[str]]:
+    """For each side, the paths whose content the other has too. Only files of equal size are read."""
+    sizes = [{path: file.stat().st_size for path, file in side.items()} for side in sides]
+    common_sizes = set(sizes[0].values()) & set(sizes[1].values())
+    digests = [
+        {path: sha256(side[path]) for path in side if size[path] in common_sizes}
+        for side, size in zip(sides, sizes, strict=True)
+    ]
+    common = set(digests[0].values()) & set(digests[1].values())
+    return [{path for path, digest in side.items() if digest in common} for side in digests]

@@ -1,7 +1,10 @@
 """Brings a project's pipeline up to the one that comes with this edgekiln."""
 
 import json
+import re
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,14 +12,15 @@ from typing import Any
 
 from edgekiln import bundled
 from edgekiln.errors import UserError
-from edgekiln.packed import code_root, is_packed
-from edgekiln.project import dvc_yaml, ignore_files, pipeline
-from edgekiln.project.config import read_config
-from edgekiln.project.git_ignored import keep_in_git, pipeline_files
+from edgekiln.files import content_of, write_files
+from edgekiln.packed import ORIGINALS, code_root, is_packed
+from edgekiln.project import dvc_yaml, pipeline
 from edgekiln.project.merge import Merge, merge_pipeline
-from edgekiln.project.moves import broken_imports
 from edgekiln.project.pipeline import Files
+from edgekiln.project.settings import keep_in_git, pipeline_files, with_missing_lines
 from edgekiln.project.workflow import upgraded_workflow
+from edgekiln.run.configure import read_config
+from edgekiln.run.step import ask_pipeline
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,12 @@ class Upgrade:
         originals, mine = pipeline.read_originals(project), pipeline.read_pipeline(project)
         new = pipeline.read_pipeline(bundled.pipeline_root())
         merge = merge_pipeline(originals, mine, new, prefer)
+        if originals != new:
+            _regenerate_stages(merge, originals, mine, new)
         upgrade = cls(project, originals, mine, new, merge, pack or is_packed(project))
         if pack and not upgrade.can_pack:
             edited = ", ".join(path for path in merge.notes if path.startswith("stages/"))
-            reason = f"you have edited {edited}" if edited else f"{pipeline.ORIGINALS} is not there to compare it with"
+            reason = f"you have edited {edited}" if edited else f"{ORIGINALS} is not there to compare it with"
             raise UserError(f"only an unedited stages/ can be packed, and {reason}. Run `upgrade` without --pack.")
         if upgrade.packed and "dvc.yaml" in merge.conflicts and prefer == "mark":
             raise UserError(
@@ -72,11 +78,9 @@ class Upgrade:
 
     def reruns(self) -> list[str]:
         """The stages whose job, command or dependencies change. UserError if the new pipeline refuses params.yaml."""
-        with tempfile.TemporaryDirectory(prefix="edgekiln-") as folder:
-            carried = [name for name in ("params.yaml", ".dvcignore") if (self.project / name).is_file()]
-            files = self.merge.files | {name: (self.project / name).read_bytes() for name in carried}
-            pipeline.write_files(Path(folder), files)
-            after = {label: job.record for label, job in read_config(Path(folder)).jobs.items()}
+        carried = {name: text for name in ("params.yaml", ".dvcignore") if (text := content_of(self.project / name))}
+        with _as_project(self.merge.files | carried) as upgraded:
+            after = {label: job.record for label, job in read_config(upgraded).jobs.items()}
         try:
             before = {label: job.record for label, job in read_config(self.project).jobs.items()}
         except UserError:
@@ -89,8 +93,7 @@ class Upgrade:
             touched = not _tracked(definition) <= _tracked(old.get(stage, {})) or any(
                 Path(path).is_relative_to(dep) for path in changed for dep in deps
             )
-            is_ours = dvc_yaml.is_our_command(definition.get("do", definition).get("cmd"))
-            has_many = is_ours and "foreach" in definition
+            has_many = dvc_yaml.is_ours(definition) and "foreach" in definition
             labels = [label for label in after if label.startswith(f"{stage}@")] if has_many else [stage]
             rerun += [label for label in labels if touched or before.get(label) != after.get(label)]
         return rerun
@@ -98,7 +101,7 @@ class Upgrade:
     def broken_functions(self) -> dict[str, list[str]]:
         """The user's Python files under data/ that import what the new pipeline lacks. They are DVC's, so stay."""
         files = (file for file in (self.project / "data").rglob("*.py") if file.is_file())
-        found = {file: broken_imports(file.read_bytes(), self.merge.files) for file in sorted(files)}
+        found = {file: self.merge.moves.broken_imports(file.read_bytes(), self.merge.files) for file in sorted(files)}
         return {file.relative_to(self.project).as_posix(): names for file, names in found.items() if names}
 
     def apply(self) -> None:
@@ -107,12 +110,12 @@ class Upgrade:
             raise UserError("the pipeline's files were edited meanwhile, so nothing was changed. Run `upgrade` again.")
         written = {path: content for path, content in self._after.items() if self._before.get(path) != content}
         archive = {path: written.pop(path) for path in list(written) if path.startswith(".edgekiln/")}
-        others = self.merge.patches | ignore_files.with_missing_lines(self.project) | pipeline.schema_file()
+        others = self.merge.patches | with_missing_lines(self.project) | pipeline.schema_file()
         others |= self.workflow
         gone = [path for path in self._before if path not in self._after]
-        pipeline.write_files(self.project, others | written | (archive if self.packed else {}))
+        write_files(self.project, others | written | (archive if self.packed else {}))
         pipeline.remove_files(self.project, gone)
-        pipeline.write_files(self.project, archive)
+        write_files(self.project, archive)
         keep_in_git(self.project, pipeline_files(self.project))
 
     @cached_property
@@ -123,6 +126,26 @@ class Upgrade:
     @cached_property
     def _after(self) -> Files:
         return pipeline.project_files(self.merge.files, self.new, packed=self.packed)
+
+
+def _regenerate_stages(merge: Merge, originals: Files, mine: Files, new: Files) -> None:
+    """dvc.yaml is generated from the targets' declarations, so a target of the user's own needs that done again."""
+    if not any(re.fullmatch(r"stages/targets/\w+/declaration\.py", path) for path in merge.files.keys() - new.keys()):
+        return
+    # If the target cannot be loaded, `reruns` says why.
+    with suppress(UserError), _as_project(merge.files) as upgraded:
+        generated = ask_pipeline(upgraded, "stages.tools.schema.dvc_yaml").encode()
+        original = dvc_yaml.with_generated_stages(originals.get("dvc.yaml", new["dvc.yaml"]), mine["dvc.yaml"])
+        if merged := dvc_yaml.merged_by_key(original, mine["dvc.yaml"], generated):
+            merge.files["dvc.yaml"], merge.notes["dvc.yaml"] = merged, "generated again, with your targets and stages"
+            merge.conflicts.pop("dvc.yaml", None)
+
+
+@contextmanager
+def _as_project(files: Files) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="edgekiln-") as folder:
+        write_files(Path(folder), files)
+        yield Path(folder)
 
 
 def _tracked(definition: dict[str, Any]) -> set[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from edgekiln.bundled import template
 from edgekiln.errors import UserError
-from edgekiln.programs import capture
+from edgekiln.programs import git
 from edgekiln.project.pipeline import Files
 
 WORKFLOW = ".github/workflows/edgekiln.yml"
@@ -16,8 +16,7 @@ WORKFLOW = ".github/workflows/edgekiln.yml"
 def git_top(folder: Path) -> Path | None:
     """The top of the git repository that `folder` lies in, or would once it is made."""
     existing = next(parent for parent in (folder, *folder.parents) if parent.is_dir())
-    found = capture(["git", "rev-parse", "--show-toplevel"], cwd=existing)
-    return None if found.returncode else Path(found.stdout.rstrip("\n"))
+    return Path(top) if (top := git(existing, "rev-parse", "--show-toplevel")) else None
 
 
 def workflow_files(project: Path) -> Files:

@@ -1,17 +1,17 @@
 """The base: the project as it was committed at a git revision, which each target's verdict compares it with."""
 
 import json
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from edgekiln.errors import UserError
+from edgekiln.files import content_of
 from edgekiln.packed import ARCHIVE
-from edgekiln.programs import capture
-from edgekiln.review import devices
-from edgekiln.review.lock import Entry, content_of, read_lock, read_yaml
+from edgekiln.programs import capture, git, git_file
+from edgekiln.records import Entry, read_lock, read_yaml
 
+DEVICES = "metrics/devices"
 USUAL_DEFAULTS = ("main", "master", "trunk", "develop")
 SHALLOW = (
     "this clone is too shallow to hold the merge base with the default branch. Fetch that branch with its history "
@@ -25,26 +25,20 @@ class NoBase(Exception):
     """There is a base, but it cannot be read here."""
 
 
-def _git(project: Path, *arguments: str) -> str:
-    """Empty if it fails."""
-    done = capture(["git", *arguments], project)
-    return "" if done.returncode else done.stdout.strip()
-
-
 def _commit(project: Path, name: str) -> str:
-    return _git(project, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
+    return git(project, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
 
 
 def _default_branch(project: Path) -> tuple[str, list[str]]:
     """Its name, and its refs here and on the remotes. A remote's HEAD names it, or else it has a usual name."""
-    listed = _git(project, "for-each-ref", "--format=%(refname) %(symref)", "refs/heads", "refs/remotes")
+    listed = git(project, "for-each-ref", "--format=%(refname) %(symref)", "refs/heads", "refs/remotes")
     refs = {ref: target for ref, _, target in (line.partition(" ") for line in listed.splitlines())}
 
     def branch(ref: str) -> str:
         return ref.split("/", 2 if ref.startswith("refs/heads/") else 3)[-1]
 
     heads = sorted((ref for ref in refs if refs[ref]), key=lambda ref: ref != "refs/remotes/origin/HEAD")
-    for name in (*(branch(refs[ref]) for ref in heads), *USUAL_DEFAULTS, _git(project, "config", "init.defaultBranch")):
+    for name in (*(branch(refs[ref]) for ref in heads), *USUAL_DEFAULTS, git(project, "config", "init.defaultBranch")):
         if own := [ref for ref in refs if branch(ref) == name]:
             return name, own
     return "", []
@@ -71,19 +65,16 @@ class Revision:
         if not (head := _commit(project, "HEAD")):
             return None
         name, refs = _default_branch(project)
-        if _git(project, "symbolic-ref", "--quiet", "HEAD") in refs:
+        if git(project, "symbolic-ref", "--quiet", "HEAD") in refs:
             return cls(project, "HEAD", head)
-        if refs and (commit := _git(project, "merge-base", head, *refs)):
+        if refs and (commit := git(project, "merge-base", head, *refs)):
             return cls(project, name if commit == _commit(project, name) else commit[:7], commit)
-        if _git(project, "rev-parse", "--is-shallow-repository") == "true":
+        if git(project, "rev-parse", "--is-shallow-repository") == "true":
             raise NoBase(SHALLOW)
         return cls(project, "HEAD", head)
 
     def read(self, path: str) -> bytes | None:
-        shown = subprocess.run(
-            ["git", "cat-file", "blob", f"{self.commit}:./{path}"], cwd=self.project, capture_output=True
-        )
-        return None if shown.returncode else shown.stdout
+        return git_file(self.project, self.commit, path)
 
     def differs(self, *paths: str) -> bool:
         return capture(["git", "diff", "--quiet", self.commit, "--", *paths], self.project).returncode != 0
@@ -182,7 +173,7 @@ def _committed(revision: Revision, *paths: str) -> dict[str, Any]:
 
 def _device_metrics(revision: Revision, name: str, artifact_id: str) -> dict[str, dict[str, Any]]:
     """By label, for the devices that the target has now. A record that was stale then is left out."""
-    paths = (path.relative_to(revision.project) for path in (revision.project / devices.FOLDER).glob(f"*/{name}.json"))
+    paths = (path.relative_to(revision.project) for path in (revision.project / DEVICES).glob(f"*/{name}.json"))
     records = {path.parent.name: _committed(revision, str(path)) for path in paths}
     return {label: record for label, record in records.items() if record.get("artifact_id") == artifact_id}
 

@@ -4,21 +4,20 @@ A score is current if dvc.lock holds an unbroken chain of hashes from today's in
 that cannot be checked counts as broken.
 """
 
-import hashlib
 import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from edgekiln import released
-from edgekiln.review.lock import Hashes, content_of, folder_md5, md5, read_lock, read_yaml
-from edgekiln.run.job import CONFIG
+from edgekiln.files import content_of, digests
+from edgekiln.records import Listing, folder_md5, md5, read_lock, read_yaml
+from edgekiln.run.job import CONFIG, job_files
 
 WorkspaceHash = Callable[[str], str | None]
 """DVC's hash of a path as it is now, or None if it is not there."""
 
 # A model's plan lists these settings by target, and a change to one target's concerns no other.
-BY_TARGET = ("files", "sample_minimums", *released.PLAN_KEYS_OF_TARGETS)
+BY_TARGET = ("files", "sample_minimums")
 NO_NAMED_FILES = md5(b"{}\n")
 REBUILD = "Run `dvc repro`."
 
@@ -38,31 +37,19 @@ def stale_targets(project: Path, jobs: Path, workspace_hash: WorkspaceHash = lam
     return found
 
 
-def job_files(jobs: Path) -> dict[str, bytes]:
-    """By DVC's name for the stage."""
-    paths = (jobs / CONFIG).rglob("*.json")
-    files = {"@".join(path.relative_to(jobs / CONFIG).with_suffix("").parts): path for path in paths}
-    return {label: files[label].read_bytes() for label in sorted(files)}
-
-
-def _hashes_in(folder: Path, algorithm: str) -> Hashes:
-    """Of the bytes themselves. DVC remembers a pulled file by the hash that it should have had."""
-    found = {}
-    for path in (path for path in folder.rglob("*") if path.is_file() and not path.name.startswith(".")):
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False))
-        found[path.relative_to(folder).as_posix()] = digest.hexdigest()
-    return found
+def _files_in(folder: Path) -> dict[str, Path]:
+    files = (path for path in folder.rglob("*") if path.is_file() and not path.name.startswith("."))
+    return {path.relative_to(folder).as_posix(): path for path in files}
 
 
 class _Chain:
     def __init__(self, project: Path, jobs: Path, workspace_hash: WorkspaceHash) -> None:
         self._project, self._workspace_hash = project, workspace_hash
         self._lock = read_lock(content_of(project / "dvc.lock"))
-        self._job_files = job_files(jobs)
+        self._job_files = {label: file.read_bytes() for label, file in job_files(jobs).items()}
         self.records: dict[str, Any] = {label: json.loads(content) for label, content in self._job_files.items()}
         self._producers = {path: label for label, record in self.records.items() for path in record["outputs"]}
-        self._listings: dict[str, Hashes | None] = {}
+        self._listings: dict[str, Listing | None] = {}
 
     def was_built(self, target: str) -> bool:
         """Also where a failed stage has taken its scores away."""
@@ -73,15 +60,17 @@ class _Chain:
         """The lock is not enough: `dvc commit` records whatever is there."""
         path = f"artifacts/{target}"
         entry = self._lock.get(self._producers.get(path, ""))
-        if entry is None or not (present := _hashes_in(self._project / path, "md5")):
+        # Of the bytes themselves. DVC remembers a pulled file by the hash that it should have had.
+        present = {name: digests(file, "md5", "sha256") for name, file in _files_in(self._project / path).items()}
+        if entry is None or not present:
             return False
-        if folder_md5(present) != entry.outputs.get(path):
+        if folder_md5({name: each[0] for name, each in present.items()}) != entry.outputs.get(path):
             return True
         try:
             built = json.loads((self._project / path / "provenance.json").read_bytes())["files"]
         except (OSError, ValueError, KeyError):
             return True
-        return not built.items() <= _hashes_in(self._project / path, "sha256").items()
+        return not built.items() <= {(name, each[1]) for name, each in present.items()}
 
     def fault_of(self, target: str) -> str | None:
         """The first broken link, in the order of the stages."""
@@ -148,9 +137,9 @@ class _Chain:
         """A source that is there was not hashed only because the caller left that to DVC."""
         return [] if (self._project / path).exists() else None
 
-    def _listing(self, folder: str, digest: str | None) -> Hashes | None:
+    def _listing(self, folder: str, digest: str | None) -> Listing | None:
         """The files of an output. The lock has only the folder's hash, so a listing is proved against that."""
-        in_workspace = _hashes_in(self._project / folder, "md5")
+        in_workspace = {name: digests(file, "md5")[0] for name, file in _files_in(self._project / folder).items()}
         named = self.records[self._producers[folder]]["settings"].get("files", {})
         from_readers = {f"files/{name}.json": NO_NAMED_FILES for name in named} | {
             path.removeprefix(f"{folder}/"): read

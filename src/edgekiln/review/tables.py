@@ -1,47 +1,40 @@
-"""A review as rows of text, for the terminal and for Markdown alike."""
+"""A review as tables: in the terminal, and in Markdown for a comment on a pull request."""
 
+import re
 from typing import Any
 
-from edgekiln.console import print_table
-from edgekiln.review.devices import device_rows
+from edgekiln.console import human_size, print_table
 from edgekiln.review.gather import Review
 
 Row = tuple[str, ...]
 VERDICTS = {True: "pass", False: "FAIL", None: "not judged"}
+DEVICE_HEADER = ("target", "device", "latency_ms", "p10 to p90", "speedup", "threads", "peak memory", "score", "check")
+MARKS = {"pass": "✅ pass", "FAIL": "❌ FAIL"}
+# An underscore between two letters or digits is no markup, and metric names are full of them.
+MARKUP = re.compile(r"[\\|*\[\]<>&`~$#!]|(?<![^\W_])_|_(?![^\W_])")
+# GitHub links these even where they are escaped: mentions, issues, commits, addresses and emoji.
+LINK_STARTS = re.compile(
+    r"[@#]|:(?=\S)|\bwww(?=\.)|\bGH(?=-\d)|\b[0-9a-f]{3}(?=[0-9a-f]*[a-f])(?=[0-9a-f]{4,37}\b)", re.I
+)
 
 
-def print_gates(review: Review) -> None:
-    if rows := verdict_rows(review):
-        print_table(rows)
-        print()
+def print_review(review: Review, *, with_gates: bool = False) -> None:
+    _print_rows(verdict_rows(review) if with_gates else [])
+    _print_rows(result_rows(review), *result_notes(review))
+    print_devices_and_verdicts(review)
 
 
-def print_results(review: Review) -> None:
-    if rows := result_rows(review):
-        print_table(rows)
-        print(*result_notes(review), "", sep="\n")
-    print_devices(review)
-
-
-def print_devices(review: Review) -> None:
-    if rows := device_rows(review["devices"], review["summary"]):
-        print_table(rows)
-        print()
-
-
-def print_notices(review: Review) -> None:
+def print_devices_and_verdicts(review: Review) -> None:
+    _print_rows(device_rows(review["devices"], review["summary"]))
     for fails, names, message in grouped_notices(review):
         print(f"{'FAIL' if fails else 'warning'}: {names}: {message}")
-
-
-def print_verdicts(review: Review) -> None:
-    print_notices(review)
     print(headline(review))
 
 
-def print_after_build(review: Review) -> None:
-    print_results(review)
-    print_verdicts(review)
+def _print_rows(rows: list[Row], *notes: str) -> None:
+    if rows:
+        print_table(rows)
+        print(*notes, "", sep="\n")
 
 
 def grouped_notices(review: Review) -> list[tuple[bool, str, str]]:
@@ -159,3 +152,57 @@ def _beside_float(metrics: dict[str, Any], key: str) -> str:
 
 def _number(value: object) -> str:
     return f"{value:.12g}" if isinstance(value, int | float) else "-"
+
+
+def device_rows(devices: dict[str, dict[str, Any]], scores: list[str]) -> list[tuple[str, ...]]:
+    """With a header, or empty. `devices` is by target and label. Of `scores`, a row shows the first that it has."""
+    rows = [
+        _device_row(name, label, each, scores) for name, by_label in devices.items() for label, each in by_label.items()
+    ]
+    return [DEVICE_HEADER, *rows] if rows else []
+
+
+def _device_row(name: str, label: str, device: dict[str, Any], scores: list[str]) -> tuple[str, ...]:
+    found = device["metrics"]
+
+    def figure(key: str) -> str:
+        return str(found.get(key, "-"))
+
+    score = next((key for key in scores if key in found and key not in DEVICE_HEADER), None)
+    return (
+        *(name, label),
+        figure("latency_ms") + (f" (float {figure('float_latency_ms')})" if "float_latency_ms" in found else ""),
+        f"{figure('latency_p10_ms')} to {figure('latency_p90_ms')}",
+        *(figure("speedup"), figure("threads")),
+        human_size(found["peak_memory_bytes"]) if "peak_memory_bytes" in found else "-",
+        f"{score} {figure(score)}{' (stale)' if device['scores_stale'] else ''}" if score else "-",
+        "STALE" if device["stale"] else "pass" if found.get("check_passed") else "FAIL",
+    )
+
+
+def markdown(review: Review) -> str:
+    parts = [f"### edgekiln: {headline(review)}"]
+    if rows := verdict_rows(review):
+        parts.append(_table([(*row[:5], MARKS.get(row[5], row[5]), row[6]) for row in rows]))
+    if notices := sorted(grouped_notices(review), key=lambda each: not each[0]):
+        lines = (f"- {'❌' if fails else '⚠️'} **{as_text(names)}**: {as_text(text)}" for fails, names, text in notices)
+        parts.append("\n".join(lines))
+    if rows := result_rows(review):
+        parts += [
+            _table([(*row[:-1], MARKS.get(row[-1], row[-1])) for row in rows]),
+            *map(as_text, result_notes(review)),
+        ]
+    if rows := device_rows(review["devices"], review["summary"]):
+        parts.append(_table(rows))
+    return "\n\n".join(parts)
+
+
+def as_text(text: str) -> str:
+    """A model's own names can reach a message. They must not become markup, link to anything or mention anyone."""
+    escaped = MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
+    return LINK_STARTS.sub("\\g<0>\N{WORD JOINER}", escaped)
+
+
+def _table(rows: list[Row]) -> str:
+    header, *body = (f"| {' | '.join(map(as_text, row))} |" for row in rows)
+    return "\n".join([header, "|" + "---|" * len(rows[0]), *body])

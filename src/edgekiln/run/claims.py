@@ -1,27 +1,25 @@
-"""Keeps a new stage from replacing the user's own files.
+"""Keeps a build from deleting the user's own files, since DVC deletes whatever is at a stage's output paths.
 
-DVC deletes whatever is at a stage's output paths before it runs the stage. `configure` runs before every other stage,
-so it checks each path that is new to the project, and records it as edgekiln's.
+`configure` runs before the other stages, so it checks each path that is new to the project, and records it as
+edgekiln's. A file that the user saves there later is set aside.
 """
 
-import json
+import os
 import re
+import shutil
 from collections.abc import Iterable
+from itertools import count
 from pathlib import Path
 
+from edgekiln.console import say
 from edgekiln.errors import UserError
-from edgekiln.files import write_whole
+from edgekiln.files import SCRATCH_ROOT, remove_empty_folders, write_whole
 from edgekiln.programs import capture
-from edgekiln.review.lock import read_lock
+from edgekiln.records import read_lock
 from edgekiln.run.job import CONFIG
-from edgekiln.run.scratch import SCRATCH_ROOT
 
 CLAIMS = SCRATCH_ROOT / "outputs.txt"
-
-
-def job_outputs(root: Path) -> list[str]:
-    """The outputs of all the job files under `root`."""
-    return [path for file in (root / CONFIG).rglob("*.json") for path in json.loads(file.read_bytes())["outputs"]]
+SET_ASIDE = "set-aside"
 
 
 def claim_outputs(project: Path, outputs: Iterable[str]) -> None:
@@ -41,12 +39,12 @@ def claim_outputs(project: Path, outputs: Iterable[str]) -> None:
                 "Move or delete that, or give the model or target another name in params.yaml."
             )
     if new:
-        _write(project, claimed | new)
+        _write_claims(project, claimed | new)
 
 
 def release_claims(project: Path, outputs: Iterable[str]) -> None:
     if claimed := claimed_outputs(project):
-        _write(project, claimed.difference(outputs))
+        _write_claims(project, claimed.difference(outputs))
 
 
 def occupied(project: Path, paths: Iterable[str]) -> list[str]:
@@ -69,5 +67,23 @@ def claimed_outputs(project: Path) -> set[str]:
     return set(file.read_text(encoding="utf-8").splitlines()) if file.is_file() else set()
 
 
-def _write(project: Path, paths: set[str]) -> None:
+def _write_claims(project: Path, paths: set[str]) -> None:
     write_whole(project / CLAIMS, "".join(f"{path}\n" for path in sorted(paths)).encode())
+
+
+def set_aside(project: Path, folder: str, names: Iterable[str]) -> None:
+    for name in sorted(names):
+        # What was out of git stays out of it.
+        if not (ignore := project / SET_ASIDE / ".gitignore").exists():
+            write_whole(ignore, b"*\n")
+        source, target = project / folder / name, _free_place(project / SET_ASIDE, Path(folder, name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(source, target)
+        remove_empty_folders(source.parent, below=project / folder)
+        say(f"Moved {folder}/{name} to {target.relative_to(project)}, because a build replaces all of {folder}/.")
+
+
+def _free_place(home: Path, path: Path) -> Path:
+    """Under `home`, or under home/2, home/3 and so on if an earlier file is in the way."""
+    places = (home / (str(number) if number > 1 else "") / path for number in count(1))
+    return next(place for place in places if not os.path.lexists(place) and not any(map(Path.is_file, place.parents)))

@@ -1,21 +1,56 @@
-"""`configure`, the one stage that runs on the host's own Python."""
+"""`configure`, which resolves params.yaml into job files. It is the one stage that runs on the host's own Python."""
 
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edgekiln.run.claims import claim_outputs, job_outputs
-from edgekiln.run.job import CONFIG, CONFIGURE, PROTOCOL
-from edgekiln.run.scratch import publish, stage_scratch
+from edgekiln.errors import AlreadyReported, UserError
+from edgekiln.run.claims import claim_outputs
+from edgekiln.run.job import CONFIG, CONFIGURE, Job, job_files, read_job
+from edgekiln.run.scratch import publish, stage_scratch, temporary_scratch
 from edgekiln.run.step import run_on_host
 from edgekiln.run.written import note_outputs
-from edgekiln.toolchain.spec import folder_hash, toolchain_names
+from edgekiln.toolchain.spec import Toolchain, folder_hash, toolchain_names
+
+MODULE = "stages.config"
+
+
+@dataclass(frozen=True)
+class Config:
+    """`jobs` is keyed by DVC's name for the stage. `warnings` is what `configure` printed."""
+
+    jobs: dict[str, Job]
+    warnings: str
+
+    @property
+    def models(self) -> list[str]:
+        return list(self.jobs["report"].record["settings"]["models"])
+
+    @property
+    def targets(self) -> dict[str, dict[str, Any]]:
+        """Name -> its `section`, `model`, `title`, `reproducible` and `caveat`."""
+        return dict(self.jobs["report"].record["settings"]["targets"])
+
+    def toolchains(self) -> list[Toolchain]:
+        """The toolchains that at least one stage runs in."""
+        used = {
+            (step.toolchain.name, step.toolchain.tag): step.toolchain
+            for job in self.jobs.values()
+            for step in job.steps
+        }
+        return [used[key] for key in sorted(used)]
 
 
 def configure(project: Path) -> None:
-    with stage_scratch(project, CONFIGURE, configure_job(project)) as scratch:
-        resolve_params(project, scratch)
+    with stage_scratch(project, CONFIGURE, _configure_job(project)) as scratch:
+        run_on_host(CONFIGURE, MODULE, project, scratch)
         out = scratch / "out"
-        claim_outputs(project, outputs := job_outputs(out))
+        outputs = [path for file in job_files(out).values() for path in json.loads(file.read_bytes())["outputs"]]
+        claim_outputs(project, outputs)
         note_outputs(project, [CONFIG, *outputs], out)
         # Other stages' outputs share these files' folders, so each is moved by itself.
         others = [path for path in out.rglob("*") if path.is_file() and not path.is_relative_to(out / CONFIG)]
@@ -23,11 +58,32 @@ def configure(project: Path) -> None:
     (project / "metrics").mkdir(exist_ok=True)
 
 
-def configure_job(project: Path) -> dict[str, Any]:
+@contextmanager
+def resolved(project: Path, output: int | None = None, **asked: Any) -> Iterator[Path]:
+    """A folder with the job files for params.yaml as it is now. The project is not touched."""
+    with temporary_scratch(_configure_job(project, **asked)) as scratch:
+        run_on_host(CONFIGURE, MODULE, project, scratch, output)
+        yield scratch / "out"
+
+
+def read_config(project: Path, **asked: Any) -> Config:
+    """`asked` holds further settings for `configure`."""
+    with tempfile.NamedTemporaryFile() as log:
+
+        def said() -> str:
+            return Path(log.name).read_text(errors="replace").rstrip()
+
+        try:
+            with resolved(project, log.fileno(), **asked) as root:
+                return Config(
+                    {label: read_job(project, file, label) for label, file in job_files(root).items()}, said()
+                )
+        except AlreadyReported:
+            raise UserError(said().partition("error: ")[2] or said()) from None
+        except UserError as error:
+            raise UserError(f"{error}\n{said()}".rstrip()) from None
+
+
+def _configure_job(project: Path, **asked: Any) -> dict[str, Any]:
     hashes = {name: folder_hash(project, name) for name in toolchain_names(project)}
-    return {"protocol": PROTOCOL, "stage": CONFIGURE, "settings": {"toolchains": hashes}}
-
-
-def resolve_params(project: Path, scratch: Path, output: int | None = None) -> None:
-    """Writes the job files under scratch/out."""
-    run_on_host(CONFIGURE, "stages.config", project, scratch, output)
+    return {"stage": CONFIGURE, "settings": {"toolchains": hashes, **asked}}

@@ -6,11 +6,12 @@ from dataclasses import dataclass, fields
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from edgekiln import released
 from edgekiln.errors import UserError, did_you_mean
+from edgekiln.packed import PROTOCOL
 from edgekiln.toolchain.spec import Toolchain
 
-PROTOCOL = 3
+JOB_FILE = "job.json"
+"""In scratch."""
 CONFIG = "build/config"
 CONFIGURE = "configure"
 GUARD = "guard"
@@ -73,18 +74,16 @@ def find_job(project: Path, stage: str, name: str | None) -> Job:
 def read_job(project: Path, file: Path, label: str) -> Job:
     try:
         record = json.loads(file.read_bytes())
-        if record["protocol"] not in (released.PROTOCOL, PROTOCOL):
-            raise UserError(
-                f"this project's job files use protocol {record['protocol']}, and this edgekiln knows protocols up to "
-                f"{PROTOCOL}. Install the edgekiln that the project was last upgraded with, or a newer one."
-            )
+        if record["protocol"] != PROTOCOL:
+            raise UserError(f"the job file of {label} is from another pipeline than the project's. Run `dvc repro`.")
         steps = [Step(step["module"], Toolchain.of_step(project, step["toolchain"])) for step in record["steps"]]
         for step in steps:
             _require(r"\w+(\.\w+)*", step.module)
             _require(r"[a-z0-9][a-z0-9._-]*", step.toolchain.name)
             _require(r"[0-9a-f]{16}(-[0-9a-fA-F]{12})?", step.toolchain.version)
             _require(r"\w[\w.:/@-]*", step.toolchain.tag)
-        return Job(label, steps, [_output(path) for path in record["outputs"]], _needs(label, record, steps), record)
+        needs = Needs(**{field.name: bool(record["needs"].get(field.name)) for field in fields(Needs)})
+        return Job(label, steps, [_output(path) for path in record["outputs"]], needs, record)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"the job file of {label} is damaged ({error}). Run `dvc repro --force configure`.") from None
 
@@ -93,13 +92,6 @@ def name_from_dvc(stage: str, address: str) -> str | None:
     """DVC_STAGE is STAGE@NAME, after `PATH/dvc.yaml:` when DVC was started in another folder."""
     found = re.search(rf"(?:^|dvc\.yaml:){re.escape(stage)}@(.*)\Z", address, re.DOTALL)
     return found[1] if found else None
-
-
-def _needs(label: str, record: dict[str, Any], steps: list[Step]) -> Needs:
-    if record["protocol"] == released.PROTOCOL:
-        gpu, sdk = any(step.toolchain.gpu for step in steps), any(step.toolchain.sdk is not None for step in steps)
-        return Needs(gpu, sdk, **released.needs(label.partition("@")[0]))
-    return Needs(**{field.name: bool(record["needs"].get(field.name)) for field in fields(Needs)})
 
 
 def _require(pattern: str, text: str) -> None:
@@ -112,3 +104,9 @@ def _output(path: str) -> str:
     if not parts or parts[0] not in OUTPUT_FOLDERS or ".." in parts:
         raise ValueError(f"the output {path!r} is not under one of {', '.join(OUTPUT_FOLDERS)}")
     return path
+
+
+def job_files(root: Path) -> dict[str, Path]:
+    """Those that `configure` has written under `root`, by DVC's name for the stage."""
+    paths = (root / CONFIG).rglob("*.json")
+    return dict(sorted(("@".join(path.relative_to(root / CONFIG).with_suffix("").parts), path) for path in paths))

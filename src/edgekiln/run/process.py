@@ -1,10 +1,15 @@
-"""Starts stages and steps so that they cannot outlive the process that started them."""
+"""Keeps a step from outliving the host, and the host from outliving the build or the DVC that started it."""
 
 import os
+import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from edgekiln.run.job import IN_BUILD
 
@@ -19,6 +24,10 @@ TETHER = (
     "{ read -r _ <&3; kill -KILL 0; } >/dev/null 2>&1 & wait $step 2>/dev/null",
     "edgekiln",
 )
+if TYPE_CHECKING:
+    import psutil
+
+WATCH_SECONDS = 0.5
 
 
 def start_stage(
@@ -70,3 +79,33 @@ def run_tethered(
         except subprocess.TimeoutExpired:
             process.kill()
     return 128 - status if status < 0 else status
+
+
+def end_with_dvc() -> None:
+    """Interrupts this process if the DVC that started it is killed, since nobody would record its outputs."""
+    parent, main = os.getppid(), threading.get_ident()
+
+    def watch() -> None:
+        # Imported here, it loads while the main thread waits for the engine.
+        import psutil
+
+        shell = _waiting_shell(parent)
+        with suppress(psutil.NoSuchProcess):
+            shells_parent = shell and shell.ppid()
+            while os.getppid() == parent and (shell is None or shell.ppid() == shells_parent):
+                time.sleep(WATCH_SECONDS)
+        signal.pthread_kill(main, signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _waiting_shell(parent: int) -> "psutil.Process | None":
+    """DVC runs `$SHELL -c COMMAND`. bash becomes the command, but dash stays in between, and outlives a killed DVC."""
+    import psutil
+
+    with suppress(psutil.Error, ValueError):
+        process = psutil.Process(parent)
+        *_, option, command = process.cmdline()
+        if option == "-c" and command.startswith("edgekiln run "):
+            return process
+    return None

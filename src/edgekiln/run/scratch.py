@@ -11,12 +11,9 @@ from typing import Any
 
 from edgekiln.console import say
 from edgekiln.errors import UserError
-from edgekiln.files import locked, remove
-from edgekiln.run.step import JOB_FILE
-from edgekiln.toolchain.mounts import SCRATCH_NAME
+from edgekiln.files import SCRATCH_ROOT, locked, remove
+from edgekiln.run.job import JOB_FILE
 
-# On the project's filesystem, so that outputs move by a rename; in no stage's `deps`.
-SCRATCH_ROOT = Path("build", SCRATCH_NAME)
 LOGS = Path("build/logs")
 
 

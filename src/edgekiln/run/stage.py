@@ -1,23 +1,39 @@
-"""Runs one stage from its job file."""
+"""Runs one stage from its job file, and keeps its memo.
 
-from contextlib import nullcontext
+A memo is what one job computed for other jobs that would compute the same, such as a model's float outputs. It only
+saves time. It is no input of any stage, DVC does not see it, and it never leaves the machine.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from edgekiln import environment
+from edgekiln.files import SCRATCH_ROOT, locked, remove, sha256, write_whole
 from edgekiln.run.job import Job
-from edgekiln.run.memo import Memo, memo_fields
 from edgekiln.run.scratch import publish, stage_scratch
 from edgekiln.run.step import run_step
 from edgekiln.run.written import note_outputs
+from edgekiln.toolchain.engine import wanted_runtime
+
+MEMOS = SCRATCH_ROOT / "memos"
+CHECKSUMS = ".checksums"
 
 
-def run_job(project: Path, job: Job) -> None:
+def run_job(project: Path, job: Job, told: dict[str, Any]) -> None:
+    """`told` is what the steps cannot find out themselves."""
     if licensed := [step.toolchain for step in job.steps if step.toolchain.sdk is not None]:
         from edgekiln.toolchain import sdk
 
         for toolchain in licensed:
             sdk.check(toolchain)
-    with stage_scratch(project, job.label, _record_for_steps(project, job) | memo_fields(project, job)) as scratch:
+    with stage_scratch(project, job.label, job.record | told | _memo_fields(project, job)) as scratch:
         for index, step in enumerate(job.steps):
             with nullcontext() if index else Memo(project, job).around_first_step(scratch):
                 run_step(job.label, step.module, step.toolchain, scratch)
@@ -27,21 +43,113 @@ def run_job(project: Path, job: Job) -> None:
         publish(project, job.label, scratch, job.outputs)
 
 
-def _record_for_steps(project: Path, job: Job) -> dict[str, Any]:
-    """A container sees neither dvc.lock nor .dvcignore, so a stage that needs either is told what it says."""
-    if job.needs.review:
-        from edgekiln.review.gather import circumstances
-
-        return job.record | circumstances(project, project)
-    if not job.needs.data or not (project / "data").is_dir():
-        return job.record
-    from edgekiln.ignore import ignored_paths
-
-    return job.record | {"ignored": ignored_paths(project, project / "data")}
-
-
 def _write_placeholders(scratch: Path, outputs: list[str]) -> None:
     """DVC expects outputs even from a stage that has nothing to do."""
     for path in outputs:
         (scratch / "out" / path).mkdir(parents=True)
         (scratch / "out" / path / "none").touch()
+
+
+def _memo_fields(project: Path, job: Job) -> dict[str, Any]:
+    """For the job file: where a step finds the memo if there is one, and how large a one it may write if not."""
+    if "memo" not in job.record:
+        return {}
+    room = min(_limit() // 2, shutil.disk_usage(project / "build").free // 4)
+    return {"kept_memo": _shown_at(job).as_posix(), "memo_bytes": room}
+
+
+class Memo:
+    """While one job's first step computes the memo, other jobs that need it wait."""
+
+    def __init__(self, project: Path, job: Job) -> None:
+        self._project, self._job = project, job
+        self._store = project / MEMOS
+
+    @contextmanager
+    def around_first_step(self, scratch: Path) -> Iterator[None]:
+        if "memo" not in self._job.record or not _limit():
+            yield
+            return
+        folder = self._store / self._key()
+        with ExitStack() as turn:
+            turn.enter_context(locked(folder.with_suffix(".lock"), None))
+            if self._show(folder):
+                turn.close()
+                self._drop_damaged()
+            yield
+            if (written := scratch / "memo").is_dir() and not written.is_symlink():
+                checksums = {file.name: _checksum(file) for file in written.iterdir()}
+                write_whole(written / CHECKSUMS, json.dumps(checksums).encode())
+                self._keep(written, folder)
+                self._show(folder)
+
+    def _key(self) -> str:
+        """The last bits of a result depend on the CPU, which a restart can change, so a memo lasts for one boot."""
+        import psutil
+
+        memo = self._job.record["memo"]
+        files = sorted(file for path in memo["inputs"] for file in _files(self._project / path))
+        hashes = [(file.relative_to(self._project).as_posix(), sha256(file)) for file in files]
+        parts = [memo["recipe"], hashes, os.uname().nodename, round(psutil.boot_time()), wanted_runtime()]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+    def _show(self, folder: Path) -> bool:
+        """The job gets links of its own, read-only like all of build/, which outlast the memo's removal."""
+        shown = self._project / _shown_at(self._job)
+        with locked(self._store / "lock", None):
+            try:
+                shutil.copytree(folder, shown, copy_function=os.link, symlinks=True)
+            except OSError:
+                remove(shown)
+                return False
+            folder.touch()
+        return True
+
+    def _drop_damaged(self) -> None:
+        """The job computes what it does not find."""
+        shown = self._project / _shown_at(self._job)
+        try:
+            checksums = dict(json.loads((shown / CHECKSUMS).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            # With no memo in sight, the job writes a new one.
+            return remove(shown)
+        for file in list(shown.iterdir()):
+            if file.name != CHECKSUMS and checksums.get(file.name, -1) != _checksum(file):
+                remove(file)
+
+    def _keep(self, written: Path, folder: Path) -> None:
+        """The memos that were used longest ago make room."""
+        with locked(self._store / "lock", None):
+            remove(folder)
+            written.rename(folder)
+            folder.touch()
+            total = 0
+            for each in sorted(filter(Path.is_dir, self._store.iterdir()), key=lambda path: -path.stat().st_mtime_ns):
+                total += sum(file.lstat().st_size for file in each.iterdir())
+                if total > _limit():
+                    remove(each)
+                    remove(each.with_suffix(".lock"))
+
+
+def _checksum(file: Path) -> int | None:
+    """A CRC-32, since a memo of gigabytes is checked by each job that reads it."""
+    checksum = 0
+    try:
+        with file.open("rb") as content:
+            while piece := content.read(1 << 20):
+                checksum = zlib.crc32(piece, checksum)
+    except OSError:
+        return None
+    return checksum
+
+
+def _limit() -> int:
+    return environment.size("EDGEKILN_MEMO_LIMIT", "8g")
+
+
+def _shown_at(job: Job) -> Path:
+    return SCRATCH_ROOT / job.label / "memo"
+
+
+def _files(path: Path) -> list[Path]:
+    return [file for file in (path, *path.rglob("*")) if file.is_file()]

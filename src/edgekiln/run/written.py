@@ -12,9 +12,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
-from edgekiln.files import locked, remove, write_whole
-from edgekiln.run.job import GUARD
-from edgekiln.run.scratch import SCRATCH_ROOT
+from edgekiln.files import SCRATCH_ROOT, locked, remove, write_whole
 
 WATCH = Path(".edgekiln/watch")
 LIST = WATCH / ".dvcignore"
@@ -37,11 +35,6 @@ FILES = {
 
 Names = dict[str, set[str]]
 """By output folder, the names of files in it."""
-
-
-def is_guarded(project: Path) -> bool:
-    """False for the pipeline of an earlier release."""
-    return f"edgekiln run {GUARD}" in _stages_text(project)
 
 
 def make_links(project: Path) -> None:
@@ -103,8 +96,6 @@ def note(project: Path, names: Mapping[str, set[str]]) -> None:
 
 def note_outputs(project: Path, outputs: Iterable[str], root: Path | None = None) -> None:
     """For outputs that have just been written under `root`, which is the project unless given, or are yet to be."""
-    if not is_guarded(project):
-        return
     folders = {path: (root or project) / path for path in outputs}
     names = {path: files_in(folder) for path, folder in folders.items() if not folder.is_file()}
     note(project, names)

@@ -1,6 +1,8 @@
 """The container engine, Docker or Podman, and the choice between it and the local runtime."""
 
 import functools
+import hashlib
+import json
 import subprocess
 from dataclasses import dataclass
 
@@ -8,6 +10,7 @@ from edgekiln import environment
 from edgekiln.console import say
 from edgekiln.errors import UserError
 from edgekiln.programs import capture, last_line
+from edgekiln.toolchain.spec import Toolchain
 
 ENGINES = ("docker", "podman")
 PLATFORM = "linux/amd64"
@@ -82,3 +85,33 @@ def required_engine(purpose: str) -> Engine:
     if engine is None:
         raise UserError(f"{purpose} needs Docker or Podman. Start one, and leave EDGEKILN_RUNTIME unset.")
     return engine
+
+
+def find_sdk_image(engine: Engine, toolchain: Toolchain) -> str:
+    """The id under which this engine has a maker's ready-made image, which `sdk.image` pins by an id or by content."""
+    pin, sdk = toolchain.tag, toolchain.licensed_sdk
+    if engine.has(pin):
+        return pin
+    images = sorted(set(engine.ask("images", "--quiet", "--no-trunc").stdout.split()))
+    if found := _by_content_pin(engine, images).get(pin):
+        return found
+    raise UserError(
+        f"{engine.program} has no image {pin}, which `sdk.image` names. Download the {sdk.image_title} for "
+        f"{sdk.hardware} from {sdk.download}, and load it with `{engine.program} load`. If it is loaded already, this "
+        "engine may give it another id: `edgekiln toolchain pin IMAGE` prints a value that holds on every engine."
+    )
+
+
+def content_pin(engine: Engine, image: str) -> str:
+    for pin in _by_content_pin(engine, [image]):
+        return pin
+    raise UserError(f"{engine.program} has no image {image}. `{engine.program} images` lists those that it has.")
+
+
+def _by_content_pin(engine: Engine, images: list[str]) -> dict[str, str]:
+    """Docker's two stores give one image different ids, but agree on its layers and its environment."""
+    found = {}
+    for record in json.loads(engine.ask("image", "inspect", "--", *images).stdout.strip() or "[]"):
+        content = [record["RootFS"].get("Layers") or [], (record.get("Config") or {}).get("Env") or []]
+        found[f"sha256:{hashlib.sha256(json.dumps(content).encode()).hexdigest()}"] = record["Id"]
+    return found

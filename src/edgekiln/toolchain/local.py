@@ -3,6 +3,8 @@
 import time
 from pathlib import Path
 
+from uv import find_uv_bin
+
 from edgekiln.console import say
 from edgekiln.errors import UserError
 from edgekiln.files import cache_root, locked, remove
@@ -41,7 +43,7 @@ def ensure_environment(toolchain: Toolchain) -> Path:
 def install_locked(requirements: Path, prefix: Path) -> None:
     run_with_progress(
         [
-            *(_uv(), "pip", "install", "--python", prefix / "bin/python", "--compile-bytecode"),
+            *(find_uv_bin(), "pip", "install", "--python", prefix / "bin/python", "--compile-bytecode"),
             # uv splits a path at its spaces, so the file is named from its own folder.
             *("--require-hashes", "--no-deps", "--only-binary=:all:", "--requirement", requirements.name),
         ],
@@ -75,13 +77,9 @@ def _create_virtual_environment(pinned: str, prefix: Path) -> None:
     """Takes an installed Python of either base's version before it lets uv download one."""
     installed = ["--no-python-downloads"]
     for version, options in ((pinned, installed), (DEBIAN_PYTHON, installed), (pinned, [])):
-        answer = capture([_uv(), "venv", "--no-project", *options, "--python", version, prefix], cwd=prefix.parent)
+        answer = capture(
+            [find_uv_bin(), "venv", "--no-project", *options, "--python", version, prefix], cwd=prefix.parent
+        )
         if answer.returncode == 0:
             return
     raise UserError(f"the local runtime needs Python {pinned}. Install it, or use Docker. ({last_line(answer.stderr)})")
-
-
-def _uv() -> str:
-    from uv import find_uv_bin
-
-    return find_uv_bin()

@@ -1,20 +1,18 @@
 """Toolchains that hold a licensed SDK, which each user brings as a wheel: checking, locking and installing it."""
 
-import functools
 import platform
 import tempfile
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
+from uv import find_uv_bin
 
 from edgekiln.console import say
 from edgekiln.errors import UserError
-from edgekiln.files import link_or_copy, sha256
+from edgekiln.files import link_or_copy, sha256, sha256_once
 from edgekiln.programs import capture, run_with_progress
-from edgekiln.toolchain.manifest import LicensedSdk, licensed_sdks
-from edgekiln.toolchain.sdk_lock import lock_files, locked_entries, unmet_requirements, write_locks
-from edgekiln.toolchain.sdk_wheel import SdkWheel
-from edgekiln.toolchain.spec import Toolchain
+from edgekiln.toolchain.sdk_lock import SdkWheel, lock_files, locked_entries, unmet_requirements, write_locks
+from edgekiln.toolchain.spec import LicensedSdk, Toolchain, licensed_sdks
 from edgekiln.toolchain.wheels import download_wheels
 
 FOLDER = "vendor"
@@ -49,8 +47,6 @@ def fill_context(toolchain: Toolchain, context: Path, python_version: str) -> No
 
 def install(toolchain: Toolchain, prefix: Path) -> None:
     """Fills an empty virtual environment, for the local runtime."""
-    from uv import find_uv_bin
-
     title = toolchain.licensed_sdk.title
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise UserError(f"{title} runs only on Linux on x86-64. Use such a machine, or EDGEKILN_RUNTIME=docker.")
@@ -106,8 +102,7 @@ def _checked_wheel(toolchain: Toolchain) -> SdkWheel:
         raise UserError(
             f"{name} is missing, so no {sdk.artifact} can be built. {_where_to_get(sdk)} Put it at that path. {or_pull}"
         )
-    status = path.stat()
-    actual = _sha256_once(path, status.st_size, status.st_mtime_ns)
+    actual = sha256_once(path)
     if pinned and actual != pinned:
         raise UserError(
             f"{name} is not the wheel that params.yaml pins.\n  sdk.sha256: {pinned}\n  the file:   {actual}\n"
@@ -146,12 +141,6 @@ def _check_lock(toolchain: Toolchain, wheel: SdkWheel, python: str) -> None:
         f"docker/{toolchain.name}/{locks[python].name} is not a lock for version {wheel.version} of the SDK, "
         f"which needs {', '.join(missing[:4])}{' and more' if missing[4:] else ''}. {advice}"
     )
-
-
-@functools.cache
-def _sha256_once(path: Path, size: int, modified_ns: int) -> str:
-    """The wheel can be half a gigabyte. The other arguments are the cache's key."""
-    return sha256(path)
 
 
 def _where_to_get(sdk: LicensedSdk) -> str:

@@ -2,16 +2,77 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from edgekiln import files, released
+from edgekiln import files
 from edgekiln.errors import UserError, did_you_mean
-from edgekiln.toolchain.manifest import FILE, LicensedSdk, Manifest, read_manifest
+from edgekiln.ignore import visible_files
 
+MANIFEST = "toolchain.toml"
 # Debian 12's Python, which a toolchain runs on where its own base image cannot be pulled.
 DEBIAN_PYTHON = "3.11"
+
+
+@dataclass(frozen=True)
+class LicensedSdk:
+    """An SDK that each user downloads from its maker, as a wheel or as a ready-made image."""
+
+    title: str
+    distribution: str
+    wheel: str
+    """The wheel's file name, with `{version}` in it."""
+    versions: str
+    """The versions that this toolchain is for, as a requirement's specifier."""
+    series: str
+    """The same versions as messages give them, such as `3.x`."""
+    example_version: str
+    hardware: str
+    artifact: str
+    download: str
+    constraints: list[str] = field(default_factory=list)
+    """Applied when the wheel's dependencies are locked."""
+    image_title: str = "image"
+    image_prefix: str = "/opt/env"
+
+    def wheel_name(self, version: object) -> str:
+        return self.wheel.replace("{version}", str(version))
+
+    @property
+    def example_wheel(self) -> str:
+        return self.wheel_name(self.example_version)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """docker/NAME/toolchain.toml: what the host must know about a toolchain. Most toolchains need none."""
+
+    prefix: str = "/opt/env"
+    """Where the image has its Python environment."""
+    alternative: str = ""
+    """What to do where this toolchain cannot be made, as the end of a sentence."""
+    sdk: LicensedSdk | None = None
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not (file := folder / MANIFEST).is_file():
+        return Manifest()
+    import tomllib
+
+    try:
+        keys = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        sdk = LicensedSdk(**keys.pop("sdk")) if "sdk" in keys else None
+        return Manifest(**keys, sdk=sdk)
+    except (ValueError, TypeError) as error:
+        reason = str(error).rpartition("__init__() ")[2].replace("keyword argument", "key")
+        reason = reason.replace("positional argument", "key")
+        raise UserError(f"docker/{folder.name}/{MANIFEST} cannot be read: {reason}. Restore it from git.") from None
+
+
+def licensed_sdks(project: Path) -> dict[str, LicensedSdk]:
+    """Gives each licensed SDK by the name of its toolchain."""
+    return {name: sdk for name in toolchain_names(project) if (sdk := read_manifest(project / "docker" / name).sdk)}
 
 
 @dataclass(frozen=True)
@@ -46,7 +107,7 @@ class Toolchain:
     @property
     def licensed_sdk(self) -> LicensedSdk:
         if (sdk := self.manifest.sdk) is None:
-            raise UserError(f"docker/{self.name}/{FILE} does not describe an SDK. `edgekiln upgrade` restores it.")
+            raise UserError(f"docker/{self.name}/{MANIFEST} does not describe an SDK. `edgekiln upgrade` restores it.")
         return sdk
 
     @property
@@ -62,7 +123,7 @@ class Toolchain:
     @property
     def is_licensed(self) -> bool:
         """Its image holds an SDK that is licensed to one user, so it is never shared."""
-        return self.sdk is not None or self.manifest.sdk is not None or released.is_licensed(self.name)
+        return self.sdk is not None or self.manifest.sdk is not None
 
     @property
     def version(self) -> str:
@@ -115,8 +176,6 @@ def folder_hash(project: Path, name: str) -> str:
 
     Every project's dvc.lock depends on this value, so how it is computed can never change.
     """
-    from edgekiln.ignore import visible_files
-
     folder = project / "docker" / name
     lines = (
         f"{files.sha256(path)}  {path.relative_to(folder).as_posix()}\n" for path in visible_files(project, folder)

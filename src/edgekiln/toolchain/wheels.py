@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from edgekiln.files import cache_folder, link_or_copy, locked, remove, sha256
+from edgekiln.files import cache_folder, link_or_copy, locked, replacing, sha256
 from edgekiln.programs import run_with_progress
 
 # Both bases are Debian 12, with glibc 2.36. pip does not work out the older tags by itself.
@@ -17,22 +17,16 @@ def download_wheels(requirements: Path, python_version: str, target: Path) -> No
     cached = cache_folder("wheels") / f"{sha256(requirements)[:16]}-py{python_version}"
     with locked(cached.with_name(f"{cached.name}.lock"), "downloading the same wheels"):
         if not cached.is_dir():
-            partial = cached.with_name(f"{cached.name}.partial")
-            remove(partial)
-            partial.mkdir()
-            run_with_progress(
-                [
+            with replacing(cached) as partial:
+                partial.mkdir()
+                command: list[str | Path] = [
                     *(sys.executable, "-m", "pip", "download", "--disable-pip-version-check", "--progress-bar=off"),
                     *("--require-hashes", "--no-deps", "--only-binary=:all:", "--implementation=cp"),
                     f"--python-version={python_version}",
                     *(f"--platform={platform}" for platform in PLATFORMS),
                     *("--requirement", requirements.absolute(), "--dest", partial),
-                ],
-                "downloading the locked wheels",
-                INDEX_ADVICE,
-                cwd=partial,
-            )
-            partial.rename(cached)
+                ]
+                run_with_progress(command, "downloading the locked wheels", INDEX_ADVICE, cwd=partial)
     target.mkdir(parents=True, exist_ok=True)
     for wheel in cached.iterdir():
         link_or_copy(wheel, target / wheel.name)

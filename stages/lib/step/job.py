@@ -8,7 +8,6 @@ from stages.lib.declare.preprocess import Preprocess
 from stages.lib.declare.task import Task, load_task
 from stages.lib.step.files import checked_path, read_json
 
-PROTOCOL = 3
 EXIT_USER_ERROR = 3
 
 

@@ -12,7 +12,9 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from edgekiln.project.pipeline import ORIGINALS, read_pipeline, write_files
+from edgekiln.files import write_files
+from edgekiln.packed import ORIGINALS
+from edgekiln.project.pipeline import read_pipeline
 from tests.host.standin import REPOSITORY
 from tests.host.team import at, edit
 from tests.support.models import classifier

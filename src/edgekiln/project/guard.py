@@ -5,15 +5,13 @@ DVC takes a second to import, so each check asks it only once something is amiss
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from edgekiln.errors import AlreadyReported, UserError
-from edgekiln.files import overlap, write_whole
-from edgekiln.hashes import Hashes
-from edgekiln.programs import capture
-from edgekiln.project.dvc_config import config_file
-from edgekiln.review.lock import content_of, folder_md5, read_yaml
+from edgekiln.files import content_of, overlap, write_whole
+from edgekiln.programs import git, git_file
+from edgekiln.records import Hashes, data_records, dvc_folder, read_yaml
 from edgekiln.run import written
 from edgekiln.run.claims import claimed_outputs
 from edgekiln.run.job import Job
@@ -39,12 +37,10 @@ def clear_output_folders(project: Path) -> None:
 @contextmanager
 def guarded(project: Path, job: Job) -> Iterator[None]:
     """Around a stage that DVC or the user runs. `edgekiln build` makes the same checks by itself."""
-    if not (project / "dvc.lock").is_file() or not config_file(project):
+    if not (project / "dvc.lock").is_file() or not dvc_folder(project):
         yield
         return
-    has_guard = written.is_guarded(project)
-    if has_guard:
-        clear_output_folders(project)
+    clear_output_folders(project)
     if job.needs.data and (reasons := undo_partial_records(project)):
         raise UserError(reasons[0])
     read = [*job.record.get("inputs", []), *(["artifacts"] if job.needs.review else [])]
@@ -55,15 +51,24 @@ def guarded(project: Path, job: Job) -> Iterator[None]:
         # Any stage may read samples, but there are too many to look at them all before each one.
         _refuse_damage(project, [], with_data=not job.needs.data)
         raise
-    if has_guard:
-        # The user may have saved a file while this stage ran, where DVC is about to clear for the next.
-        clear_output_folders(project)
+    # The user may have saved a file while this stage ran, where DVC is about to clear for the next.
+    clear_output_folders(project)
+
+
+def put_back_outputs(project: Path, label: str) -> None:
+    """For a stage that is refused. DVC has deleted its outputs before it started the command."""
+    from edgekiln.dvc_adapter import Repository, put_back
+
+    with suppress(UserError), Repository.opened(project) as repository:
+        for stage in repository.project_stages():
+            if stage.label == label:
+                put_back(stage)
 
 
 def hash_data(project: Path) -> None:
     """From then on, a file that is missing from data/ is known to have been there."""
     with Hashes.remembered(project) as hashes:
-        _hash(project, project / "data", hashes)
+        hashes.of_tracked(project, project / "data")
 
 
 def _refuse_damage(project: Path, folders: list[str], with_data: bool) -> None:
@@ -72,7 +77,7 @@ def _refuse_damage(project: Path, folders: list[str], with_data: bool) -> None:
     texts = {file: content_of(file) or b"" for file in set(records.values())}
     with Hashes.remembered(project) as hashes:
         present = (path for path in records if path.exists())
-        if all(_hash(project, path, hashes).encode() in texts[records[path]] for path in present):
+        if all(hashes.of_tracked(project, path).encode() in texts[records[path]] for path in present):
             return
         from edgekiln.dvc_adapter import Integrity, Repository
 
@@ -89,10 +94,12 @@ def _refuse_damage(project: Path, folders: list[str], with_data: bool) -> None:
 def undo_partial_records(project: Path) -> list[str]:
     """`dvc repro` records data/ as it finds it, before any stage runs. Gives why each record was put back from git."""
     reasons = []
-    changed = ["git", "diff", "-z", "--name-only", "--relative", "--diff-filter=M", "HEAD", "--"]
-    for name in filter(None, capture([*changed, "data.dvc", "data/*.dvc"], cwd=project).stdout.split("\0")):
-        committed = capture(["git", "show", f"HEAD:./{name}"], cwd=project).stdout
-        before, now = read_yaml(committed.encode()), read_yaml(content_of(project / name))
+    changed = git(
+        project, "diff", "-z", "--name-only", "--relative", "--diff-filter=M", "HEAD", "--", "data.dvc", "data/*.dvc"
+    )
+    for name in filter(None, changed.split("\0")):
+        committed = git_file(project, "HEAD", name) or b""
+        before, now = read_yaml(committed), read_yaml(content_of(project / name))
         # The `deps` of an import change when `dvc update` moves it to another revision.
         if before.get("deps") != now.get("deps") or before.get("outs") in (None, now.get("outs")):
             continue
@@ -101,25 +108,9 @@ def undo_partial_records(project: Path) -> list[str]:
         with Hashes.remembered(project) as hashes, Repository.opened(project) as repository:
             reason = Integrity(repository, hashes).why_partial(project / name, before["outs"])
         if reason:
-            write_whole(project / name, committed.encode())
+            write_whole(project / name, committed)
             reasons.append(reason)
     return reasons
-
-
-def _hash(project: Path, path: Path, hashes: Hashes) -> str:
-    """As DVC would record it."""
-    if not path.is_dir():
-        return hashes.of(path) or ""
-    from edgekiln.ignore import visible_files
-
-    start = len(f"{path}/")
-    return folder_md5({str(file)[start:]: hashes.of(file) or "" for file in visible_files(project, path)})
-
-
-def data_records(project: Path) -> list[Path]:
-    """The .dvc files that track data/, or its parts."""
-    whole = project / "data.dvc"
-    return [whole] if whole.is_file() else [file for file in (project / "data").rglob("?*.dvc") if file.is_file()]
 
 
 def _locked_folders(project: Path) -> list[str]:

@@ -1,20 +1,25 @@
-"""Asks git whether it ignores a file that a clone needs, and makes exceptions in the project's .gitignore.
+"""The settings that a project needs of git and DVC: in .gitignore, .dvcignore, .gitattributes and .dvc/config.
 
-A rule such as `lib/` or `*.json` may come from any .gitignore above the project, or from the user's own excludes. The
-project's .gitignore overrides them all.
+git must not ignore a file that a clone needs. A rule such as `lib/` or `*.json` may come from any .gitignore above the
+project, or from the user's own excludes. The project's .gitignore overrides them all, so exceptions go there.
 """
 
+import io
 from collections.abc import Iterable
 from itertools import accumulate
 from pathlib import Path, PurePosixPath
 
+from configobj import ConfigObj, ConfigObjError
+
+from edgekiln import bundled
 from edgekiln.console import say
-from edgekiln.files import write_whole
+from edgekiln.errors import UserError
+from edgekiln.files import content_of, write_whole
 from edgekiln.programs import capture
 from edgekiln.project.pipeline import read_pipeline
-from edgekiln.review.lock import content_of
+from edgekiln.records import data_records, dvc_folder
 from edgekiln.run import written
-from edgekiln.run.guard import data_records
+from edgekiln.toolchain.spec import licensed_sdks
 
 HEADING = "# edgekiln: a clone needs these, and another of git's rules would ignore them."
 # Each is asked about as a name, and written as a pattern. So they cover what no build has made yet.
@@ -25,6 +30,7 @@ ALWAYS = (
 )
 # The user keeps nothing of their own in these, so an exception for the folder can cover all of it.
 WHOLLY_NEEDED = ("stages", ".edgekiln")
+IGNORE_FILES = (".gitignore", ".dvcignore", ".gitattributes")
 
 
 def keep_in_git(project: Path, paths: Iterable[str]) -> None:
@@ -97,3 +103,53 @@ def _append(file: Path, lines: list[str]) -> None:
     heading = [] if HEADING.encode() in old else [HEADING]
     gap = b"\n" if old and not old.endswith(b"\n") else b""
     write_whole(file, old + gap + "".join(f"{line}\n" for line in (*heading, *lines)).encode())
+
+
+def needed_lines(name: str) -> list[str]:
+    """A licensed SDK's wheel is ignored by its name too, wherever the user has put it."""
+    lines = bundled.template(name.removeprefix(".")).splitlines()
+    if name != ".gitattributes":
+        sdks = licensed_sdks(bundled.pipeline_root()).values()
+        lines += sorted({f"{sdk.wheel.partition('-')[0]}*.whl" for sdk in sdks})
+    return lines
+
+
+def with_missing_lines(project: Path) -> dict[str, bytes]:
+    """The new content of each of those files that lacks a line."""
+    changed = {}
+    for name in IGNORE_FILES:
+        old = (project / name).read_bytes() if (project / name).is_file() else b""
+        present = {line.strip() for line in old.splitlines()}
+        missing = [line for line in map(str.encode, needed_lines(name)) if line not in present]
+        if any(not line.startswith(b"#") for line in missing):
+            gap = b"\n" if old and not old.endswith(b"\n") else b""
+            changed[name] = old + gap + b"".join(line + b"\n" for line in missing)
+    return changed
+
+
+def set_safe_defaults(project: Path, dry_run: bool = False) -> None:
+    """No usage statistics, and a pull that checks each file's hash. What the file says already stays."""
+    if (home := dvc_folder(project)) is None:
+        return
+    file = home / "config"
+    try:
+        config = ConfigObj(str(file), encoding="utf-8", interpolation=False)
+    except ConfigObjError as error:
+        raise UserError(f"{file} cannot be read: {error}") from None
+    config.indent_type, config.filename = config.indent_type or "    ", None
+    wanted = {"core": ("analytics", "false")} | {
+        name: ("verify", "true")
+        for name in config.sections
+        # DVC has no such setting for HDFS.
+        if name.startswith("remote ") and not config[name].get("url", "hdfs:").startswith("hdfs:")
+    }
+    if missing := {name: (key, value) for name, (key, value) in wanted.items() if key not in config.get(name, {})}:
+        was_empty = not config.sections
+        for name, (key, value) in missing.items():
+            config.setdefault(name, {})[key] = value
+        config.write(content := io.BytesIO())
+        if not dry_run:
+            write_whole(file, content.getvalue())
+        if not was_empty:
+            settings = (f"{key} = {value} for {name}" for name, (key, value) in missing.items())
+            say(f".dvc/config gets {', '.join(settings)}.")

@@ -6,25 +6,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from edgekiln import released
 from edgekiln.errors import UserError
-from edgekiln.packed import code_root
-from edgekiln.project.ignore_files import needed_lines
-from edgekiln.run.job import PROTOCOL
+from edgekiln.packed import runnable_code
+from edgekiln.project.settings import needed_lines
+from edgekiln.project.sources import Sources
 from edgekiln.run.scratch import temporary_scratch
 from edgekiln.run.step import run_step
 from edgekiln.toolchain.spec import Toolchain
 
-TOOLCHAIN = "onnx"
-
 
 def run_tool(pipeline: Path, name: str, settings: dict[str, Any], files: Mapping[str, Path]) -> Any:
     """Gives the NAME.json that stages.tools.NAME writes. It sees a project that holds only `files`, by their keys."""
-    code = code_root(pipeline)
-    module = released.module_in(code, f"stages.tools.{name}")
+    code, module = runnable_code(pipeline), f"stages.tools.{name}"
     if not (code / module.replace(".", "/")).is_dir():
         raise UserError(f"{module.replace('.', '/')} is missing. Run `edgekiln upgrade` to restore it.")
-    job = {"protocol": PROTOCOL, "stage": name, "settings": settings}
+    job = {"stage": name, "settings": settings}
     with tempfile.TemporaryDirectory(prefix="edgekiln-") as folder, temporary_scratch(job) as scratch:
         project = Path(folder)
         rules = pipeline / ".dvcignore"
@@ -34,5 +30,18 @@ def run_tool(pipeline: Path, name: str, settings: dict[str, Any], files: Mapping
             if not (project / place).exists():
                 (project / place).parent.mkdir(parents=True, exist_ok=True)
                 (project / place).symlink_to(source.resolve())
-        run_step(name, module, Toolchain.named(project, TOOLCHAIN), scratch)
+        run_step(name, module, Toolchain.named(project, "onnx"), scratch)
         return json.loads((scratch / "out" / f"{name}.json").read_bytes())
+
+
+def inspect_model(pipeline: Path, sources: Sources, size: list[int] | None, *, count: bool = False) -> dict[str, Any]:
+    """With labels, the result also holds `trials`: the formats and preprocessing choices that were scored, best first.
+
+    With `count`, the targets' findings also say whether the images are too few.
+    """
+    given = sources.settings
+    settings = {"onnx": given["onnx"], "size": size}
+    if count:
+        settings["calibration"] = given.get("images")
+    settings |= {"images": given.get("holdout") or given.get("images"), "labels": given.get("labels")}
+    return dict(run_tool(pipeline, "inspect", settings, sources.files))

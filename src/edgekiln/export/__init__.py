@@ -1,1 +1,0 @@
-"""`edgekiln export`: a folder that runs an artifact with no edgekiln."""
