@@ -69,7 +69,8 @@ def test_imports_point_one_way():
             "lib": r"lib",
             "tasks": r"lib|tasks",
             "targets": rf"lib|tasks|targets\.{second}",
-            "config": r"lib|config|\w+\.settings|export\.declaration|(plan|prepare|calibrate|report|verdict)$",
+            "config": r"lib|config|step$|PROTOCOL|\w+\.settings|"
+            r"export\.declaration|(plan|prepare|calibrate|report|verdict)$",
             "export": r"lib|verdict|export",
             "report": r"lib|verdict|report",
             "tools": r"\w+",
@@ -100,9 +101,8 @@ def module_imports():
                 assert not getattr(node, "level", 0), f"{file} has a relative import"
                 name = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
                 owner = name.rpartition(".")[0]
-                yield next(
-                    (each for each in (name, f"{name}.__init__", owner, f"{owner}.__init__") if each in files), ""
-                )
+                candidates = name, f"{name}.__init__", owner, f"{owner}.__init__"
+                yield next(filter(files.__contains__, candidates), "")
 
     return {module: set(imported(file)) - {""} for module, file in files.items()}
 

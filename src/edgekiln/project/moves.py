@@ -180,10 +180,10 @@ def _imported_names(source: bytes, modules: Files) -> set[str]:
     """Dotted names under `stages`, with those that the code reaches as an attribute of a module."""
     nodes = list(ast.walk(_parsed(source)))
     bound = {
-        alias.asname or alias.name: f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
-        for node in (*_from_imports(source), *(node for node in nodes if isinstance(node, ast.Import)))
-        for alias in node.names
+        each.asname or each.name: f"{node.module}.{each.name}" for node in _from_imports(source) for each in node.names
     }
+    plain = (each for node in nodes if isinstance(node, ast.Import) for each in node.names)
+    bound |= {each.asname or each.name: each.name for each in plain}
     attributes = ((bound.get(ast.unparse(node.value)), node.attr) for node in nodes if isinstance(node, ast.Attribute))
     reached = (f"{module}.{name}" for module, name in attributes if module in modules and name[:2] != "__")
     return {name for name in (*bound.values(), *reached) if name.startswith("stages.")}
