@@ -1,8 +1,9 @@
-"""Turns a source model into the prepared graph that every target starts from."""
+"""Checks a source model, and turns it into the prepared graph that every target starts from."""
 
 from dataclasses import dataclass, field, replace
 from typing import cast
 
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import (
     ClearMetadataAndDocStringPass,
@@ -13,7 +14,7 @@ from onnx_ir.passes.common import (
 
 from stages.lib.convert.proof import HALF, UNCHANGED, Run
 from stages.lib.convert.reference import probes, prove_graph, reference, runner
-from stages.lib.declare.errors import UserError
+from stages.lib.declare.errors import UserError, listing
 from stages.lib.graph.builder import Watch
 from stages.lib.graph.interface import Interface, OutputSpec, probe_feeds
 from stages.lib.graph.io import LOWEST_IR_VERSION, lowest_ir_version
@@ -23,22 +24,43 @@ from stages.lib.rewrite.passes import Pass, run_passes
 from stages.lib.step.console import warn
 from stages.prepare.composite import expand_composites
 from stages.prepare.folding import annotate, fix_input_shapes, fold_constants
-from stages.prepare.interface import describe, resolve_inputs
-from stages.prepare.naming import Aliases, chained, inline_functions, name_nodes, surviving
-from stages.prepare.open_axes import (
+from stages.prepare.interface import (
     OPEN_AXES,
     check_open_in_source,
     declared_axis_names,
+    describe,
     mark_open_dims,
     other_input_shapes,
+    resolve_inputs,
     roles_of_open_axes,
 )
+from stages.prepare.naming import Aliases, chained, inline_functions, name_nodes, surviving
 from stages.prepare.opset import correct_spatial_flags, raise_opset, upcast
 from stages.prepare.settings import PrepareSettings
-from stages.prepare.support import check_no_hidden_layers, check_supported
 
 # The source itself rounds to float16 after every node.
 _WIDENED = replace(HALF, least_db=20, doubtful_db=20)
+# What the pinned ONNX Runtime runs.
+OLDEST_OPSET, NEWEST_OPSET = 7, 28
+
+_RUNTIME_DOMAINS = {"", "ai.onnx", "ai.onnx.ml", "com.microsoft"}
+_QUANTIZED = (
+    "QuantizeLinear",
+    "DequantizeLinear",
+    "DynamicQuantize",
+    "QLinear",
+    "QGemm",
+    "ConvInteger",
+    "MatMulInteger",
+    "MatMulNBits",
+    "MatMulBnb4",
+    "MatMulFpQ4",
+    "QAttention",
+    "QMoE",
+)
+# One of ONNX Runtime's own operators multiplies matrices if its name has one of these words.
+_LAYER_WORDS = ("Conv", "Gemm", "MatMul", "Attention", "LSTM", "MoE", "DeltaNet", "Search", "Sampling")
+_USE_THE_ORIGINAL = "Use the file as it was exported, before ONNX Runtime's optimizer or tools saved it."
 
 
 @dataclass
@@ -158,3 +180,44 @@ PASSES: list[Pass[Preparation]] = [
     simplify,
     drop_metadata,
 ]
+
+
+def check_supported(model: ir.Model, label: str) -> None:
+    opset = model.opset_imports.get("", OLDEST_OPSET)
+    if model.ir_version > onnx.IR_VERSION or not OLDEST_OPSET <= opset <= NEWEST_OPSET:
+        raise UserError(
+            f"{label} has IR version {model.ir_version} and opset {opset}. The toolchain reads IR versions up to "
+            f"{onnx.IR_VERSION} and opsets {OLDEST_OPSET} to {NEWEST_OPSET}. Export it at opset 17."
+        )
+    nodes = [*model.graph.all_nodes(), *(node for function in model.functions.values() for node in function)]
+    if quantized := next((node for node in nodes if node.op_type.startswith(_QUANTIZED)), None):
+        raise UserError(
+            f"{label} is already quantized (it holds {quantized.op_type}). Set `onnx` to the float model; to score "
+            "this file beside it, name it in a target's `from`."
+        )
+    if blocked := next((node for node in nodes if node.domain == "com.microsoft.nchwc"), None):
+        raise UserError(
+            f"{label} is laid out for one kind of CPU: it holds {blocked.domain}::{blocked.op_type} "
+            f"(node {blocked.name!r}). {_USE_THE_ORIGINAL}"
+        )
+    custom = [n for n in nodes if n.domain not in _RUNTIME_DOMAINS and n.op_identifier() not in model.functions]
+    if custom:
+        found = listing(f"{node.domain}::{node.op_type} (node {node.name!r})" for node in custom)
+        raise UserError(
+            f"{label} uses operators that ONNX Runtime lacks: {found}. It cannot be run, so it cannot be checked. "
+            "Export it with standard operators, or without that part."
+        )
+
+
+def check_no_hidden_layers(model: ir.Model, label: str) -> None:
+    """A layer inside a fused operator would stay in float, and be missing from every count of the arithmetic."""
+    fused = [
+        f"{node.domain}::{node.op_type} (node {node.name!r})"
+        for node in model.graph.all_nodes()
+        if node.domain == "com.microsoft" and any(word in node.op_type for word in _LAYER_WORDS)
+    ]
+    if fused:
+        raise UserError(
+            f"{label} holds layers in fused operators that edgekiln cannot take apart: {listing(fused)}. "
+            f"{_USE_THE_ORIGINAL}"
+        )

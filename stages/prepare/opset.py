@@ -10,12 +10,13 @@ from stages.lib.declare.errors import UserError
 from stages.lib.graph.builder import Builder, Editor, set_attributes
 from stages.lib.graph.nodes import attribute, constant, name_of, operands, source
 from stages.lib.rewrite.passes import Rule
-from stages.prepare import fused
 from stages.prepare.naming import Aliases, write_out
 
 LOWEST_OPSET = 13
 # onnx's converter stops at an operator that it does not know, but passes over those of another domain.
 _RETIRED, _RUNTIME_ONLY = "edgekiln.retired", "edgekiln.runtime"
+# ONNX Runtime writes these into models of any opset.
+_RUNTIME_NORMS = ("LayerNormalization", "SimplifiedLayerNormalization")
 _TO_THE_END = np.iinfo(np.int64).max
 _HALF, _FLOAT = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
@@ -31,7 +32,7 @@ def raise_opset(model: ir.Model) -> tuple[ir.Model, Aliases]:
     for node in model.graph.all_nodes():
         if attribute(node, "coordinate_transformation_mode") == "tf_half_pixel_for_nn":
             _use_half_pixel(node)
-        if _is_retired(node) or (not node.domain and ("", node.op_type) in fused.RULES):
+        if _is_retired(node) or (not node.domain and node.op_type in _RUNTIME_NORMS):
             node.domain = _RETIRED if _is_retired(node) else _RUNTIME_ONLY
             model.opset_imports[node.domain] = 1
     try:

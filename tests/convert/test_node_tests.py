@@ -20,7 +20,7 @@ from stages.targets.coreml.handoff import Handoff
 from stages.targets.coreml.naming import name_features
 from stages.targets.coreml.settings import CoremlSettings
 from stages.targets.coreml.stage_in import hand_over, rewrite
-from stages.targets.litert.conversion import Converter
+from stages.targets.litert.convert import Converter
 from tests.coreml.sketch import SETTINGS
 from tests.coreml.toolchains import call
 from tests.litert.building import inside

@@ -8,13 +8,12 @@ import onnx
 from google.protobuf.json_format import MessageToDict
 
 from stages.lib.convert.proof import Proof
-from stages.targets.coreml.compress import palette
+from stages.targets.coreml.backend import palette
 from stages.targets.coreml.convert import build_package
 from stages.targets.coreml.features import PACKAGE
 from stages.targets.coreml.handoff import Handoff
-from stages.targets.coreml.mil.interpreter import Interpreter
-from stages.targets.coreml.nms_stage import run_nms, with_nms
-from stages.targets.coreml.package import read_program, read_spec, write_spec
+from stages.targets.coreml.interpreter import Interpreter
+from stages.targets.coreml.package import read_program, read_spec, run_nms, with_nms, write_spec
 from stages.targets.coreml.settings import CoremlSettings, NmsSettings
 from stages.targets.coreml.tools import ct, mb
 
@@ -99,7 +98,7 @@ def convert_with_a_fault(folder, settings, hop):
         fault = mock.patch("torch.nn.Sigmoid.forward", lambda self, x: x.tanh())
     elif hop == "mil":
         lowering = {"Sigmoid": lambda name, x: mb.tanh(x=x, name=name)}
-        fault = mock.patch.dict("stages.targets.coreml.routes.direct.LOWERINGS", lowering)
+        fault = mock.patch.dict("stages.targets.coreml.direct.LOWERINGS", lowering)
     else:
         save = ct.models.MLModel.save
         fault = mock.patch.object(
@@ -143,7 +142,7 @@ def palette_error(weights, bits):
 
 def changes_since_onnx2torch():
     """For each op that keeps an older converter: what its later versions add or alter, beyond element types."""
-    from stages.targets.coreml.routes.torch_registry import LAST_KNOWN, REVIEWED_OPSET
+    from stages.targets.coreml.torch_ops import LAST_KNOWN, REVIEWED_OPSET
 
     def signature(op_type, version):
         schema = onnx.defs.get_schema(op_type, version)
@@ -155,7 +154,7 @@ def changes_since_onnx2torch():
 
 
 def missing_converters(op_types):
-    from stages.targets.coreml.routes.torch_registry import REVIEWED_OPSET, registry
+    from stages.targets.coreml.torch_ops import REVIEWED_OPSET, registry
 
     assert onnx.defs.onnx_opset_version() <= REVIEWED_OPSET
     known = {(key.operation_type, key.version) for key in registry._CONVERTER_REGISTRY}

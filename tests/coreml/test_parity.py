@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from stages.lib.declare.errors import UserError
-from stages.targets.coreml.picks import Picks
+from stages.targets.coreml.handoff import Picks
 from stages.targets.coreml.rules import RULES
 from tests.coreml.sketch import SETTINGS, Sketch
 from tests.coreml.toolchains import call

@@ -93,6 +93,4 @@ def test_large_and_small_tensors_round_alike():
     with np.errstate(over="ignore", invalid="ignore"):
         expected = values.astype("f2").astype("f4")
     for size in (100, len(values)):
-        np.testing.assert_array_equal(
-            call("stages.targets.coreml.mil.interpreter:to_fp16", values[:size]), expected[:size]
-        )
+        np.testing.assert_array_equal(call("stages.targets.coreml.interpreter:to_fp16", values[:size]), expected[:size])

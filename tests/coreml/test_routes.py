@@ -4,7 +4,7 @@ import pytest
 from packaging.version import Version
 
 from stages.lib.declare.errors import UserError
-from stages.targets.coreml.support import OPS
+from stages.targets.coreml.rules import OPS
 from tests.coreml.families import FAMILIES
 from tests.coreml.sketch import SETTINGS
 from tests.coreml.toolchains import TOOLCHAINS, call

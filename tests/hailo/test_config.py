@@ -4,8 +4,8 @@ import onnx_ir as ir
 import pytest
 
 from stages.lib.declare.errors import UserError
-from stages.targets.hailo.levels import levels_short_of_images
 from stages.targets.hailo.preflight import preflight
+from stages.targets.hailo.settings import levels_short_of_images
 from tests.hailo.harness import set_up
 from tests.support import models
 

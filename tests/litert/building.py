@@ -9,8 +9,7 @@ from stages.lib.graph.runtime import Session
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.quantize import quantize
 from stages.lib.int8.recipe import Recipe
-from stages.targets.litert.conversion import Converter
-from stages.targets.litert.int8 import to_int8
+from stages.targets.litert.convert import Converter, to_int8
 from tests.coreml.toolchains import call
 from tests.quantize.building import Noise
 from tests.support.models import prepared

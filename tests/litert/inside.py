@@ -7,8 +7,8 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from stages.targets.litert.flatbuffer import serialize
 from stages.targets.litert.predictor import MODEL, LitertPredictor
+from stages.targets.litert.save import serialize
 
 CODES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 

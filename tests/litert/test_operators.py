@@ -9,7 +9,7 @@ import pytest
 from onnx import TensorProto
 
 from stages.lib.declare.errors import UserError
-from stages.targets.litert.conversion import Converter
+from stages.targets.litert.convert import Converter
 from tests.coreml.families import FAMILIES, floats
 from tests.coreml.sketch import Sketch
 from tests.litert.building import converted, inside, sqnr_db

@@ -7,7 +7,7 @@ import pytest
 
 from stages.lib.declare.errors import UserError
 from stages.targets.litert import convert
-from stages.targets.litert.conversion import Converter
+from stages.targets.litert.convert import Converter
 from stages.verdict.verdict import stated_warnings
 from tests.litert.building import inside
 from tests.support.converted import artifacts, build, check_verify, tiny_project

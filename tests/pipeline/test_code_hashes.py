@@ -39,7 +39,7 @@ def files_by_job(tmp_path, text=PARAMS):
         ("targets/hailo/preflight.py", {"hailo-parse@chip"}),
         ("report/gates.py", set()),
         ("tasks/detection/results.py", {"evaluate@finder-q", "evaluate-coreml@ios", "evaluate-hailo@chip"}),
-        ("targets/coreml/routes/direct.py", {"coreml@ios"}),
+        ("targets/coreml/direct.py", {"coreml@ios"}),
     ],
 )
 def test_a_file_is_in_the_hash_of_just_the_jobs_that_can_run_it(tmp_path, file, expected):

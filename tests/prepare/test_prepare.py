@@ -6,8 +6,8 @@ import pytest
 from stages.lib.declare.errors import UserError
 from stages.lib.graph.interface import probe_feeds
 from stages.lib.graph.runtime import Session
-from stages.prepare import fused
-from stages.prepare.support import NEWEST_OPSET
+from stages.prepare import composite
+from stages.prepare.canonical import NEWEST_OPSET
 from tests.support.models import classifier, parse, prepared
 
 
@@ -173,7 +173,7 @@ def test_an_ir_version_from_the_future_is_named():
 
 
 def test_the_proof_names_the_rule_that_changed_a_result(monkeypatch):
-    monkeypatch.setitem(fused.RULES, ("", "Relu"), lambda node, build: build("Abs", node.inputs[0]))
+    monkeypatch.setitem(composite.RULES, ("", "Relu"), lambda node, build: build("Abs", node.inputs[0]))
     with pytest.raises(
         UserError, match=r"something else than the source.*'logits'.*the rule for the Relu node 'relu1'"
     ):

@@ -8,7 +8,7 @@ from onnxruntime import quantization
 
 from stages.lib.declare.errors import UserError
 from stages.lib.int8.explain import explain
-from stages.prepare.support import NEWEST_OPSET
+from stages.prepare.canonical import NEWEST_OPSET
 from stages.targets.quantize.finishing import shield_float_nodes
 from stages.targets.quantize.optimizer_check import gross_difference
 from tests.quantize.building import artifact, build_targets, kernels, quantized, sqnr_db, without_pass

@@ -1,6 +1,5 @@
 """`coreml`, second step: converts, proves each step, compresses, and saves the package."""
 
-import importlib
 import shutil
 import traceback
 from collections import Counter
@@ -19,20 +18,16 @@ from stages.lib.step.console import say, warn
 from stages.lib.step.files import read_json
 from stages.lib.step.job import Job
 from stages.lib.step.provenance import write_provenance
-from stages.targets.coreml.backend import to_model
-from stages.targets.coreml.compress import compress
+from stages.targets.coreml.backend import compress, to_model
 from stages.targets.coreml.features import PACKAGE
-from stages.targets.coreml.handoff import Handoff
+from stages.targets.coreml.handoff import TIE_IN_FP16, Handoff, following
+from stages.targets.coreml.interpreter import Interpreter
 from stages.targets.coreml.metadata import Source, describe
-from stages.targets.coreml.mil.interpreter import Interpreter
-from stages.targets.coreml.nms_stage import with_nms
-from stages.targets.coreml.package import check_platform, read_spec, write_spec
-from stages.targets.coreml.picks import TIE_IN_FP16, following
+from stages.targets.coreml.package import check_platform, read_spec, with_nms, write_spec
 from stages.targets.coreml.precision import choose_fp32
 from stages.targets.coreml.settings import CoremlSettings
 from stages.targets.coreml.tools import Operation, ScopeSource
 
-ROUTES = {"coreml": "direct", "coreml-torch": "traced"}
 ASKED = "listed in `keep_fp32`"
 SAVED = "the saved package"
 _COMPRESSED = replace(LOSSY, doubtful_db=15)
@@ -68,10 +63,14 @@ def build_package(
     """Returns the ops that stay in fp32. `seal` makes the last changes to the package, before its last proof."""
     check_platform()
     features, target, half = handoff.read_features(), settings.deployment_target, settings.precision == "fp16"
-    other = f"Try `toolchain: {next(name for name in ROUTES if name != settings.toolchain)}`, or a `cut`."
-    route = importlib.import_module(f"stages.targets.coreml.routes.{ROUTES[settings.toolchain]}")
+    other = f"Try `toolchain: {settings.other_toolchain}`, or a `cut`."
+    # Each route imports only in its own toolchain.
+    if settings.toolchain == "coreml":
+        from stages.targets.coreml.direct import convert
+    else:
+        from stages.targets.coreml.traced import convert
     with _converter_errors(logs, other):
-        program = route.convert(onnx.load(handoff.graph), features, target, proof)
+        program = convert(onnx.load(handoff.graph), features, target, proof)
     interpreter = Interpreter(program)
     proof.require("the MIL program in fp32", following(interpreter.run), SAME, other)
     chosen = _kept_in_fp32(interpreter, handoff, settings, proof.synthetic) if half else {}

@@ -9,8 +9,8 @@ import numpy as np
 from stages.lib.graph.difference import Difference
 from stages.lib.step.parallel import ordered_map
 from stages.targets.coreml.features import Arrays
-from stages.targets.coreml.mil.interpreter import Interpreter, Values, compute, reads, to_fp16
-from stages.targets.coreml.mil.kernels import MOVES
+from stages.targets.coreml.interpreter import Interpreter, Values, compute, reads, to_fp16
+from stages.targets.coreml.kernels import MOVES
 from stages.targets.coreml.tools import Operation, Var, types
 
 # Half of fp16's largest number, since other images may give larger values than the samples.

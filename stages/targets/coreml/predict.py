@@ -10,9 +10,8 @@ from stages.lib.step.console import say
 from stages.lib.step.files import read_json
 from stages.lib.step.job import Job
 from stages.targets.coreml.features import PACKAGE, Arrays
-from stages.targets.coreml.mil.interpreter import Interpreter
-from stages.targets.coreml.nms_stage import run_nms
-from stages.targets.coreml.package import check_platform, read_spec
+from stages.targets.coreml.interpreter import Interpreter
+from stages.targets.coreml.package import check_platform, read_spec, run_nms
 from stages.targets.coreml.predictor import CoremlPredictor, PackagePredictor
 
 

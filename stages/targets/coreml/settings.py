@@ -73,6 +73,10 @@ class CoremlSettings(TargetSettings):
             raise KeyProblem("classes", "give every class a name, or remove this key.")
 
     @property
+    def other_toolchain(self) -> str:
+        return "coreml-torch" if self.toolchain == "coreml" else "coreml"
+
+    @property
     def surveys_fp16(self) -> bool:
         """Whether samples decide which ops stay in fp32."""
         return self.precision == "fp16" and self.keep_fp32 == "auto"

@@ -17,8 +17,7 @@ from stages.lib.declare.stage import (
     scoring_steps,
 )
 from stages.lib.declare.target import FirstEntry, ModelFacts, NamedFile, SampleMinimum, Target
-from stages.targets.hailo.levels import FEWEST_IMAGES, sample_minimum
-from stages.targets.hailo.settings import KNOWN_CHIPS, HailoSettings
+from stages.targets.hailo.settings import FEWEST_IMAGES, KNOWN_CHIPS, HailoSettings, sample_minimum
 
 PARSED, OPTIMIZED = "build/hailo/{name}/parse", "build/hailo/{name}/optimize"
 PARSE = Stage("hailo-parse", [GRAPH], [PARSED])

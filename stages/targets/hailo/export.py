@@ -10,19 +10,18 @@ from stages.lib.convert.proof import UNCHANGED
 from stages.lib.convert.reference import cut_model, probes, prove_graph, reference
 from stages.lib.declare.errors import UserError
 from stages.lib.graph import io
-from stages.lib.graph.builder import Editor, Watch
+from stages.lib.graph.builder import Builder, Editor, Watch, set_attributes
 from stages.lib.graph.cut import Parts
 from stages.lib.graph.interface import probe_feeds
-from stages.lib.graph.nodes import name_of
+from stages.lib.graph.nodes import attribute, constant, dims, name_of, operand
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.runtime import Session
-from stages.lib.rewrite.passes import run_passes, tidy
+from stages.lib.rewrite.passes import Rule, each_node, run_passes, tidy
 from stages.lib.step.console import warn
 from stages.lib.step.files import write_json
 from stages.lib.step.job import Job
 from stages.targets.hailo.folders import parse_folder
 from stages.targets.hailo.network import End
-from stages.targets.hailo.older_forms import use_older_forms
 from stages.targets.hailo.preflight import preflight
 from stages.targets.hailo.settings import HailoSettings
 
@@ -111,3 +110,59 @@ def use_older_opset(editor: Editor) -> None:
             f"{NEWEST_LOADABLE_OPSET} ({str(error).rpartition(': ')[2].strip()}). Export it again with opset 17."
         ) from None
     editor.take(ir.from_proto(older))
+
+
+def _state_kernel_shape(node: ir.Node, build: Builder) -> None:
+    weights = dims(node.inputs[1])
+    if "kernel_shape" in node.attributes or weights is None:
+        return
+    set_attributes(node, kernel_shape=list(weights[2:]))
+
+
+def _resize_by_scales(node: ir.Node, build: Builder) -> None:
+    before, after = dims(node.inputs[0]), dims(node.outputs[0])
+    by_sizes = operand(node, 3) is not None and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch"
+    if not (before and after and by_sizes) or attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize":
+        return
+    scales = np.array(after, np.float32) / np.array(before, np.float32)
+    if tuple(np.floor(scales * np.array(before, np.float32))) != after:
+        return
+    node.resize_inputs(3)
+    node.replace_input_with(2, build.editor.store(scales, f"{node.name}/scales"))
+    set_attributes(node, axes=None, keep_aspect_ratio_policy=None)
+
+
+def _state_split_sizes(node: ir.Node, build: Builder) -> None:
+    parts = [dims(value) for value in node.outputs]
+    if operand(node, 1) is not None or None in parts:
+        return
+    sizes = np.array([part[attribute(node, "axis", 0)] for part in parts if part], np.int64)
+    node.resize_inputs(2)
+    node.replace_input_with(1, build.editor.store(sizes, f"{node.name}/sizes"))
+    set_attributes(node, num_outputs=None)
+
+
+def _drop_allowzero(node: ir.Node, build: Builder) -> None:
+    """The attribute only matters where the new shape holds a 0."""
+    allowzero, shape = attribute(node, "allowzero"), constant(node.inputs[1])
+    if allowzero is None or (allowzero and (shape is None or not shape.all())):
+        return
+    set_attributes(node, allowzero=None)
+
+
+_RULES: dict[str, Rule] = {
+    "Conv": _state_kernel_shape,
+    "ConvTranspose": _state_kernel_shape,
+    "Reshape": _drop_allowzero,
+    "Resize": _resize_by_scales,
+    "Split": _state_split_sizes,
+}
+
+
+@each_node(*_RULES)
+def use_older_forms(node: ir.Node, build: Builder) -> None:
+    """Rewrites what PyTorch's dynamo exporter writes into the forms that Hailo's parser is known to read.
+
+    The parser fails on a Conv with no `kernel_shape`. The others are the forms that its users' work-arounds remove.
+    """
+    _RULES[node.op_type](node, build)

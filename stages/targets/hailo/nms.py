@@ -1,7 +1,9 @@
 """The SDK's NMS configuration, worked out from the parsed network, since layer names differ from model to model."""
 
+import itertools
+import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from stages.lib.declare.errors import UserError, listing
+from stages.lib.graph.session import Chain
 from stages.lib.step.console import warn
 from stages.targets.hailo.network import Network, Port
 from stages.targets.hailo.settings import NmsSettings
@@ -129,3 +132,22 @@ def _misfit(meta_arch: str, network: Network) -> UserError:
         f"`nms.meta_arch: {meta_arch}` needs {OUTPUTS_OF_A_SCALE[meta_arch][1]}. The body gives {found}. "
         "Check `meta_arch`, and end `cut.outputs` at the detection head's last convolutions."
     )
+
+
+def read_anchors(chain: Chain, feeds: Mapping[str, np.ndarray], ports: list[Port]) -> list[list[float]]:
+    """Runs the YOLOv5 decoder that the cut left in the tail. At a score of one half, each box has its anchor's size.
+
+    The rows come anchor by anchor, so the length of each run of equal sizes tells which scale it belongs to.
+    """
+    halves = {port.tensor: np.full(port.shape, 0.5 if port.op == "Sigmoid" else 0, port.dtype) for port in ports}
+    cells = {math.prod(port.chip_shape[:2]) for port in ports}
+    for rows in chain.after(feeds, halves).values():
+        if rows.ndim != 3 or rows.shape[2] <= 5:
+            continue
+        sizes = np.round(rows[0, :, 2:4].astype(np.float64), 3).tolist()
+        anchors: dict[int, list[float]] = {}
+        for size, run in itertools.groupby(sizes):
+            anchors.setdefault(len(list(run)), []).extend(size)
+        if anchors.keys() == cells and min(min(scale) for scale in anchors.values()) > 0:
+            return list(anchors.values())
+    raise UserError("`nms`: the graph does not show its anchors. Give them in pixels, as `nms.anchors`.")

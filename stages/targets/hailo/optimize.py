@@ -6,11 +6,19 @@ from typing import Any
 from stages.lib.declare.errors import UserError
 from stages.lib.step.files import read_json, write_json
 from stages.lib.step.job import Job
-from stages.targets.hailo.folders import HAR, NMS_CONFIG, RECIPE, SCRIPT, copy_present, optimize_folder, parse_folder
+from stages.targets.hailo.folders import (
+    HAR,
+    NMS_CONFIG,
+    RECIPE,
+    SCRIPT,
+    Stack,
+    copy_present,
+    optimize_folder,
+    parse_folder,
+)
 from stages.targets.hailo.network import Network, dataset
 from stages.targets.hailo.sdk import session
 from stages.targets.hailo.settings import HailoSettings
-from stages.targets.hailo.stacks import Stack
 
 
 def main(job: Job) -> None:

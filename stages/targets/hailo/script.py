@@ -1,6 +1,7 @@
 """The model script (.alls). It states every setting that the SDK would otherwise choose from the machine it runs on."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,6 @@ import numpy as np
 from stages.lib.declare.errors import UserError
 from stages.lib.step.console import warn
 from stages.lib.step.files import read_text
-from stages.targets.hailo.feed import Normalization
 from stages.targets.hailo.folders import NMS_CONFIG
 from stages.targets.hailo.network import Network
 from stages.targets.hailo.nms import Nms
@@ -25,6 +25,15 @@ GENERATED = {
     r"model_optimization_config\s*\(\s*calibration\b": "the model's `samples`, and `batch_size`",
 }
 NMS_COMMAND = r"nms_postprocess\s*\("
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """The chip takes raw pixels at this input layer, and computes (pixel - mean) / std."""
+
+    layer: str
+    mean: list[float]
+    std: list[float]
 
 
 def generated_commands(

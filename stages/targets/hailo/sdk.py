@@ -5,6 +5,7 @@ import importlib
 import os
 import re
 import shutil
+import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -18,7 +19,6 @@ import numpy as np
 from stages.lib.declare.errors import UserError
 from stages.lib.step.job import Job
 from stages.targets.hailo.folders import SCRIPT, copy_present
-from stages.targets.hailo.logs import console_copied_to, plain_text
 from stages.targets.hailo.settings import HailoSettings
 
 CONSOLE_LOG = "console.log"
@@ -148,3 +148,34 @@ def _check_gpu() -> None:
             "of its memory in use, and CUDA's libraries: use Hailo's suite image, or put the line "
             "`tensorflow[and-cuda]` in the toolchain's extra.in and run `edgekiln toolchain lock WHEEL`."
         )
+
+
+@contextmanager
+def console_copied_to(log: Path) -> Iterator[None]:
+    """Redirects the file descriptors through `tee`, which keeps what native code prints even if it crashes."""
+    tee = subprocess.Popen(["tee", "-i", log], stdin=subprocess.PIPE, stdout=2)
+    assert tee.stdin is not None
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    for descriptor in saved:
+        os.dup2(tee.stdin.fileno(), descriptor)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        for descriptor, original in saved.items():
+            os.dup2(original, descriptor)
+            os.close(original)
+        tee.stdin.close()
+        try:
+            tee.wait(timeout=5)
+        except subprocess.TimeoutExpired:
+            # One of the SDK's worker processes still holds the pipe.
+            tee.terminate()
+            tee.wait()
+
+
+def plain_text(paths: list[Path]) -> str:
+    """The logs joined, without their colours."""
+    text = "\n".join(path.read_text(errors="replace") for path in paths if path.is_file())
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)

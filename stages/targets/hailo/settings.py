@@ -1,4 +1,4 @@
-"""The `hailo` section."""
+"""The `hailo` section, and how many calibration images each optimization level needs."""
 
 import re
 from dataclasses import field
@@ -18,7 +18,7 @@ from stages.lib.declare.settings import (
     project_path,
     shown,
 )
-from stages.lib.declare.target import Cut, TargetSettings
+from stages.lib.declare.target import Cut, SampleMinimum, TargetSettings
 
 # Newer chips are let through, with a warning.
 KNOWN_CHIPS = ("hailo8", "hailo8l", "hailo8r", "hailo10h", "hailo10p", "hailo12l", "hailo15h", "hailo15l", "hailo15m")
@@ -35,6 +35,10 @@ Effort = Annotated[
     Before(lambda value: str(value) if isinstance(value, bool) else value),
     Expecting("0, 1, 2 or `max`"),
 ]
+# By level: the fewest images accepted, and the fewest accepted without a warning. With too few the compiler still
+# succeeds, and the HEF is merely wrong.
+FEWEST_IMAGES = {0: 1, 1: 1, 2: 256, 3: 256, 4: 1024}
+ADVISED_IMAGES = {0: 64, 1: 64, 2: 1024, 3: 256, 4: 1024}
 
 
 def _under_vendor(text: str) -> str:
@@ -141,3 +145,34 @@ class HailoSettings(TargetSettings):
     def validate(self) -> None:
         if self.hailo_onnx and self.arch not in ("hailo8", "hailo8l"):
             raise KeyProblem("hailo_onnx", f"Nx AI Cloud takes only hailo8 and hailo8l, not {self.arch}. Use the HEF.")
+
+
+def sample_minimum(level: int, model: str, target: str) -> SampleMinimum | None:
+    if FEWEST_IMAGES[level] == 1:
+        return None
+    remedy = f"{_get_more(model)}, or lower `hailo.{target}.optimization_level`."
+    return SampleMinimum(count=FEWEST_IMAGES[level], reason=f"optimization level {level}", remedy=remedy)
+
+
+def too_few_images(count: int, level: int, model: str) -> str | None:
+    """A warning, if the level takes this many but expects more."""
+    if count >= (advised := ADVISED_IMAGES[level]):
+        return None
+    return f"{count} images are few for optimization level {level}, which expects {advised}. {_get_more(model)}."
+
+
+def levels_short_of_images(count: int) -> list[str]:
+    """Warnings for a folder of images that has no target yet."""
+    found = []
+    if count < ADVISED_IMAGES[0]:
+        found.append(f"{count} images are few for any optimization level. Use at least {ADVISED_IMAGES[0]}.")
+    if refused := [level for level, fewest in FEWEST_IMAGES.items() if count < fewest]:
+        first = refused[0]
+        found.append(
+            f"{count} images allow optimization levels up to {first - 1}; {first} needs {FEWEST_IMAGES[first]}."
+        )
+    return found
+
+
+def _get_more(model: str) -> str:
+    return f"Add images to `models.{model}.images`, or raise its `samples`"

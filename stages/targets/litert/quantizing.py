@@ -8,7 +8,7 @@ import numpy as np
 from stages.lib.int8.parameters import QuantParams
 from stages.lib.int8.weights import Rounded
 from stages.targets.litert.finish import FUSED_ACTIVATIONS, WEIGHTED
-from stages.targets.litert.lowering.layers import stored_weights
+from stages.targets.litert.layers import stored_weights
 from stages.targets.litert.program import FLOAT, INT8, INT32, Operator, Program, Quantization, Tensor
 
 # These give exactly the values that they read, so they run on whatever they are given.

@@ -1,8 +1,13 @@
-"""`litert`, second step: writes the files, proves each in LiteRT, and runs Vela."""
+"""`litert`, second step: writes each program as a .tflite file, proves it in LiteRT, and runs Vela."""
 
 import pickle
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
 from stages.lib.convert.compare import ROUNDED
 from stages.lib.convert.proof import AS_SIMULATED
@@ -12,14 +17,38 @@ from stages.lib.step.console import say
 from stages.lib.step.files import read_json
 from stages.lib.step.job import Job
 from stages.lib.step.provenance import write_provenance
-from stages.targets.litert.flatbuffer import nodes_by_tensor, serialize
 from stages.targets.litert.predictor import MODEL, LitertPredictor
-from stages.targets.litert.program import PROGRAMS, Program
+from stages.targets.litert.program import INT8, PROGRAMS, Operator, Port, Program, Tensor
 from stages.targets.litert.settings import LitertSettings
 from stages.targets.litert.vela import compile_for_npu
 
 # The file also rounds tensors that the simulation leaves in float, so a larger error need not be a fault.
 _ALL_ROUNDED = replace(AS_SIMULATED, tolerance=ROUNDED, beyond="warn")
+SCHEMA_VERSION = 3
+SIGNATURE = "serving_default"
+# LiteRT for Microcontrollers and Ethos-U read weights in place.
+ALIGNMENT = 16
+LARGEST_WEIGHTS = 2_000_000_000
+
+# The options' table, where its name is not the operator's in camel case.
+_TABLES = {
+    "CONV_2D": "Conv2D",
+    "DEPTHWISE_CONV_2D": "DepthwiseConv2D",
+    "BATCH_MATMUL": "BatchMatMul",
+    **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D"), "Pool2D"),
+    **dict.fromkeys(("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"), "Reducer"),
+}
+_ENUMS = {
+    "padding": schema.Padding,
+    "fusedActivationFunction": schema.ActivationFunctionType,
+    "mode": schema.MirrorPadMode,
+    "outputType": schema.TensorType,
+}
+# The first version of each operator that reads int8. It is 2 for the rest.
+_INT8_VERSIONS = {
+    **dict.fromkeys(("QUANTIZE", "RESHAPE", "HARD_SWISH", "PRELU"), 1),
+    **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"), 3),
+}
 
 
 def main(job: Job) -> None:
@@ -44,3 +73,115 @@ def main(job: Job) -> None:
     npu = compile_for_npu(job, settings, folder, nodes_by_tensor(artifact)) if settings.npu else None
     calibrated, cut = settings.precision == "int8", read_json(job.work / "cut.json")
     write_provenance(job, folder, calibrated=calibrated, cut=cut, tensors=artifact.describe(), npu=npu)
+
+
+class _AlignedBuffer(schema.BufferT):
+    def Pack(self, builder: flatbuffers.Builder) -> int:
+        builder.Prep(ALIGNMENT, len(self.data))
+        return super().Pack(builder)
+
+
+def serialize(program: Program) -> bytes:
+    names = _names(program)
+    index = {tensor: position for position, tensor in enumerate(names)}
+    buffers: dict[bytes, int] = {}
+    tensors = [_tensor(tensor, name, buffers) for tensor, name in names.items()]
+    size = sum(map(len, buffers))
+    if size > LARGEST_WEIGHTS:
+        raise UserError(f"the weights take {size / 1e9:.1f} GB, and a .tflite holds 2 GB. Use `precision: int8`.")
+    codes: dict[tuple[str, int], int] = {}
+    operators = [_operator(operator, index, codes) for operator in program.operators]
+
+    def listed(ports: list[Port]) -> list[Any]:
+        return [schema.TensorMapT(name=port.name, tensorIndex=index[port.tensor]) for port in ports]
+
+    inputs, outputs = listed(program.inputs), listed(program.outputs)
+    graph = schema.SubGraphT(
+        name="main",
+        tensors=tensors,
+        operators=operators,
+        inputs=[each.tensorIndex for each in inputs],
+        outputs=[each.tensorIndex for each in outputs],
+    )
+    model = schema.ModelT(
+        version=SCHEMA_VERSION,
+        description="edgekiln",
+        subgraphs=[graph],
+        operatorCodes=[_operator_code(*code) for code in codes],
+        buffers=[schema.BufferT(), *(_AlignedBuffer(data=np.frombuffer(data, np.uint8)) for data in buffers)],
+        signatureDefs=[schema.SignatureDefT(inputs=inputs, outputs=outputs, signatureKey=SIGNATURE)],
+    )
+    builder = flatbuffers.Builder(min(size + (1 << 20), LARGEST_WEIGHTS))
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output())
+
+
+def nodes_by_tensor(program: Program) -> dict[str, str]:
+    """For each computed tensor's name in the file, the ONNX node that writes it."""
+    names = _names(program)
+    return {names[tensor]: operator.node for operator in program.operators for tensor in operator.outputs}
+
+
+def _names(program: Program) -> dict[Tensor, str]:
+    """Every tensor, in order. A computed one is named after its ONNX node."""
+    names = {port.tensor: port.name for port in (*program.inputs, *program.outputs)}
+    taken = set(names.values())
+    for operator in program.operators:
+        for tensor in (*operator.outputs, *operator.inputs):
+            if tensor not in names:
+                free = operator.node not in taken and tensor.data is None
+                names[tensor] = operator.node if free else f"{operator.node};{len(names)}"
+                taken.add(names[tensor])
+    return names
+
+
+def _tensor(tensor: Tensor, name: str, buffers: dict[bytes, int]) -> Any:
+    kind = getattr(schema.TensorType, tensor.dtype.name.upper())
+    result = schema.TensorT(name=name, shape=list(tensor.shape), type=kind, hasRank=True)
+    if tensor.data is not None and tensor.data.size:
+        result.buffer = buffers.setdefault(tensor.data.tobytes(), len(buffers) + 1)
+    if (quantization := tensor.quantization) is not None:
+        result.quantization = schema.QuantizationParametersT(
+            scale=np.array(quantization.scales, np.float32),
+            zeroPoint=np.full(len(quantization.scales), quantization.zero_point, np.int64),
+            quantizedDimension=quantization.axis,
+        )
+    return result
+
+
+def _operator(operator: Operator, index: dict[Tensor, int], codes: dict[tuple[str, int], int]) -> Any:
+    result = schema.OperatorT(
+        opcodeIndex=codes.setdefault((operator.code, _version(operator)), len(codes)),
+        inputs=[index[tensor] for tensor in operator.inputs],
+        outputs=[index[tensor] for tensor in operator.outputs],
+    )
+    if operator.options:
+        table = _TABLES.get(operator.code, operator.code.title().replace("_", "")) + "Options"
+        fields = {key: getattr(_ENUMS[key], item) if key in _ENUMS else item for key, item in operator.options.items()}
+        result.builtinOptionsType = getattr(schema.BuiltinOptions, table)
+        result.builtinOptions = getattr(schema, f"{table}T")(**fields)
+    return result
+
+
+def _version(operator: Operator) -> int:
+    """A runtime that is too old for a feature then refuses the file, where it might have computed something else."""
+    first, options = operator.inputs[0], operator.options
+    if operator.code == "DEQUANTIZE":
+        return 3 if first.quantization is None else 2 if len(first.quantization.scales) == 1 else 5
+    if operator.code == "FULLY_CONNECTED" and operator.inputs[1].dtype == INT8:
+        return 12
+    if operator.code == "CONV_2D" and first.shape[3] != operator.inputs[1].shape[3]:
+        return 6
+    if options.get("halfPixelCenters") or options.get("alignCorners") or operator.code == "TRANSPOSE_CONV":
+        return 3
+    if operator.outputs[0].dtype == INT8 or first.dtype == INT8:
+        return _INT8_VERSIONS.get(operator.code, 2)
+    if operator.code == "DEPTHWISE_CONV_2D" and max(options["dilationHFactor"], options["dilationWFactor"]) > 1:
+        return 2
+    return 1
+
+
+def _operator_code(name: str, version: int) -> Any:
+    code = getattr(schema.BuiltinOperator, name)
+    short = min(code, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
+    return schema.OperatorCodeT(builtinCode=code, deprecatedBuiltinCode=short, version=version)

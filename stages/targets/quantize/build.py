@@ -1,5 +1,6 @@
-"""quantize@NAME"""
+"""quantize@NAME: builds the file, or copies one that `from` names, and proves it in ONNX Runtime."""
 
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -10,9 +11,10 @@ from stages.lib.convert.conversion import body_proof, prove_recipe
 from stages.lib.convert.proof import AS_SIMULATED, HALF, LOSSY, Proof
 from stages.lib.convert.reference import cut_model, first_fault
 from stages.lib.convert.saving import checks_folder
-from stages.lib.declare.errors import UserError, suggest
+from stages.lib.declare.errors import UserError, listing, suggest
 from stages.lib.declare.notices import optimizer_message
 from stages.lib.graph import io
+from stages.lib.graph.nodes import name_of
 from stages.lib.graph.prepared import Prepared, check_other_size, open_axes_record, restore_axis_names
 from stages.lib.graph.runtime import RuntimeRefusal, Session
 from stages.lib.int8.calibration import Calibration
@@ -22,12 +24,12 @@ from stages.lib.step.console import say, warn
 from stages.lib.step.files import write_json
 from stages.lib.step.job import Job
 from stages.lib.step.provenance import write_provenance
-from stages.targets.quantize.imported import copy_model
 from stages.targets.quantize.modes import build
 from stages.targets.quantize.optimizer_check import gross_difference
 from stages.targets.quantize.settings import QuantizeSettings
 
 MODEL = "model.onnx"
+RESERVED = ("model.onnx", "head.onnx", "tail.onnx", "provenance.json", "layers.json")
 
 
 def main(job: Job) -> None:
@@ -112,3 +114,38 @@ def check_optimizer(job: Job, path: Path, body: ir.Model, calibration: Calibrati
     if settings.is_static and settings.automatic:
         raise UserError(message)
     warn(f"{job.name}: {message}")
+
+
+def copy_model(path: Path, body: ir.Model, folder: Path) -> None:
+    _check_interface(path, io.load(path).graph, body.graph)
+    shutil.copyfile(path, folder / "model.onnx")
+    for file in io.external_files(path):
+        location = file.relative_to(path.parent)
+        if str(location) in RESERVED:
+            raise UserError(f"{path} keeps its weights in {location}, a name that the artifact needs. Rename it.")
+        (folder / location).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / location)
+
+
+def _check_interface(path: Path, theirs: ir.Graph, ours: ir.Graph) -> None:
+    advice = "`from` takes a file with the inputs and outputs of `model`, or of the body that `cut` names."
+    inputs = [value for value in theirs.inputs if not value.is_initializer()]
+    for what, needed, offered, lacking in (
+        ("input", inputs, ours.inputs, "the float model"),
+        ("output", ours.outputs, theirs.outputs, str(path)),
+    ):
+        by_name = {name_of(value): value for value in offered}
+        for value in needed:
+            other = by_name.get(name_of(value))
+            if other is None:
+                raise UserError(f"{lacking} has no {what} {value.name!r}, only {listing(map(repr, by_name))}. {advice}")
+            if value.dtype != other.dtype or not _shapes_fit(value.shape, other.shape):
+                forms = f"{value.dtype} {value.shape} in one and {other.dtype} {other.shape} in the other"
+                raise UserError(f"{path} does not fit the float model: {what} {value.name!r} is {forms}. {advice}")
+
+
+def _shapes_fit(first: ir.Shape | None, second: ir.Shape | None) -> bool:
+    if first is None or second is None:
+        return True
+    pairs = [pair for pair in zip(first, second, strict=False) if all(isinstance(n, int) and n > 0 for n in pair)]
+    return len(first) == len(second) and all(one == other for one, other in pairs)

@@ -1,4 +1,4 @@
-"""Runs a MIL program op by op. An op in fp16 is computed in fp32, and its result is rounded."""
+"""Runs a MIL program op by op, where there is no Core ML. An op in fp16 is computed in fp32, and then rounded."""
 
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -10,9 +10,9 @@ from onnx import TensorProto
 from stages.lib.declare.errors import UserError, listing
 from stages.lib.graph.one_node import run_node
 from stages.targets.coreml.features import Arrays
-from stages.targets.coreml.mil.kernels import KERNELS, MOVES
+from stages.targets.coreml.handoff import Picks
+from stages.targets.coreml.kernels import KERNELS, MOVES
 from stages.targets.coreml.package import read_program
-from stages.targets.coreml.picks import Picks
 from stages.targets.coreml.tools import Operation, Program, Var, types
 
 Values = dict[Var, Any]

@@ -1,4 +1,4 @@
-"""The default route: onnx2coreml, with lowerings of our own where it has none, or a wrong or wasteful one."""
+"""The default route to MIL: onnx2coreml, with lowerings of our own where it has none, or a wrong or wasteful one."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Convolutions, pools, resizing and matrix products. Along one spatial axis, a map is given a height of 1."""
+"""Lowers convolutions, pools, resizing and matrix products. Along one spatial axis, a map is given a height of 1."""
 
 import math
 from typing import Any
@@ -9,9 +9,9 @@ import onnx_ir as ir
 from stages.lib.graph import layers
 from stages.lib.graph.nodes import attribute, constant, kind, operand, scalar, shape, source
 from stages.lib.rewrite.windows import Window, transposed_crops, window_pads
-from stages.targets.litert.lowering.moving import padded
-from stages.targets.litert.lowering.views import CHANNELS_LAST, RESIZE, Lowering, Rule, Unsupported, View, permuted
+from stages.targets.litert.operators import padded
 from stages.targets.litert.program import FLOAT, Tensor
+from stages.targets.litert.views import CHANNELS_LAST, RESIZE, Lowering, Rule, Unsupported, View, permuted
 
 
 def stored_weights(code: str, weights: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The PyTorch route: onnx2torch, a trace, and coremltools' own frontend."""
+"""The PyTorch route to MIL: onnx2torch, a trace, and coremltools' own frontend."""
 
 import warnings
 from functools import partial
@@ -12,10 +12,9 @@ from coremltools.converters.mil import register_torch_op
 from stages.lib.convert.proof import SAME, Proof
 from stages.targets.coreml.backend import tensor_type, to_program
 from stages.targets.coreml.features import Arrays, Features
-from stages.targets.coreml.picks import Picks, following
-from stages.targets.coreml.routes.torch_ops import Picking
-from stages.targets.coreml.routes.torch_registry import to_module
+from stages.targets.coreml.handoff import Picks, following
 from stages.targets.coreml.tools import Program, ct, mb
+from stages.targets.coreml.torch_ops import Picking, to_module
 
 
 @register_torch_op(override=True)

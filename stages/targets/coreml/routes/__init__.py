@@ -1,1 +1,0 @@
-"""From the adapted ONNX graph to a MIL program. Each module imports only in its own toolchain."""
