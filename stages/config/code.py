@@ -14,8 +14,9 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.plugins import ROOT
@@ -40,70 +41,74 @@ class References:
     file_names: set[str] = field(default_factory=set)
 
 
+class _Source(NamedTuple):
+    sha256: str
+    files: set[str]
+    """Those that it needs directly."""
+    plugins: set[tuple[str, str]]
+
+
 class Code:
     def __init__(self, root: Path = ROOT) -> None:
         cache = os.environ.get("EDGEKILN_CACHE")
         self._read = functools.partial(cached_references, folder=Path(cache, "references")) if cache else references
-        self._contents = {f"stages/{path.relative_to(root).as_posix()}": path.read_bytes() for path in _files(root)}
+        self._root, paths = root, list(_files(str(root), "stages"))
         self._modules = {
             path.removesuffix(".py").removesuffix("/__init__").replace("/", "."): path
-            for path in self._contents
+            for path in paths
             if path.endswith(".py")
         }
         code_folders = {path.rpartition("/")[0] for path in self._modules.values()}
         self._data_owners = {
             path: next(parent.as_posix() for parent in Path(path).parents if parent.as_posix() in code_folders)
-            for path in self._contents
+            for path in paths
             if not path.endswith(".py")
         }
-        self._records: dict[object, dict[str, Any]] = {}
+        self._sources: dict[str, _Source] = {}
 
     def record(self, modules: Iterable[str], sections: Iterable[str], tasks: Iterable[str]) -> dict[str, Any]:
         """The `code` of a job whose steps are `modules`, and which may load these targets and tasks."""
-        key = frozenset(modules), frozenset(sections), frozenset(tasks)
-        if key not in self._records:
-            files = sorted(self._reached(key[0], {"targets": key[1], "tasks": key[2]}))
-            lines = "".join(f"{hashlib.sha256(self._contents[path]).hexdigest()}  {path}\n" for path in files)
-            self._records[key] = {"sha256": hashlib.sha256(lines.encode()).hexdigest(), "files": files}
-        return self._records[key]
-
-    def _reached(self, modules: frozenset[str], plugins: dict[str, frozenset[str]]) -> set[str]:
-        pending, seen, reached = [*modules, *(f"{module}.__main__" for module in modules)], set(), set()
+        plugins = {"targets": set(sections), "tasks": set(tasks)}
+        pending = self._files_of(name for module in modules for name in (module, f"{module}.__main__"))
+        reached: set[str] = set()
         while pending:
-            module = pending.pop()
-            if module in seen:
-                continue
-            seen.add(module)
-            pending.append(module.rpartition(".")[0])
-            if (path := self._modules.get(module)) is None:
-                continue
-            found = self._references(path)
-            reached |= {path, *self._data_files(path, found)}
-            pending += found.modules
-            pending += [f"stages.{kind}.{name}.{part}" for kind, part in found.plugins for name in plugins[kind]]
+            reached.add(path := pending.pop())
+            source = self._source(path)
+            loaded = (f"stages.{kind}.{name}.{part}" for kind, part in source.plugins for name in plugins[kind])
+            pending |= (source.files | self._files_of(loaded)) - reached
+        lines = "".join(f"{self._source(path).sha256}  {path}\n" for path in sorted(reached))
+        return {"sha256": hashlib.sha256(lines.encode()).hexdigest(), "files": sorted(reached)}
+
+    def _files_of(self, names: Iterable[str]) -> set[str]:
+        """Of the modules among these dotted names, and of the packages that hold them."""
+        beginnings = {part for name in names for part in accumulate(name.split("."), "{}.{}".format)}
+        return {self._modules[name] for name in beginnings & self._modules.keys()}
+
+    def _source(self, path: str) -> _Source:
+        if path not in self._sources:
+            content = Path(self._root, path.removeprefix("stages/")).read_bytes()
+            try:
+                found = References() if path in self._data_owners else self._read(content, path)
+            except SyntaxError as error:
+                raise UserError(f"{path}:{error.lineno}: this is not valid Python: {error.msg}.") from None
+            files = self._files_of(name for name in found.modules if name.startswith("stages"))
             if found.prefixes and path not in LOADERS:
-                pending += [other for other in self._modules if other.startswith(tuple(found.prefixes))]
-        return reached
-
-    def _data_files(self, path: str, found: References) -> Iterator[str]:
-        for file, owner in self._data_owners.items():
-            if owner == path.rpartition("/")[0] or file.rpartition("/")[2] in found.file_names:
-                yield file
-
-    def _references(self, path: str) -> References:
-        try:
-            return self._read(self._contents[path], path)
-        except SyntaxError as error:
-            raise UserError(f"{path}:{error.lineno}: this is not valid Python: {error.msg}.") from None
+                files |= self._files_of(name for name in self._modules if name.startswith(tuple(found.prefixes)))
+            for file, owner in self._data_owners.items():
+                if owner == path.rpartition("/")[0] or file.rpartition("/")[2] in found.file_names:
+                    files.add(file)
+            self._sources[path] = _Source(hashlib.sha256(content).hexdigest(), files, found.plugins)
+        return self._sources[path]
 
 
-def _files(folder: Path) -> Iterator[Path]:
+def _files(folder: str, name: str) -> Iterator[str]:
+    """Their paths start with `name` in place of the folder's."""
     for entry in list(os.scandir(folder)):
         if is_litter(entry.name) or entry.name.endswith((".pyc", "~")):
             continue
         if entry.is_dir() and entry.is_symlink():
             raise UserError(f"{entry.path} is a link to a folder, which DVC does not look into. Copy the folder there.")
-        yield from _files(Path(entry.path)) if entry.is_dir() else [Path(entry.path)]
+        yield from _files(entry.path, f"{name}/{entry.name}") if entry.is_dir() else [f"{name}/{entry.name}"]
 
 
 @functools.cache

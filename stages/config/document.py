@@ -16,6 +16,7 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 200_000
 
+_TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep, which no setting needs."
 _TEXT_TAGS = ("tag:yaml.org,2002:str", "tag:yaml.org,2002:merge")
 
 
@@ -32,10 +33,11 @@ class Document:
         text = read_text(path, MAX_BYTES)
         if path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise UserError(f"{path} is in UTF-16, which DVC cannot read. Save it as UTF-8.")
+        yaml = YAML(typ="safe", pure=True)
         try:
             _check_depth(path, text)
-            lines = _key_lines(path, _yaml().compose(text))
-            return cls(path, _yaml().load(text), lines)
+            lines = _key_lines(path, root := yaml.compose(text))
+            return cls(path, root and yaml.constructor.construct_document(root), lines)
         except MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
             hint = " YAML is indented with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
@@ -54,21 +56,13 @@ class Document:
         return f"{self.path}:{line}: {dotted}" if key else f"{self.path}:{line}"
 
 
-def _yaml() -> YAML:
-    return YAML(typ="safe", pure=True)
-
-
 def _check_depth(path: Path, text: str) -> None:
     """On the stream of events, since building the tree recurses."""
     depth = 0
-    for event in _yaml().parse(text):
+    for event in YAML(typ="safe", pure=True).parse(text):
         depth += isinstance(event, events.CollectionStartEvent) - isinstance(event, events.CollectionEndEvent)
         if depth > MAX_DEPTH:
-            raise _too_deep(path, event.start_mark.line + 1)
-
-
-def _too_deep(path: Path, line: int) -> UserError:
-    return UserError(f"{path}:{line}: values are nested more than {MAX_DEPTH} deep, which no setting needs.")
+            raise UserError(f"{path}:{event.start_mark.line + 1}: {_TOO_DEEP}")
 
 
 def _key_lines(path: Path, root: nodes.Node | None) -> dict[Key, int]:
@@ -80,7 +74,7 @@ def _key_lines(path: Path, root: nodes.Node | None) -> dict[Key, int]:
         if len(lines) > MAX_VALUES:
             raise UserError(f"{path} expands to more than {MAX_VALUES:,} values. Use fewer aliases or shorter lists.")
         if len(key) > MAX_DEPTH:
-            raise _too_deep(path, lines[key])
+            raise UserError(f"{path}:{lines[key]}: {_TOO_DEEP}")
         if isinstance(node, nodes.SequenceNode):
             for index, item in enumerate(node.value):
                 lines[(*key, index)] = item.start_mark.line + 1

@@ -7,7 +7,7 @@ from stages.lib.graph.io import external_files
 from stages.lib.labels.attaching import attach_labels
 from stages.lib.labels.mask_file import MaskFile
 from stages.lib.samples.ignored import Ignored, Untracked
-from stages.lib.samples.picking import Partners, Picked, find_pairs, find_samples, pick, ranked
+from stages.lib.samples.picking import Partners, Picked, find_pairs, pick, ranked
 from stages.lib.step.console import recorded_warnings, warn
 from stages.lib.step.files import CALIBRATED_ON, describe, files_of, write_json
 from stages.lib.step.job import Job
@@ -71,24 +71,22 @@ def _first_folder(folders: str | dict[str, str], settings: PlanSettings) -> str:
     return folders if isinstance(folders, str) else folders[settings.image_inputs[0]]
 
 
-def _find(
-    folders: str | dict[str, str] | None, key: str, settings: PlanSettings, ignored: Ignored
-) -> tuple[dict[str, Path], Partners]:
-    if not isinstance(folders, dict):
-        return find_samples(Path(folders), key, ignored) if folders else {}, {}
-    in_order = {name: folders[name] for name in settings.image_inputs}
-    return find_pairs(in_order, key, ignored, skip_unpaired=settings.bad_images == "skip")
-
-
 def _hashes(sample: dict[str, Any]) -> tuple[str, ...]:
     return tuple(file["sha256"] for file in files_of(sample))
 
 
 def _pick_both(settings: PlanSettings, ignored: Ignored) -> tuple[Picked, Picked, list[str]]:
     """The calibration samples, the holdout, and the warnings about the holdout."""
-    images, image_partners = _find(settings.images, "images", settings, ignored)
+    skip_bad = settings.bad_images == "skip"
+
+    def find(folders: str | dict[str, str] | None, key: str) -> tuple[dict[str, Path], Partners]:
+        if isinstance(folders, dict):
+            folders = {name: folders[name] for name in settings.image_inputs}
+        return find_pairs(folders, key, ignored, skip_unpaired=skip_bad) if folders else ({}, {})
+
+    images, image_partners = find(settings.images, "images")
     with recorded_warnings() as unpaired:
-        holdout, holdout_partners = _find(settings.holdout, "holdout", settings, ignored)
+        holdout, holdout_partners = find(settings.holdout, "holdout")
     # The holdout ignores `seed`, so that runs with different seeds are scored on the same images.
     held_out = ranked(holdout or images, "holdout")
     if images and not holdout:
@@ -102,7 +100,7 @@ def _pick_both(settings: PlanSettings, ignored: Ignored) -> tuple[Picked, Picked
     def choose(candidates: list[Path], partners: Partners, wanted: int | str, purpose: str) -> Picked:
         if not candidates:
             return Picked.noise()
-        reading = {"skip_bad": settings.bad_images == "skip", "exif": settings.exif, "alpha": settings.alpha}
+        reading = {"skip_bad": skip_bad, "exif": settings.exif, "alpha": settings.alpha}
         return pick(candidates, wanted, purpose, partners=partners, **reading)
 
     calibration = choose(ranked(images, settings.seed), image_partners, settings.samples, "calibration")

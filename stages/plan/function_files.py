@@ -14,8 +14,8 @@ from typing import Any
 
 from stages.lib.declare.errors import UserError
 from stages.lib.labels.attaching import FORMATS_OF_FILES, FORMATS_OF_FOLDERS
-from stages.lib.labels.common import NAME_LISTS
-from stages.lib.samples.ignored import Ignored, is_litter
+from stages.lib.labels.common import NAME_LIST
+from stages.lib.samples.ignored import Ignored, files_under
 from stages.lib.samples.picking import find_samples
 from stages.lib.step.files import sha256
 from stages.plan.settings import PlanSettings
@@ -29,22 +29,15 @@ def function_files(source: Path, listed: Iterable[str], called: Collection[str] 
     With `called`, the functions of `source` that those cannot reach are left out.
     """
     found: set[Path] = set()
-    pending = [source, *(file for path in listed for file in _files_in(Path(path)))]
+    pending = [source]
+    for path in map(Path, listed):
+        pending += files_under(path) if path.is_dir() else [path]
     while pending:
         if (file := pending.pop()) not in found:
             found.add(file)
-            pending += (
-                _mentioned(file, called if file == source else ()) if file.suffix == ".py" and file.is_file() else ()
-            )
+            if file.suffix == ".py" and file.is_file():
+                pending += _mentioned(file, called if file == source else ())
     return sorted(found - {source})
-
-
-def _files_in(path: Path) -> Iterator[Path]:
-    if not path.is_dir():
-        yield path
-        return
-    for entry in path.iterdir():
-        yield from () if is_litter(entry.name) else _files_in(entry)
 
 
 def _mentioned(file: Path, called: Collection[str]) -> Iterator[Path]:
@@ -138,7 +131,7 @@ def _may_be_label(file: Path, folder: Path) -> bool:
     """data/ itself also holds the models and the functions' own files."""
     suffix = file.suffix.casefold()
     is_of_a_kind = suffix in FORMATS_OF_FOLDERS if folder == Path("data") else suffix != ".py"
-    return is_of_a_kind and file.name.casefold() not in NAME_LISTS
+    return is_of_a_kind and file.name.casefold() != NAME_LIST
 
 
 def _sample_of(file: Path, stems: Mapping[str, Path]) -> Path | None:

@@ -9,7 +9,6 @@ from stages.lib.step.job import Job
 from stages.report import gallery, overview
 from stages.report.artifact import artifact
 from stages.report.markup import Content, Html, counted, tag
-from stages.report.overview import devices
 from stages.report.results import Model, load_models
 from stages.report.settings import ReportSettings
 
@@ -86,7 +85,7 @@ def _model(model: Model, with_images: bool) -> Html:
             "div.card",
             overview.comparison(model),
             _alerts(model),
-            tag("div.panels", overview.trade_offs(model), devices(model), overview.gates(model), inputs),
+            tag("div.panels", overview.trade_offs(model), overview.devices(model), overview.gates(model), inputs),
         ),
         (artifact(target, few or not target.verdict.passed, with_images) for target in model.targets),
         id=f"model-{model.name}",

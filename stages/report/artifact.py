@@ -67,14 +67,12 @@ def _own(target: Target) -> Content:
         if not name.startswith("float_")
     ]
     note = "From `task.metric`, averaged over the holdout."
-    return panel("Your own figures", note, table(("Figure", "Artifact", "Float"), rows)) if rows else None
+    return panel("Your own figures", note, table(("Figure", "Artifact", "Float"), rows))
 
 
 def _layers(target: Target) -> Content:
     measured = [layer for layer in target.layers.get("layers", []) if layer.get("sqnr_db") is not None]
     lowest = sorted(measured, key=lambda layer: layer["sqnr_db"])[:MOST_ROWS]
-    if not lowest:
-        return None
     rows = [(layer["node"], 10 ** (-layer["sqnr_db"] / 20), written(SQNR, layer["sqnr_db"])) for layer in lowest]
     note = f"The lowest SQNR of {counted(len(measured), 'layer')}. A bar is the error that the layer itself adds."
     return panel("The layers that lose most", note, bars(rows, target.color))
@@ -82,22 +80,16 @@ def _layers(target: Target) -> Content:
 
 def _classes(target: Target) -> Content:
     classes = target.details.get("classes", [])
-    losing = sorted(
-        (row for row in classes if row["ap"] < row["float_ap"]), key=lambda row: row["ap"] - row["float_ap"]
-    )
-    if not losing:
-        return None
-    rows = [
-        (
-            row["class"] + (f" ({row['boxes']})" if row["boxes"] else ""),
-            row["float_ap"] - row["ap"],
-            signed(row["ap"] - row["float_ap"]),
-        )
-        for row in losing[:MOST_ROWS]
+    losses = [
+        (row["class"] + (f" ({row['boxes']})" if row["boxes"] else ""), row["float_ap"] - row["ap"]) for row in classes
     ]
+    rows = [(name, loss, signed(-loss)) for name, loss in sorted(losses, key=lambda pair: -pair[1]) if loss > 0]
+    if not rows:
+        return None
     labelled = "The change in AP. A class with few labelled boxes (n) is noisy."
     note = labelled if classes[0]["boxes"] else "The change in AP50, with the float model's detections as the truth."
-    return panel("The classes that lose most", target.details.get("classes_note") or note, bars(rows, target.color))
+    note = target.details.get("classes_note") or note
+    return panel("The classes that lose most", note, bars(rows[:MOST_ROWS], target.color))
 
 
 def _outputs(target: Target) -> Content:
@@ -105,11 +97,7 @@ def _outputs(target: Target) -> Content:
         [row["output"], *(written(metric, row[metric.name]) for metric in DIFFERENCES)]
         for row in target.details.get("outputs", [])
     ]
-    return (
-        panel("Each output's error", "", table(("Output", "SQNR", "Cosine", "Largest"), rows, "numbers"))
-        if rows
-        else None
-    )
+    return panel("Each output's error", "", table(("Output", "SQNR", "Cosine", "Largest"), rows, "numbers"))
 
 
 def _kept_float(target: Target) -> Content:
@@ -123,8 +111,7 @@ def _kept_float(target: Target) -> Content:
         kept.setdefault(reason, []).extend(nodes)
     note = f"{target.layers['integer_share']:.1%} of the arithmetic runs in integers."
     rows = [((reason, tag("small.names", listing(nodes, 3))), str(len(nodes))) for reason, nodes in kept.items()]
-    shown = table(("Why", "Nodes"), rows[:MOST_ROWS], "numbers") if rows else None
-    return panel("What stayed in float", note, shown)
+    return panel("What stayed in float", note, table(("Why", "Nodes"), rows[:MOST_ROWS], "numbers") or "")
 
 
 def _cut(target: Target) -> Content:

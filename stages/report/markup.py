@@ -47,18 +47,18 @@ def tag(selector: str, *children: Content, **attributes: object) -> Html:
     return Html(f"<{name}{written}>" + ("" if name in ("img", "meta") else f"{join(*children)}</{name}>"))
 
 
-def table(header: Sequence[str], rows: Iterable[Iterable[Content]], kind: str = "") -> Html:
+def table(header: Sequence[str], rows: Sequence[Iterable[Content]], kind: str = "") -> Html | None:
     """Each cell carries its column's name, which a narrow screen shows in place of the header."""
     head = tag("thead", tag("tr", (tag("th", cell, scope="col") for cell in header)))
     cells = ([tag("td", cell, data_name=name) for name, cell in zip(header, row, strict=True)] for row in rows)
     body = tag("tbody", (tag("tr", row) for row in cells))
-    return tag("div.scroll", tag(f"table.{kind}", head, body))
+    return tag("div.scroll", tag(f"table.{kind}", head, body)) if rows else None
 
 
-def panel(title: str, note: str, *content: Content, wide: bool = False) -> Html:
-    return tag(
-        "div.panel.wide" if wide else "div.panel", tag("h4", title), tag("p.note", note) if note else None, content
-    )
+def panel(title: str, note: str, content: Content, wide: bool = False) -> Html | None:
+    """None if there is nothing to show."""
+    heading = tag("h4", title), tag("p.note", note) if note else None
+    return None if content is None else tag("div.panel.wide" if wide else "div.panel", heading, content)
 
 
 def written(metric: Metric, value: float | None) -> str:
@@ -156,17 +156,10 @@ def is_free(box: Box, taken: list[Box]) -> bool:
     return not any(left < other[2] and other[0] < right and top < other[3] and other[1] < bottom for other in taken)
 
 
-def bars(rows: Sequence[tuple[str, float, str]], color: str) -> Html:
+def bars(rows: Sequence[tuple[str, float, str]], color: str) -> Html | None:
     """Rows of a name, a length and the figure to print."""
-    longest = max(max(length for _, length, _ in rows), 1e-9)
-    return tag(
-        f"div.bars.{color}",
-        (
-            (
-                tag("span.key", name),
-                tag("span.track", tag("span.bar", style=f"width:{100 * max(length, 0) / longest:.1f}%")),
-                tag("span.figure", figure),
-            )
-            for name, length, figure in rows
-        ),
-    )
+    longest, cells = max([1e-9, *(length for _, length, _ in rows)]), []
+    for name, length, figure in rows:
+        bar = tag("span.bar", style=f"width:{100 * max(length, 0) / longest:.1f}%")
+        cells += [tag("span.key", name), tag("span.track", bar), tag("span.figure", figure)]
+    return tag(f"div.bars.{color}", cells) if rows else None

@@ -103,7 +103,7 @@ def status(target: Target) -> Html:
 def gates(model: Model) -> Content:
     rows = [_gate_row(model, verdict) for target in model.targets for verdict in target.verdict.gates]
     header = ("Verdict", "Artifact", "Gate", "Measured")
-    return panel("Gates", "", table(header, rows, "gates"), wide=True) if rows else None
+    return panel("Gates", "", table(header, rows, "gates"), wide=True)
 
 
 def _gate_row(model: Model, verdict: Outcome) -> list[Content]:
@@ -119,7 +119,7 @@ def _gate_row(model: Model, verdict: Outcome) -> list[Content]:
     ]
 
 
-def trade_offs(model: Model) -> list[Html]:
+def trade_offs(model: Model) -> Content:
     main = headline(model.metrics.values(), {name for name in model.metrics if model.has(name)})
     if main is None:
         return []
@@ -158,7 +158,7 @@ def _shifted_to_reference(target: Target, accuracy: str, reference: dict[str, An
 def devices(model: Model) -> Content:
     rows = [_row(model, target, device) for target in model.targets for device in target.verdict.devices.values()]
     header = ("Artifact", "Device", "Latency", "Float", "Peak memory", "Score", "Check")
-    return panel("On devices", NOTE, table(header, rows, "devices"), wide=True) if rows else None
+    return panel("On devices", NOTE, table(header, rows, "devices"), wide=True)
 
 
 def _row(model: Model, target: Target, device: Device) -> list[Content]:

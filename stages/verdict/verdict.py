@@ -121,12 +121,7 @@ def read_devices(target: str, built: dict[str, Any]) -> dict[str, Device]:
     """By label. `built` is the target's own metrics."""
     devices = {}
     for path in sorted(FOLDER.glob(f"*/{target}.json")):
-        try:
-            record = {**read_json(path)}
-        except (ValueError, TypeError):
-            raise UserError(
-                f"{path} is not a JSON object; is a merge unfinished? Measure again, or delete it."
-            ) from None
+        record = _read_object(path, "Measure again, or delete it.")
         stale = record.get("artifact_id") != built.get("artifact_id", "")
         scores_stale = "scoring_id" in record and record["scoring_id"] != built.get("scoring_id")
         devices[path.parent.name] = Device(path.parent.name, record, stale, scores_stale)
@@ -320,14 +315,16 @@ def verdict(settings: VerdictSettings, target: str, stale: str | None = None, ba
 
 def read_metrics(target: TargetEntry) -> Metrics:
     metrics: Metrics = {}
-    for path in map(Path, target.metric_files):
-        try:
-            metrics |= read_json(path) if path.is_file() else {}
-        except (ValueError, TypeError):
-            raise UserError(
-                f"{path} is not a JSON object; is a merge unfinished? Run `dvc repro` to write it again."
-            ) from None
+    for path in filter(Path.is_file, map(Path, target.metric_files)):
+        metrics |= _read_object(path, "Run `dvc repro` to write it again.")
     return metrics
+
+
+def _read_object(path: Path, remedy: str) -> Metrics:
+    try:
+        return {**read_json(path)}
+    except (ValueError, TypeError):
+        raise UserError(f"{path} is not a JSON object; is a merge unfinished? {remedy}") from None
 
 
 def stated_warnings(target: str, metrics: Metrics) -> list[Notice]:

@@ -130,11 +130,14 @@ def test_normalisation_meant_for_0_to_1_is_warned_of(project, capsys):
     assert "params.yaml:5: models.net.preprocess.std: `mean` and `std` apply" in capsys.readouterr().err
 
 
+SCHEMA = json_schema()
+
+
 def keys_of(schema):
     return sorted({key for section in (schema, *schema["$defs"].values()) for key in section.get("properties", ())})
 
 
-WORDS = st.sampled_from([*keys_of(json_schema()), "auto", "all", "net", "small", "data/x", "detection", "hailo8", ""])
+WORDS = st.sampled_from([*keys_of(SCHEMA), "auto", "all", "net", "small", "data/x", "detection", "hailo8", ""])
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | WORDS | st.text(max_size=5),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=3),
@@ -200,9 +203,13 @@ def test_any_damage_gives_a_result_or_a_users_error(tmp_path, start, length, scr
 )
 def test_the_json_schema_accepts_our_own_files_and_refuses_an_unknown_key(path):
     content = Document.read(path).content
-    jsonschema.validate(content, json_schema())
-    with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(content | {"quantize": {"q": {"model": "m", "metod": "mse"}}}, json_schema())
+    validator = jsonschema.Draft202012Validator(SCHEMA)
+    validator.validate(content)
+    assert not validator.is_valid(content | {"quantize": {"q": {"model": "m", "metod": "mse"}}})
+
+
+def test_the_json_schema_is_valid():
+    jsonschema.Draft202012Validator.check_schema(SCHEMA)
 
 
 def test_only_models_is_required(tmp_path):

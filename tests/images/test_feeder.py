@@ -25,7 +25,7 @@ def interface(layout="nchw", dtype="float32", batch=1, channels=3, more=()):
     sides = {"n": batch, "c": channels, "h": 20, "w": 40}
     image = {"name": "x", "layout": layout, "size": [20, 40], "channels": channels, "dtype": dtype}
     inputs = [{"name": "x", "dtype": dtype, "shape": [sides[axis] for axis in layout]}, *more]
-    return {"inputs": inputs, "batch": batch, "image": image}
+    return {"inputs": inputs, "batch": batch, "images": [image]}
 
 
 def png():
@@ -88,7 +88,7 @@ def test_each_interpolation_is_a_filter_of_its_own():
         (interface(more=[WEIGHT]), {}, r"the input 'w' \(float64 \[1\]\) has no value"),
         (interface(channels=1), {}, "`color: gray`"),
         (interface(dtype="uint8"), {"mean": 114}, "Remove `mean` and `std`"),
-        (interface() | {"image": None}, {}, "no single input takes an image"),
+        (interface() | {"images": []}, {}, "no single input takes an image"),
     ],
 )
 def test_settings_that_do_not_fit_the_graph_are_named(graph, keys, expected):

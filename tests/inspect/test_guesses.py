@@ -9,9 +9,11 @@ from PIL import Image
 from stages.lib.step.files import read_json
 from stages.lib.step.job import Job
 from stages.tools.inspect.__main__ import main
-from stages.tools.inspect.trials import FIRST_ROUND
+from stages.tools.inspect.trials import ROUNDS
 from tests.support.models import classifier, parse
 from tests.support.zoo import MODELS, ZOO, model_path
+
+FIRST_ROUND = ROUNDS[0][0]
 
 
 @pytest.fixture

@@ -37,7 +37,9 @@ def files_by_job(tmp_path, text=PARAMS):
     ("file", "expected"),
     [
         ("targets/hailo/preflight.py", {"hailo-parse@chip"}),
-        ("report/gates.py", set()),
+        ("report/gallery.py", set()),
+        ("lib/labels/coco.py", set()),
+        ("tasks/classification/labels.py", set()),
         ("tasks/detection/results.py", {"evaluate@finder-q", "evaluate-coreml@ios", "evaluate-hailo@chip"}),
         ("targets/coreml/direct.py", {"coreml@ios"}),
     ],

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from stages.lib.declare.errors import UserError
+from stages.lib.graph.session import Chain
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring import score as scoring
 from stages.lib.step.job import Job
@@ -218,7 +219,7 @@ def test_an_artifact_with_its_own_nms_is_scored_by_its_boxes(project, monkeypatc
         image = int(sample.name[-5])
         return Decoded(boxes=found.b[image], scores=found.a[image], labels=found.c[image])
 
-    scoring.score(job, Samples.of(job, "holdout"), on_chip, size_bytes=1)
+    scoring.score_body(job, Samples.of(job, "holdout"), Chain.load(job.artifact_folder), on_chip, [], {})
     metrics = json.loads((tmp_path / "out/metrics/t.json").read_text())
     assert (metrics["map"], metrics["float_map"], "sqnr_db" in metrics) == (66.67, 100, False)
 

@@ -10,7 +10,7 @@ import pytest
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.plugins import task_names
 from tests.support.project import REPOSITORY
-from tests.support.scripted import details, evaluate, write
+from tests.support.scripted import details, evaluate, scripted_model, write
 from tests.tasks import outputs as scripted
 from tests.tasks.outputs import COUNT, TASKS, damaged
 
@@ -31,7 +31,9 @@ def test_damage_lowers_agreement_and_fails_the_gates(project, case):
     assert metric is None or sound[metric] == sound[f"float_{metric}"] > 95
     assert not {"collapsed", "unscored"} & sound.keys()
 
-    broken = evaluate(project, make(), damaged(make()), **settings)
+    project.add_model("artifacts/t/model.onnx", scripted_model(damaged(make())))
+    project.run_stage("evaluate@t")
+    broken = project.metrics("t")
     assert 0 < broken["agreement"] < 75 and broken["margin"] > 3
     assert passed(project) == dict.fromkeys(gates, False)
     assert PICTURES & details(project)["worst"][0].keys()

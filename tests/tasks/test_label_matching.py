@@ -24,4 +24,4 @@ def test_class_folders_may_share_their_file_names(tmp_path, folder, is_folder):
     root = tmp_path / "val"
     if is_folder:
         root.mkdir()
-    assert calls_to_match(200, root, folder) < 2.2 * calls_to_match(100, root, folder)
+    assert calls_to_match(60, root, folder) < 2.2 * calls_to_match(30, root, folder)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.task import make_task
-from stages.lib.labels import coco, table, yolo
+from stages.lib.labels import coco, common, table
 from stages.lib.labels.attaching import attach_labels
 from stages.lib.samples.ignored import Ignored
 from tests.support.project import REPOSITORY
@@ -298,8 +298,8 @@ def in_100_mb(labels):
     [
         ("l.csv", table.MAX_BYTES),
         ("l.json", coco.MAX_BYTES),
-        ("l/a.txt", yolo.MAX_BYTES),
-        ("l/classes.txt", yolo.MAX_BYTES),
+        ("l/a.txt", common.MAX_BYTES),
+        ("l/classes.txt", common.MAX_BYTES),
     ],
 )
 def test_a_file_past_the_limit_is_refused_unread(name, limit):

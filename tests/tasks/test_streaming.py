@@ -29,7 +29,7 @@ def test_memory_does_not_grow_with_the_holdout(project, monkeypatch, kind):
         write(project, path, json.dumps(plan | {"samples": (plan["samples"] * count)[:count]}))
         tracemalloc.start()
         try:
-            project.run_stages("evaluate@t")
+            project.run_stage("evaluate@t")
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -46,7 +46,7 @@ def known_sample(model: Model) -> Sample:
     """The stored tensors, so that the network is checked apart from how this machine rounds a resized image."""
     known = model.manifest["known"]
     feeds = _read(model.folder / known["tensors"]["inputs"]["file"])
-    return replace(model.load_known(), feeds=feeds, pixels=None, pixels_by_input={})
+    return replace(model.load_known(), feeds=feeds, pixels_by_input={})
 
 
 def findings(model: Model) -> Iterator[Finding]:

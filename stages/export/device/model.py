@@ -1,6 +1,5 @@
 """An exported model, from a file to its results."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -15,7 +14,7 @@ from stages.lib.declare.plugins import target_module, task_module
 from stages.lib.declare.preprocess import Preprocess
 from stages.lib.declare.task import load_task
 from stages.lib.samples.decode import is_array_file
-from stages.lib.samples.samples import Sample, Samples
+from stages.lib.samples.samples import Feeder, Sample
 from stages.lib.scoring.decoding import Decoding, first_row
 from stages.lib.step.files import PAIRED, describe, read_json
 from stages.lib.step.predictor import Arrays, Decoded, Predictor
@@ -73,7 +72,7 @@ class Processing:
         task, image = load_task(manifest["decoding"]["settings"]), self._interface["image"]
         self._results = task_module(task.type, "results").results
         function = load(preprocess.function) if preprocess.function else None
-        self._samples = Samples({"samples": [], "synthetic": False}, self._interface, preprocess, function=function)
+        self._feeder = Feeder(self._interface, preprocess, function)
         self.decoding = Decoding(
             task=task,
             size=tuple(image["size"]) if image else None,
@@ -84,14 +83,12 @@ class Processing:
 
     def load(self, entry: Mapping[str, Any]) -> Sample:
         """`entry` is a sample as a plan lists it."""
-        samples = copy.copy(self._samples)
-        samples.entries = [dict(entry)]
-        return samples.load(0)
+        return self._feeder.from_entry(entry)
 
     @property
     def image_names(self) -> list[str]:
         """The inputs that each take one image. A model with none takes one file all the same."""
-        return list(self._samples.images) or [""]
+        return list(self._feeder.images) or [""]
 
     def load_files(self, paths: Sequence[Path]) -> Sample:
         """An image for each image input, or one .npy or .npz file."""
@@ -104,10 +101,10 @@ class Processing:
 
     def load_frames(self, frames: Sequence[np.ndarray]) -> Sample:
         self._check_count(len(frames))
-        channels = max(3, self._samples.preprocess.channels)
+        channels = max(3, self._feeder.preprocess.channels)
         if any(frame.dtype != np.uint8 or frame.shape[2:] != (channels,) or not frame.size for frame in frames):
             raise UserError(f"a frame must be a uint8 array of height x width x {channels}, in RGB order.")
-        return self._samples.of_frames(dict(zip(self.image_names, frames, strict=True)))
+        return self._feeder.from_pixels(dict(zip(self.image_names, frames, strict=True)))
 
     def _check_count(self, count: int) -> None:
         if count != len(names := self.image_names):
@@ -115,7 +112,7 @@ class Processing:
 
     def pixels(self, sample: Sample, provenance: Mapping[str, Any]) -> Arrays:
         """The inputs that the artifact takes as pixels."""
-        return {name: self._samples.pixels_of(sample, name) for name in provenance.get("pixel_inputs", ())}
+        return {name: self._feeder.pixels_of(sample, name) for name in provenance.get("pixel_inputs", ())}
 
     def results(self, sample: Sample, outputs: Arrays, decoding: Decoding | None = None) -> dict[str, Any]:
         return self._results(self.for_decoder(outputs), sample.geometry, decoding or self.decoding)

@@ -1,8 +1,22 @@
 """How a metric is declared, and the metrics that do not belong to one task or one target."""
 
 from collections.abc import Container, Iterable
+from dataclasses import dataclass
 
 from stages.lib.declare.settings import Section
+
+# With fewer labelled images than this, one image moves a score by over five points, and all can be wrong by bad luck.
+ENOUGH_LABELLED = 20
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A reason to distrust a score. It is stored beside the score, under `doubts`."""
+
+    kind: str
+    message: str
+    voids: bool = False
+    """Whether the score then shows nothing, so that the target fails."""
 
 
 class Metric(Section):

@@ -5,10 +5,8 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from stages.lib.declare.metrics import AGREEMENT, SQNR, Metric, accuracies, headline
+from stages.lib.declare.metrics import AGREEMENT, ENOUGH_LABELLED, SQNR, Metric, accuracies, headline
 
-# With fewer labelled images than this, one image moves a score by over five points.
-ENOUGH_LABELLED = 20
 # The loss that the default INT8 recipe is designed to stay within: half a point, or 2% of the score if that is more.
 SMALL_LOSS, SMALL_SHARE = 0.5, 0.02
 # A holdout that cannot rule out the loss of this share of a score is too small to vouch for an artifact.
@@ -19,16 +17,6 @@ CLEAR_DB = 3.0
 LEAST_SQNR_ALONE = 15.0
 # This is above the metric's `poor_below`, by which the INT8 recipe judges a few samples with no margin.
 LEAST_AGREEMENT = 80.0
-
-
-@dataclass(frozen=True)
-class Doubt:
-    """A reason to distrust a score. It is stored beside the score, under `doubts`."""
-
-    kind: str
-    message: str
-    voids: bool = False
-    """Whether the score then shows nothing, so that the target fails."""
 
 
 @dataclass(frozen=True)

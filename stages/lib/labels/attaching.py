@@ -7,9 +7,9 @@ from typing import Any
 from stages.lib.declare.errors import UserError, listing
 from stages.lib.declare.plugins import task_module
 from stages.lib.declare.task import Task
-from stages.lib.labels.common import NAME_LISTS, Labels, Sample
+from stages.lib.labels.common import NAME_LIST, Labels, Sample, Source
 from stages.lib.labels.mask_file import MaskFile
-from stages.lib.samples.ignored import NOTHING, Ignored, is_litter
+from stages.lib.samples.ignored import NOTHING, Ignored, files_under
 from stages.lib.step.console import warn
 
 DESCRIPTIONS = {
@@ -36,16 +36,17 @@ def attach_labels(
     path = root if labels == "folders" else Path(labels)
     if not path.exists():
         raise UserError(f"labels: {path} does not exist.")
-    format, reader = label_format(labels, task, samples), task_module(task.type, "labels")
-    if format not in (formats := reader.FORMATS if reader else ()):
+    reader = task_module(task.type, "labels")
+    formats = reader.FORMATS if reader else ()
+    if (format := _format_of(labels, formats, samples)) not in formats:
         wanted = " or ".join(DESCRIPTIONS[each] for each in formats) or "no labels"
         raise UserError(
             f"labels: {labels} is read as {DESCRIPTIONS[format]}, but the task `{task.type}` takes {wanted}."
         )
     ignored.refuse(path)
-    found: Labels = reader.read(format, path, task, root, samples, ignored)
+    found: Labels = reader.read(Source(format, path, task, root, samples, ignored))
     for index, value in found.by_sample.items():
-        samples[index].update({reader.KEY: value, **found.more.get(index, {})})
+        samples[index].update({task.truth_key: value, **found.more.get(index, {})})
     if bare := [sample["path"] for index, sample in enumerate(samples) if index not in found.by_sample]:
         fate = "count only towards the metrics that need no labels" if found.parts is None else "are left out"
         warn(f"{path} has nothing for {len(bare)} of {len(samples)} holdout images, which {fate}: {listing(bare, 3)}.")
@@ -65,15 +66,14 @@ def attach_labels(
     return summary
 
 
-def label_format(labels: str, task: Task, samples: list[Sample]) -> str:
+def _format_of(labels: str, taken: tuple[str, ...], samples: list[Sample]) -> str:
     """A folder has the format of most of its files, among the formats that the task takes."""
     if labels == "folders":
         return "folders"
     if not (path := Path(labels)).is_dir():
         return FORMATS_OF_FILES.get(path.suffix.casefold(), "csv")
     holds_images = Path(samples[0]["path"]).is_relative_to(path)
-    files = (file for file in path.rglob("*") if file.name.casefold() not in NAME_LISTS and not is_litter(file.name))
+    files = (file for file in files_under(path) if file.name.casefold() != NAME_LIST)
     counts = Counter(FORMATS_OF_FOLDERS.get(file.suffix.casefold(), "") for file in files)
     present = [format for format, _ in counts.most_common() if format and not (format == "masks" and holds_images)]
-    taken = getattr(task_module(task.type, "labels"), "FORMATS", ())
     return next((format for format in present if format in taken), present[0] if present else "yolo")

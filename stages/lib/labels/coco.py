@@ -7,7 +7,7 @@ from typing import Any
 
 from stages.lib.declare.errors import UserError, listing
 from stages.lib.declare.task import Task
-from stages.lib.labels.common import Labelled, Labels, Sample, Wanted, check_size, folded, whole_number
+from stages.lib.labels.common import Labelled, Labels, Sample, Source, Wanted, check_size, folded, whole_number
 from stages.lib.labels.matching import match_names
 from stages.lib.step.files import read_text
 
@@ -20,17 +20,16 @@ FURTHER_KEYS = {"boxes": set(), "outlines": {"segmentation", "counts", "size"}, 
 Record = dict[str, Any]
 
 
-def read_coco(
-    path: Path, task: Task, ids: str | list[int], root: Path, samples: list[Sample], wanted: Wanted, first: int = 0
-) -> Labels:
+def read_coco(source: Source, ids: str | list[int], wanted: Wanted, first: int = 0) -> Labels:
     """`ids` is `task.category_ids`. The classes below `first` are kept for the background."""
+    path, samples = source.path, source.samples
     document = _parse(path, KEPT_KEYS | FURTHER_KEYS[wanted])
     images, annotations, categories = (_records(path, document, key) for key in ("images", "annotations", "categories"))
     names = {
         _category_id(path, category.get("id")): str(category.get("name", category["id"])) for category in categories
     }
     used = {whole_number(text) for text in {str(annotation.get("category_id")) for annotation in annotations}}
-    by_name = _indices_by_name(names, used, task) if ids == "ranked" else None
+    by_name = _indices_by_name(names, used, source.task) if ids == "ranked" else None
     indices = by_name or _class_indices(sorted(names), ids, used, first)
 
     by_image: dict[str, int] = {}
@@ -39,7 +38,8 @@ def read_coco(
         raise UserError(
             f"{path}: two of its `images` share an `id`, or have none, so their boxes cannot be told apart."
         )
-    for number, rows in match_names([str(image.get("file_name", "")) for image in images], path, root, samples).items():
+    file_names = [str(image.get("file_name", "")) for image in images]
+    for number, rows in match_names(file_names, path, source.root, samples).items():
         if len(rows) > 1:
             raise UserError(
                 f"{path} lists {samples[number]['path']} more than once: ids {listing(all_ids[i] for i in rows)}."

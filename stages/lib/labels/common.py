@@ -1,22 +1,46 @@
-"""What every reader of labels gives, and how it reads a number and numbers a class."""
+"""What every reader of labels is given and what it gives, and how it reads a number and numbers a class."""
 
 import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 from stages.lib.declare.errors import UserError, suggest
 from stages.lib.declare.task import Task
-from stages.lib.samples.ignored import Ignored
+from stages.lib.samples.ignored import Ignored, files_under
 from stages.lib.step.files import read_lines
 
-NAME_LISTS = ("classes.txt",)
+NAME_LIST = "classes.txt"
+# Of a file that is not for the whole data set.
 MAX_BYTES = 16 << 20
 
+T = TypeVar("T", bound=Task, covariant=True)
 Sample = dict[str, Any]
 Wanted = Literal["boxes", "outlines", "keypoints"]
+
+
+@dataclass(frozen=True)
+class Source(Generic[T]):
+    """A label file or a folder of them, and the samples to find labels for."""
+
+    format: str
+    path: Path
+    task: T
+    root: Path
+    """The holdout's folder or list."""
+    samples: list[Sample]
+    ignored: Ignored
+
+    def files(self, suffix: str) -> list[Path]:
+        found = (file for file in files_under(self.path) if file.suffix.casefold() == suffix and file.is_file())
+        return sorted(file for file in found if file not in self.ignored)
+
+    def listed_names(self) -> list[str]:
+        """The lines of the folder's classes.txt, if it has one."""
+        files = (file for file in sorted(self.path.iterdir()) if file.name.casefold() == NAME_LIST and file.is_file())
+        return next((read_lines(file, MAX_BYTES) for file in files if file not in self.ignored), [])
 
 
 @dataclass
@@ -57,17 +81,11 @@ def folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
-def listed_names(folder: Path, ignored: Ignored) -> list[str]:
-    """The lines of the folder's classes.txt, if it has one."""
-    files = (file for file in sorted(folder.iterdir()) if file.name.casefold() in NAME_LISTS and file not in ignored)
-    return next((read_lines(file, MAX_BYTES) for file in files if file.is_file()), [])
-
-
 class ClassNumbers:
     """By `task.classes`, or else by a list beside the labels, or else by the sorted order of all the names used."""
 
     def __init__(self, task: Task, listed: list[str], used: Iterable[str]) -> None:
-        self._task, self._source = task, "`task.classes`" if task.classes else NAME_LISTS[0]
+        self._task, self._source = task, "`task.classes`" if task.classes else NAME_LIST
         self.ranked: int | None = None
         order = task.classes or listed
         if not order:

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from stages.lib.declare.errors import UserError, listing
-from stages.lib.labels.common import Sample
-from stages.lib.samples.ignored import Ignored, is_litter
+from stages.lib.labels.common import Sample, Source
 
 Parts = tuple[str, ...]
 Rows = list[tuple[int, Parts]]
@@ -48,22 +47,14 @@ def match_names(names: Sequence[str], source: Path, root: Path, samples: list[Sa
     return {number: [index for index, _ in rows] for number, (_, rows) in fits.items()}
 
 
-def files_in(folder: Path, suffix: str, ignored: Ignored) -> list[Path]:
-    found = (file for file in folder.rglob("*") if file.suffix.casefold() == suffix and file.is_file())
-    visible = (file for file in found if not any(map(is_litter, file.relative_to(folder).parts)))
-    return sorted(file for file in visible if file not in ignored)
-
-
-def match_files(
-    files: list[Path], folder: Path, root: Path, samples: list[Sample], ending: str = ""
-) -> dict[int, Path]:
+def match_files(files: list[Path], source: Source, ending: str = "") -> dict[int, Path]:
     """For labels with a file for each image, which is named as the image is, but for its suffix and `ending`."""
-    names = [file.relative_to(folder).with_suffix("").as_posix().removesuffix(ending) for file in files]
-    matches = match_names(names, folder, root, samples)
+    names = [file.relative_to(source.path).with_suffix("").as_posix().removesuffix(ending) for file in files]
+    matches = match_names(names, source.path, source.root, source.samples)
     for number, indices in matches.items():
         if len(indices) > 1:
             raise UserError(
-                f"{samples[number]['path']} matches {listing(files[index] for index in indices)}. "
+                f"{source.samples[number]['path']} matches {listing(files[index] for index in indices)}. "
                 "Name the folder that holds the holdout's labels alone."
             )
     return {number: files[index] for number, [index] in matches.items()}

@@ -3,12 +3,12 @@
 import csv
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from pathlib import Path
+from typing import TypeVar
 
 from stages.lib.declare.errors import UserError, listing
-from stages.lib.labels.common import Sample, whole_number
+from stages.lib.labels.common import Source, whole_number
 from stages.lib.labels.matching import base_names, match_names, parts
 from stages.lib.step.console import say
 from stages.lib.step.files import read_text
@@ -17,6 +17,7 @@ MAX_BYTES = 256 << 20
 OPENING_ROWS = 200
 FILE_HEADERS = ("file", "filename", "filepath", "path", "image", "imageid", "imagename", "imagepath", "img", "id")
 
+L = TypeVar("L")
 Row = tuple[int, list[str]]
 """The line's number, and its cells."""
 
@@ -24,9 +25,8 @@ Row = tuple[int, list[str]]
 class Table:
     """`headers` are names that the label's column may have. With `free_text`, a label may hold spaces."""
 
-    def __init__(
-        self, path: Path, root: Path, samples: list[Sample], headers: Iterable[str], free_text: bool = False
-    ) -> None:
+    def __init__(self, source: Source, headers: Iterable[str], free_text: bool = False) -> None:
+        path, samples = source.path, source.samples
         self.path, self._samples, self._free_text = path, samples, free_text
         self._text, self._wanted = read_text(path, MAX_BYTES), base_names(samples)
         self._known = {*FILE_HEADERS, *headers}
@@ -42,9 +42,9 @@ class Table:
             ) from None
         # With no row for any image, the first rows are what the error should quote.
         named = named or list(islice(self.all_rows(), OPENING_ROWS))
-        matches = match_names([cell(row, self.file_column) for row in named], path, root, samples)
-        self.by_sample = {number: [named[index] for index in indices] for number, indices in matches.items()}
-        self.rows = [row for rows in self.by_sample.values() for row in rows]
+        matches = match_names([cell(row, self.file_column) for row in named], path, source.root, samples)
+        self._by_sample = {number: [named[index] for index in indices] for number, indices in matches.items()}
+        self.rows = [row for rows in self._by_sample.values() for row in rows]
 
     def all_rows(self) -> Iterator[Row]:
         """Those under the header, whichever image they are for."""
@@ -82,9 +82,16 @@ class Table:
     def announce(self, where: str) -> None:
         say(f"{self.path}: the images are named in {self.title(self.file_column)}, and the labels are in {where}")
 
-    def conflict(self, number: int, rows: Iterable[Row], what: str) -> UserError:
-        lines = " and ".join(str(line) for line, _ in islice(rows, 2))
-        return UserError(f"{self.path}: lines {lines} give {self._samples[number]['path']} different {what}. Keep one.")
+    def labels(self, read: Callable[[Row], L], what: str) -> dict[int, L]:
+        """By sample. `read` gives a row's label, and `what` is the word for several of them."""
+        found = {}
+        for number, rows in self._by_sample.items():
+            if len(lines := {read(row): row[0] for row in rows}) > 1:
+                first, second, *_ = lines.values()
+                image = self._samples[number]["path"]
+                raise UserError(f"{self.path}: lines {first} and {second} give {image} different {what}. Keep one.")
+            [found[number]] = lines
+        return found
 
     def _find_images(self) -> tuple[str, int]:
         """The likeliest delimiter with which a column names any of the images, and the column that does so best."""

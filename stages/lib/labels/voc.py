@@ -5,24 +5,20 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from stages.lib.declare.errors import UserError
-from stages.lib.declare.task import Task
-from stages.lib.labels.common import ClassNumbers, Labelled, Labels, Sample, check_size, listed_names
-from stages.lib.labels.matching import files_in, match_files
-from stages.lib.samples.ignored import Ignored
+from stages.lib.labels.common import MAX_BYTES, ClassNumbers, Labelled, Labels, Source, check_size
+from stages.lib.labels.matching import match_files
 from stages.lib.step.files import read_text
 
-MAX_BYTES = 16 << 20
 
-
-def read_voc(path: Path, task: Task, root: Path, samples: list[Sample], ignored: Ignored) -> Labels:
-    files = files_in(path, ".xml", ignored)
-    matches = match_files(files, path, root, samples)
+def read_voc(source: Source) -> Labels:
+    files = source.files(".xml")
+    matches = match_files(files, source)
     every_name = (_name(each) for file in files for each in _parse(file).findall("object"))
-    numbers = ClassNumbers(task, listed_names(path, ignored), every_name)
+    numbers = ClassNumbers(source.task, source.listed_names(), every_name)
     labels = Labels({}, numbers.names, numbers.ranked)
     for index, file in matches.items():
         document = _parse(file)
-        check_size(file, samples[index], document.findtext("size/width"), document.findtext("size/height"))
+        check_size(file, source.samples[index], document.findtext("size/width"), document.findtext("size/height"))
         labels.by_sample[index] = [
             Labelled(_corners(each, file), numbers.index(_name(each), str(file)), _is_difficult(each))
             for each in document.findall("object")

@@ -6,7 +6,7 @@ A line is a class, and then a box (`x y width height`), a polygon (`x y x y ...`
 import math
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +14,22 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from stages.lib.declare.errors import UserError, listing
-from stages.lib.declare.task import Task
 from stages.lib.labels.common import (
+    MAX_BYTES,
     Labelled,
     Labels,
     Sample,
+    Source,
     Wanted,
     check_size,
     class_index,
-    listed_names,
     whole_number,
 )
-from stages.lib.labels.matching import files_in, match_files
+from stages.lib.labels.matching import match_files
 from stages.lib.samples.ignored import Ignored
 from stages.lib.step.console import warn
 from stages.lib.step.files import read_text
 
-MAX_BYTES = 16 << 20
 # Labelling tools let a box overhang the image a little.
 SLACK = 0.05
 MAX_YAML_BYTES = 1 << 20
@@ -43,15 +42,16 @@ class DataSet:
     values_per_keypoint: int | None = None
 
 
-def read_yolo(path: Path, task: Task, root: Path, samples: list[Sample], ignored: Ignored, wanted: Wanted) -> Labels:
-    """`path` is a folder or a data.yaml. An image with no file has no objects, as the format has it."""
+def read_yolo(source: Source, wanted: Wanted) -> Labels:
+    """From a folder or a data.yaml. An image with no file has no objects, as the format has it."""
+    path, task, samples, ignored = source.path, source.task, source.samples, source.ignored
     data_set = data_set_near(path, ignored) if path.is_dir() else read_data_set(path)
     if not path.is_dir():
-        path = _folder_of_labels(path, samples)
+        source = replace(source, path=(path := _folder_of_labels(path, samples)))
         ignored.refuse(path)
-    if not (files := files_in(path, ".txt", ignored)):
+    if not (files := source.files(".txt")):
         raise UserError(f"{path} holds no .txt files. For COCO labels, name the JSON file itself.")
-    matches = match_files(files, path, root, samples)
+    matches = match_files(files, source)
     labels = Labels({number: [] for number in range(len(samples))})
     for number, file in matches.items():
         check_size(file, samples[number])
@@ -67,7 +67,7 @@ def read_yolo(path: Path, task: Task, root: Path, samples: list[Sample], ignored
         warn(
             f"{path} has no file for {len(bare)} of {len(samples)} images, so they count as empty: {listing(bare, 3)}."
         )
-    names = dict(enumerate(listed_names(path, ignored))) or data_set.names
+    names = dict(enumerate(source.listed_names())) or data_set.names
     labels.names = {index + task.label_offset: name for index, name in names.items()}
     return labels
 

@@ -1,7 +1,7 @@
 """The files that `plan` ignores or refuses: what operating systems leave behind, and what DVC does not look at."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from stages.lib.declare.errors import UserError
@@ -12,6 +12,20 @@ VERSION_CONTROL = (".git", ".hg", ".dvc")
 
 def is_litter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _LITTER
+
+
+def files_under(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """At any depth, without litter. A link to a folder is followed unless it leads back up."""
+    if (real := folder.resolve()) in parents:
+        return
+    for entry in list(os.scandir(folder)):
+        if not is_litter(entry.name):
+            yield from files_under(folder / entry.name, parents | {real}) if entry.is_dir() else [folder / entry.name]
+
+
+def subfolders_of(folder: Path) -> list[str]:
+    """Their names in sorted order, without litter."""
+    return sorted(entry.name for entry in os.scandir(folder) if entry.is_dir() and not is_litter(entry.name))
 
 
 class Ignored:
@@ -53,9 +67,9 @@ class Untracked(Ignored):
     def _check_all(self, folder: Path) -> None:
         if len(folder.parts) > 1:
             self._check(folder)
-        for entry in list(os.scandir(folder)):
-            if entry.is_dir() and not is_litter(entry.name) and folder / entry.name not in self:
-                self._check_all(folder / entry.name)
+        for name in subfolders_of(folder):
+            if folder / name not in self:
+                self._check_all(folder / name)
 
     def _check(self, folder: Path) -> None:
         if folder in self._checked:

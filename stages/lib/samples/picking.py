@@ -23,7 +23,7 @@ from stages.lib.samples.decode import (
     decode_image,
     is_array_file,
 )
-from stages.lib.samples.ignored import NOTHING, Ignored, is_litter
+from stages.lib.samples.ignored import NOTHING, Ignored, files_under
 from stages.lib.step.console import progress, say, warn
 from stages.lib.step.files import PAIRED, read_text
 from stages.lib.step.parallel import ordered_map
@@ -65,7 +65,7 @@ def _composed(name: str) -> str:
 def _in_folder(root: Path, ignored: Ignored) -> Iterator[Path]:
     not_images: Counter[str] = Counter()
     hidden = 0
-    for file in _walk(root, frozenset()):
+    for file in files_under(root):
         suffix = file.suffix.lower()
         if file in ignored:
             hidden += 1
@@ -78,20 +78,6 @@ def _in_folder(root: Path, ignored: Ignored) -> Iterator[Path]:
     if not_images:
         counts = listing(f"{count} with {suffix}" for suffix, count in sorted(not_images.items()))
         say(f"{root}: left out files that are not named as images: {counts}")
-
-
-def _walk(folder: Path, parents: frozenset[Path]) -> Iterator[Path]:
-    real = folder.resolve()
-    if real in parents:
-        return
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if is_litter(entry.name):
-                continue
-            if entry.is_dir():
-                yield from _walk(folder / entry.name, parents | {real})
-            else:
-                yield folder / entry.name
 
 
 def _in_list(path: Path) -> Iterator[Path]:
@@ -135,9 +121,11 @@ def _entries(folder: Path) -> dict[str, list[str]]:
 
 
 def find_pairs(
-    folders: Mapping[str, str], key: str, ignored: Ignored, *, skip_unpaired: bool
+    folders: str | Mapping[str, str], key: str, ignored: Ignored = NOTHING, *, skip_unpaired: bool = False
 ) -> tuple[dict[str, Path], Partners]:
     """The first input's files, by the name that ranks them, and their partners. `key` is the setting, for messages."""
+    if isinstance(folders, str):
+        return find_samples(Path(folders), key, ignored), {}
     files = {name: _by_relative_name(Path(folder), f"{key}.{name}", ignored) for name, folder in folders.items()}
     if len({frozenset(each) for each in files.values()}) > 1:
         files = {name: _without_suffixes(each, key) for name, each in files.items()}

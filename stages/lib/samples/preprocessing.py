@@ -188,7 +188,7 @@ class ImageInput:
 
 def image_inputs(interface: Mapping[str, Any], preprocess: Preprocess) -> dict[str, ImageInput]:
     """By name, with the first one first. Among several, one with a single channel is gray whatever `color` says."""
-    images = interface.get("images") or [image for image in [interface["image"]] if image]
+    images = interface["images"]
     shapes = {spec["name"]: spec["shape"] for spec in interface["inputs"]}
     return {
         image["name"]: ImageInput(

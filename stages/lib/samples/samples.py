@@ -20,48 +20,65 @@ from stages.lib.step.predictor import Arrays
 
 
 @dataclass(frozen=True)
-class Fed:
+class Sample:
     feeds: Arrays
-    pixels_by_input: Arrays
-    """Each image input before `mean` and `std`. Empty unless edgekiln did the preprocessing."""
+    """Every input of the prepared graph. A fixed batch is filled with repeats, so only row 0 counts."""
     geometry: Geometry
     """Of the first image input."""
+    pixels_by_input: Arrays = field(default_factory=dict)
+    """Each image input as height x width x channels, before `mean` and `std`, if edgekiln did the preprocessing."""
+    index: int = 0
+    entry: Mapping[str, Any] = field(default_factory=dict)
+    """As the plan lists it, with its labels."""
 
     @property
-    def pixels(self) -> np.ndarray | None:
-        return next(iter(self.pixels_by_input.values()), None)
+    def name(self) -> str:
+        return str(self.entry.get("path", "the frame"))
 
 
 class Feeder:
     """A graph with a fixed batch gets one sample repeated, so padding can neither skew a histogram nor be scored."""
 
+    synthetic = False
+    """The model has no images, so its samples are seeded noise. That can check a conversion, but not calibrate one."""
+
     def __init__(
         self, interface: Mapping[str, Any], preprocess: Preprocess, function: Callable[..., Any] | None = None
     ) -> None:
-        self._preprocess, self._function = preprocess, function
+        self.interface, self.preprocess, self._function = interface, preprocess, function
         self.images = image_inputs(interface, preprocess)
         self._first: ImageInput | None = next(iter(self.images.values()), None)
         self._inputs = {spec["name"]: spec for spec in interface["inputs"]}
         self._constants = constant_feeds(interface)
         self._without_value = [name for name in self._inputs if name not in self._constants]
 
-    def from_arrays(self, content: bytes) -> Fed:
-        return self.from_feeds(self._bind(decode_arrays(content)))
+    def from_entry(self, entry: Mapping[str, Any]) -> Sample:
+        """`entry` is a sample as a plan lists it."""
+        try:
+            if is_array_file(entry["path"]):
+                return replace(self.from_arrays(checked_bytes(entry)), entry=entry)
+            paired = {name: checked_bytes(file) for name, file in entry.get(PAIRED, {}).items()}
+            return replace(self.from_image(checked_bytes(entry), entry.get("region"), paired), entry=entry)
+        except BadSample as reason:
+            raise UserError(f"{entry['path']} cannot be fed to the model: {reason}.") from None
 
-    def from_feeds(self, feeds: Arrays) -> Fed:
+    def from_arrays(self, content: bytes) -> Sample:
+        return self._from_feeds(self._bind(decode_arrays(content)))
+
+    def _from_feeds(self, feeds: Arrays) -> Sample:
         height, width = self._first.size if self._first else (1, 1)
-        return Fed(feeds, {}, Geometry(width, height))
+        return Sample(feeds, Geometry(width, height))
 
     def from_image(
         self, content: bytes, region: Sequence[float] | None = None, paired: Mapping[str, bytes] | None = None
-    ) -> Fed:
+    ) -> Sample:
         """`content` is for the first image input, and `paired` holds the other inputs' files, by input name.
 
         With `region`, a box on the image, the model is given only that part.
         """
         files = {self._first.name if self._first else "": content, **(paired or {})}
-        has_alpha = self._preprocess.channels == 4
-        images = {name: decode_image(file, self._preprocess.exif, has_alpha) for name, file in files.items()}
+        has_alpha = self.preprocess.channels == 4
+        images = {name: decode_image(file, self.preprocess.exif, has_alpha) for name, file in files.items()}
         if region is None:
             return self.from_pixels(images)
         size = self._first.size if self._first else None
@@ -69,29 +86,44 @@ class Feeder:
         fed = self.from_pixels({name: part for name, (part, _) in crops.items()})
         return replace(fed, geometry=chained(next(iter(crops.values()))[1], fed.geometry))
 
-    def from_pixels(self, images: Arrays) -> Fed:
+    def from_pixels(self, images: Arrays) -> Sample:
+        """From decoded images, by the name of the input that takes each."""
         if self._function:
             return self._through_function(self._function, images)
         self._check_all_inputs_are_fed(images)
         fitted = {name: self.images[name].fit(image) for name, image in images.items()}
         pixels = {name: each for name, (each, _) in fitted.items()}
         tensors = {name: self.images[name].normalise(each) for name, each in pixels.items()}
-        return Fed(self._constants | tensors, pixels, next(iter(fitted.values()))[1])
+        return Sample(self._constants | tensors, next(iter(fitted.values()))[1], pixels)
 
-    def _through_function(self, function: Callable[..., Any], images: Arrays) -> Fed:
+    def pixels_of(self, sample: Sample, name: str) -> np.ndarray:
+        """The image input `name` as 8-bit pixels, for an artifact that applies `mean` and `std` itself."""
+        if name in sample.pixels_by_input:
+            return sample.pixels_by_input[name]
+        # An array file, or noise, holds the input as it is after normalisation.
+        pixels = self.images[name].denormalise(sample.feeds[name])
+        if not self.synthetic and not -1 < pixels.min() <= pixels.max() < 256:
+            raise UserError(
+                f"the artifact takes pixels, and by `preprocess.mean` and `std`, {sample.name} holds pixels from "
+                f"{pixels.min():.4g} to {pixels.max():.4g}, not 0 to 255. Set those two as they were when the file "
+                "was made."
+            )
+        return np.rint(pixels).clip(0, 255).astype(np.uint8)
+
+    def _through_function(self, function: Callable[..., Any], images: Arrays) -> Sample:
         """Boxes map back as if the function had stretched the image."""
         first = next(iter(images.values()))
         try:
             result = function({name: each.copy() for name, each in images.items()} if len(images) > 1 else first.copy())
             feeds = self._bind(_arrays_of(result))
         except BadSample as reason:
-            problem = f"what {self._preprocess.function} returns does not fit: {reason}."
+            problem = f"what {self.preprocess.function} returns does not fit: {reason}."
             raise UserError(problem + self._four_channel_hint()) from None
         except UserError as error:
             raise type(error)(f"{error}{self._four_channel_hint()}") from None
         height, width = first.shape[:2]
         to_height, to_width = self._first.size if self._first else (height, width)
-        return Fed(feeds, {}, Geometry(width, height, (to_width / width, to_height / height)))
+        return Sample(feeds, Geometry(width, height, (to_width / width, to_height / height)))
 
     def _bind(self, arrays: Arrays) -> Arrays:
         """A single array needs no name if only one input has no value."""
@@ -130,7 +162,7 @@ class Feeder:
 
     def _four_channel_hint(self) -> str:
         shapes = (self._inputs[name]["shape"] for name in self._without_value)
-        if self._preprocess.channels == 4 or not any(len(each) > 2 and 4 in (each[-3], each[-1]) for each in shapes):
+        if self.preprocess.channels == 4 or not any(len(each) > 2 and 4 in (each[-3], each[-1]) for each in shapes):
             return ""
         return " Images are read with three channels. To read the fourth too, set `preprocess.color: rgba`."
 
@@ -142,40 +174,14 @@ def _arrays_of(result: object) -> Arrays:
     return arrays
 
 
-@dataclass(frozen=True)
-class Sample:
-    index: int
-    entry: Mapping[str, Any]
-    """As the plan lists it, with its labels."""
-    feeds: Arrays
-    """Every input of the prepared graph. A fixed batch is filled with repeats, so only row 0 counts."""
-    pixels: np.ndarray | None
-    """Height x width x channels in 0-255, before `mean` and `std`. None unless edgekiln did the preprocessing."""
-    geometry: Geometry
-    pixels_by_input: Arrays = field(default_factory=dict)
-    """The same for every image input. `pixels` and `geometry` are the first one's."""
-
-    @property
-    def name(self) -> str:
-        return str(self.entry["path"])
-
-
-class Samples:
+class Samples(Feeder):
     def __init__(
-        self,
-        plan: dict[str, Any],
-        interface: Mapping[str, Any],
-        preprocess: Preprocess,
-        limit: int | None = None,
-        function: Callable[..., Any] | None = None,
+        self, plan: dict[str, Any], interface: Mapping[str, Any], preprocess: Preprocess, limit: int | None = None
     ) -> None:
-        """`function` is `preprocess.function`, if that is not to be loaded from the plan."""
-        self.plan, self.interface, self.preprocess = plan, interface, preprocess
+        function = load_function(preprocess.function, plan["functions"]) if preprocess.function else None
+        super().__init__(interface, preprocess, function)
+        self.plan, self.synthetic = plan, plan["synthetic"]
         self.entries: list[dict[str, Any]] = plan["samples"][:limit]
-        if preprocess.function and function is None:
-            function = load_function(preprocess.function, plan["functions"])
-        self._feeder = Feeder(interface, preprocess, function)
-        self.images = self._feeder.images
 
     @classmethod
     def of(cls, job: Job, which: Literal["calibration", "holdout"], limit: int | None = None) -> "Samples":
@@ -183,11 +189,6 @@ class Samples:
         if which == "calibration" and job.has_task and job.task.function and (entry := job.planned(TASK_FUNCTION)):
             plan["functions"][entry["path"]] = entry
         return cls(plan, read_json(job.graph_folder / "interface.json"), job.preprocess, limit)
-
-    @property
-    def synthetic(self) -> bool:
-        """The model has no images, so these are seeded noise. It can check a conversion, but not calibrate one."""
-        return bool(self.plan["synthetic"])
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -197,39 +198,6 @@ class Samples:
         return ordered_map(self.load, range(len(self)))
 
     def load(self, index: int) -> Sample:
-        fed = self._feed(index)
-        return Sample(index, self.entries[index], fed.feeds, fed.pixels, fed.geometry, fed.pixels_by_input)
-
-    def of_frames(self, frames: Arrays) -> Sample:
-        """From decoded images, by the name of the input that takes each."""
-        fed = self._feeder.from_pixels(frames)
-        return Sample(0, {"path": "the frame"}, fed.feeds, fed.pixels, fed.geometry, fed.pixels_by_input)
-
-    def pixels_of(self, sample: Sample, name: str) -> np.ndarray:
-        """The image input `name` as 8-bit pixels, for an artifact that applies `mean` and `std` itself."""
-        if name in sample.pixels_by_input:
-            return sample.pixels_by_input[name]
-        # An array file, or noise, holds the input as it is after normalisation.
-        pixels = self.images[name].denormalise(sample.feeds[name])
-        if not self.synthetic and not -1 < pixels.min() <= pixels.max() < 256:
-            raise UserError(
-                f"the artifact takes pixels, and by `preprocess.mean` and `std`, {sample.name} holds pixels from "
-                f"{pixels.min():.4g} to {pixels.max():.4g}, not 0 to 255. Set those two as they were when the file "
-                "was made."
-            )
-        return np.rint(pixels).clip(0, 255).astype(np.uint8)
-
-    def normalise(self, pixels: np.ndarray, name: str) -> np.ndarray:
-        return self.images[name].normalise(pixels)
-
-    def _feed(self, index: int) -> Fed:
-        if self.synthetic:
-            return self._feeder.from_feeds(probe_feeds(self.interface, index))
         entry = self.entries[index]
-        try:
-            if is_array_file(entry["path"]):
-                return self._feeder.from_arrays(checked_bytes(entry))
-            paired = {name: checked_bytes(file) for name, file in entry.get(PAIRED, {}).items()}
-            return self._feeder.from_image(checked_bytes(entry), entry.get("region"), paired)
-        except BadSample as reason:
-            raise UserError(f"{entry['path']} cannot be fed to the model: {reason}.") from None
+        sample = self._from_feeds(probe_feeds(self.interface, index)) if self.synthetic else self.from_entry(entry)
+        return replace(sample, index=index, entry=entry)

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-from stages.lib.declare.plugins import task_module
 from stages.lib.declare.stage import FLOAT_CHECKED
 from stages.lib.graph.runtime import Session
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring.comparison import make_scorer
 from stages.lib.scoring.decoding import first_row
-from stages.lib.scoring.scorer import refuse_misfit
 from stages.lib.step.console import progress, say, warn
 from stages.lib.step.job import Job
 from stages.lib.step.parallel import ordered_map
@@ -17,9 +15,9 @@ FIRST_SAMPLES = 24
 
 
 def main(job: Job) -> None:
-    samples, key = Samples.of(job, "holdout"), task_module(job.task.type, "labels").KEY
+    samples = Samples.of(job, "holdout")
     scorer, session = make_scorer(job.task, samples, labelled=True), Session(job.graph_folder / "model.onnx")
-    labelled = [index for index, entry in enumerate(samples.entries) if key in entry]
+    labelled = [index for index, entry in enumerate(samples.entries) if job.task.truth_key in entry]
 
     def measure(index: int) -> Any:
         sample = samples.load(index)
@@ -34,7 +32,7 @@ def main(job: Job) -> None:
         seen += len(some)
         if not scorer.float_failure():
             break
-    refuse_misfit(scorer, scorer.misfits())
+    scorer.refuse_misfit()
     if (score := scorer.float_score()) is not None:
         say(f"The float model scores {job.task.metrics[0].name} {score:g} on {seen} of the labelled samples.")
     for misfit in scorer.misfits():

@@ -58,14 +58,7 @@ def make_scorer(task: Task, samples: Samples, labelled: bool, picks_rows: bool =
 class Comparison:
     """`add` is `measure`, which is safe in any thread, and then `record`, which must see the samples in order."""
 
-    def __init__(
-        self,
-        task: Task,
-        samples: Samples,
-        labelled: bool = False,
-        *,
-        picks_rows: bool = False,
-    ) -> None:
+    def __init__(self, task: Task, samples: Samples, labelled: bool = False, *, picks_rows: bool = False) -> None:
         self._batch = samples.interface["batch"]
         self._names = [output["name"] for output in samples.interface["outputs"]]
         self.scorer = make_scorer(task, samples, labelled, picks_rows)

@@ -9,7 +9,7 @@ That module has `results(outputs, geometry, decoding)`, which decodes the output
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from stages.lib.declare.errors import UserError, listing, suggest
 from stages.lib.declare.task import Task
 from stages.lib.scoring.maps import planes
 from stages.lib.step.predictor import Arrays
+
+T = TypeVar("T", bound=Task, covariant=True)
 
 TO_IMAGE = (
     "Map x and y back to the image: subtract the padding (or add the crop's offset), and multiply by the image's side "
@@ -60,8 +62,8 @@ def numbers(value: Any) -> np.ndarray:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decoding:
-    task: Task
+class Decoding(Generic[T]):
+    task: T
     size: tuple[int, int] | None = None
     """The height and width of the model's image input."""
     function: Callable[..., Any] | None = None

@@ -16,6 +16,11 @@ def sigmoid(value: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-value.clip(-80, 80)))
 
 
+def softmax(logits: np.ndarray) -> np.ndarray:
+    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
+
+
 def are_logits(scores: np.ndarray) -> bool:
     """Rounding can take a probability a little out of its range, but not this far."""
     return bool(scores.size and (scores.min() < -0.5 or scores.max() > 1.5))

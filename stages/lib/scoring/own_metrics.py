@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from stages.lib.declare.errors import UserError
+from stages.lib.declare.metrics import TIMINGS
 from stages.lib.declare.plugins import task_module
 from stages.lib.samples.functions import load_function
 from stages.lib.samples.samples import Sample
@@ -20,18 +21,7 @@ from stages.lib.step.console import warn
 
 Figures = dict[str, float]
 # The keys of a metrics file that say what was scored, and how it went.
-RESERVED = (
-    "samples",
-    "labelled",
-    "margin",
-    "collapsed",
-    "unscored",
-    "doubts",
-    "calibrated_on",
-    "speedup",
-    "latency_ms",
-    "cpu",
-)
+RESERVED = ("samples", "labelled", "margin", "collapsed", "unscored", "doubts", "calibrated_on", "cpu")
 
 
 class OwnMetrics:
@@ -77,7 +67,7 @@ class OwnMetrics:
     def metrics(self, taken: Collection[str]) -> Figures:
         """A figure that was NaN or infinite on any image is left out, so that a gate on it fails."""
         for name, mean in self._means.items():
-            if name in (*taken, *RESERVED) or name.endswith(("_id", "_warning")):
+            if name in (*taken, *RESERVED, *(timing.name for timing in TIMINGS)) or name.endswith(("_id", "_warning")):
                 raise UserError(
                     f"{self._spec} returned a figure named {name!r}, which edgekiln uses itself. Rename it."
                 )

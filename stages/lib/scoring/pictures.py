@@ -32,26 +32,28 @@ def as_picture(pixels: np.ndarray, color: str) -> np.ndarray:
     return np.ascontiguousarray(pixels[..., :3] if color.startswith("bgr") else pixels[..., 2::-1])
 
 
-def data_uri(picture: np.ndarray) -> str:
-    height, width = picture.shape[:2]
-    scale = LONGEST_SIDE / max(height, width)
-    if scale < 1:
-        size = max(1, round(width * scale)), max(1, round(height * scale))
-        picture = cv2.resize(picture, size, interpolation=cv2.INTER_AREA)
-    encoded = cv2.imencode(".jpg", picture, [cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY])[1]
-    return "data:image/jpeg;base64," + base64.b64encode(encoded.tobytes()).decode()
+def data_uri(picture: np.ndarray, format: str, *options: int) -> str:
+    """`options` are those of `cv2.imencode`."""
+    encoded = cv2.imencode(f".{format}", picture, options)[1]
+    return f"data:image/{format};base64,{base64.b64encode(encoded.tobytes()).decode()}"
+
+
+def thumbnail(picture: np.ndarray) -> str:
+    return data_uri(_shrunk(picture, cv2.INTER_AREA), "jpeg", cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY)
 
 
 def painted(indices: np.ndarray) -> str:
     """A layer to lay over a picture: clear where the index is 0, and elsewhere in the colour `index - 1`."""
-    height, width = indices.shape
-    scale = min(1, LONGEST_SIDE / max(height, width))
-    size = max(1, round(width * scale)), max(1, round(height * scale))
-    small = cv2.resize(indices, size, interpolation=cv2.INTER_NEAREST_EXACT).astype(np.int32)
+    small = _shrunk(indices, cv2.INTER_NEAREST_EXACT).astype(np.int32)
     palette = np.array([[*bytes.fromhex(color[1:])[::-1], LAYER_OPACITY] for color in CLASS_COLORS], np.uint8)
     layer = palette[(small - 1) % len(CLASS_COLORS)] * (small > 0)[..., None]
-    encoded = cv2.imencode(".png", layer, [cv2.IMWRITE_PNG_COMPRESSION, 6])[1]
-    return "data:image/png;base64," + base64.b64encode(encoded.tobytes()).decode()
+    return data_uri(layer, "png", cv2.IMWRITE_PNG_COMPRESSION, 6)
+
+
+def _shrunk(picture: np.ndarray, interpolation: int) -> np.ndarray:
+    scale = min(1, LONGEST_SIDE / max(picture.shape[:2]))
+    height, width = (max(1, round(side * scale)) for side in picture.shape[:2])
+    return cv2.resize(picture, (width, height), interpolation=interpolation)
 
 
 def input_picture(tensor: np.ndarray, pixels: np.ndarray | None, color: str) -> dict[str, Any]:
@@ -63,7 +65,7 @@ def input_picture(tensor: np.ndarray, pixels: np.ndarray | None, color: str) -> 
             return {}
         pixels = (planes.astype(np.float32) - low) * (255 / ((high - low) or 1))
     return {
-        "picture": data_uri(as_picture(pixels, color)),
+        "picture": thumbnail(as_picture(pixels, color)),
         "size": list(pixels.shape[:2]),
         "range": [round(float(np.nan_to_num(bound)), 3) for bound in (low, high)],
     }

@@ -6,19 +6,17 @@ As a step, it is the last of three: it takes what the predictor gave in another 
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from stages.lib.declare.metrics import DIFFERENCES
-from stages.lib.declare.notices import Doubt, score_notices
-from stages.lib.declare.plugins import task_module
+from stages.lib.declare.metrics import DIFFERENCES, Doubt
+from stages.lib.declare.notices import score_notices
 from stages.lib.graph import io
 from stages.lib.graph.boundary import network_input
-from stages.lib.graph.io import load
 from stages.lib.graph.nodes import name_of
 from stages.lib.graph.runtime import Session
 from stages.lib.graph.session import Chain
@@ -28,7 +26,6 @@ from stages.lib.scoring.comparison import Comparison, Measurement, has_row_picke
 from stages.lib.scoring.feed import holdout
 from stages.lib.scoring.own_metrics import Figures, OwnMetrics
 from stages.lib.scoring.predict import SUMMARY
-from stages.lib.scoring.scorer import refuse_misfit
 from stages.lib.scoring.store import SampleStore
 from stages.lib.step.console import progress, say, warn
 from stages.lib.step.files import CALIBRATED_ON, PAIRED, read_json, sha256, write_json
@@ -58,38 +55,8 @@ def score_body(
     files: Iterable[str],
     metrics: dict[str, Any],
 ) -> None:
-    """`files` and `metrics` are the predictor's."""
-    folder = job.artifact_folder
-    doubts = [
-        Doubt("damaged", f"{path} is not the file that was built. `edgekiln build {job.name}` restores it.", voids=True)
-        for name, built in read_json(folder / "provenance.json")["files"].items()
-        if (path := folder / name).is_file() and sha256(path) != built
-    ]
-    size = sum(_size_bytes(folder / name) for name in files)
-
-    def run_artifact(sample: Sample) -> Arrays:
-        return chain.after(sample.feeds, run_body(sample))
-
-    score(job, samples, run_artifact, size_bytes=size, extra=metrics, doubts=doubts)
-
-
-def _size_bytes(path: Path) -> int:
-    if path.is_dir():
-        return sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
-    return io.size_bytes(path) if path.suffix == ".onnx" else path.stat().st_size
-
-
-def score(
-    job: Job,
-    samples: Samples,
-    run_artifact: Callable[[Sample], Arrays],
-    *,
-    size_bytes: int,
-    extra: dict[str, Any] | None = None,
-    doubts: Sequence[Doubt] = (),
-) -> None:
-    """`run_artifact` gives the source's outputs, and is called from several threads. `extra` joins the metrics."""
-    source = load(job.graph_folder / "model.onnx")
+    """`run_body` is called from several threads. `files` and `metrics` are the predictor's."""
+    source = io.load(job.graph_folder / "model.onnx")
     comparison = Comparison(job.task, samples, labelled=True, picks_rows=has_row_picker(source))
     faults = [] if samples.synthetic else list(feeding_faults(source, samples))
     del source
@@ -98,10 +65,10 @@ def score(
 
     def measure(index: int) -> tuple[Measurement, Figures]:
         sample, reference = baseline.load(index)
-        outputs = run_artifact(sample)
+        outputs = chain.after(sample.feeds, run_body(sample))
         return comparison.measure(sample, reference, outputs), own.measure(sample, reference, outputs)
 
-    def harm(measured: Measurement) -> tuple[float, float]:
+    def loss(measured: Measurement) -> tuple[float, float]:
         return round(comparison.scorer.loss(measured.by_task), 3), -round(measured.sqnr_db or 0, 1)
 
     worst: list[tuple[tuple[float, float], Measurement]] = []
@@ -109,19 +76,20 @@ def score(
     for measured, figures in progress(ordered_map(measure, range(len(samples))), len(samples), f"scoring {job.name}"):
         comparison.record(measured)
         own.record(figures)
-        worst = sorted([*worst, (harm(measured), measured)], key=lambda pair: pair[0], reverse=True)[:WORST_SHOWN]
+        worst = sorted([*worst, (loss(measured), measured)], key=lambda pair: pair[0], reverse=True)[:WORST_SHOWN]
         if comparison.count <= INPUTS_SHOWN and "picture" in (shown := setup.shown(measured.sample)):
             inputs.append(shown)
 
-    doubts = [*doubts, *_doubts(job, samples, comparison, faults)]
-    metrics = {"size_bytes": size_bytes, **comparison.metrics(), **(extra or {})}
+    doubts = [*_damaged_files(job), *_doubts(job, samples, comparison, faults)]
+    size = sum(_size_bytes(job.artifact_folder / name) for name in files)
+    metrics = {"size_bytes": size, **comparison.metrics(), **metrics}
     own_figures = own.metrics([*metrics, *(metric.name for metric in job.task.metrics)])
     metrics |= own_figures
     say(f"{job.name}: " + ", ".join(f"{key} {value}" for key, value in metrics.items()))
     metrics["float_size_bytes"] = read_json(job.graph_folder / "source.json")["size_bytes"]
     metrics |= identity(job, samples)
     if samples.plan.get("labels"):
-        metrics["labelled"] = sum(task_module(job.task.type, "labels").KEY in entry for entry in samples.entries)
+        metrics["labelled"] = sum(job.task.truth_key in entry for entry in samples.entries)
     if (margin := comparison.margin()) is not None:
         metrics["margin"] = margin
     if unscored := comparison.unscored():
@@ -155,6 +123,20 @@ def score(
     _write(job, metrics, details)
 
 
+def _size_bytes(path: Path) -> int:
+    if path.is_dir():
+        return sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
+    return io.size_bytes(path) if path.suffix == ".onnx" else path.stat().st_size
+
+
+def _damaged_files(job: Job) -> list[Doubt]:
+    return [
+        Doubt("damaged", f"{path} is not the file that was built. `edgekiln build {job.name}` restores it.", voids=True)
+        for name, built in read_json(job.artifact_folder / "provenance.json")["files"].items()
+        if (path := job.artifact_folder / name).is_file() and sha256(path) != built
+    ]
+
+
 def _doubts(job: Job, samples: Samples, comparison: Comparison, feeding: list[str]) -> list[Doubt]:
     """It stops where the labelled score would be meaningless."""
     if samples.synthetic:
@@ -168,7 +150,7 @@ def _doubts(job: Job, samples: Samples, comparison: Comparison, feeding: list[st
     if count := comparison.watch.float_not_a_number:
         message = f"The float model gives NaN on {count} of {len(samples)} images. Check its weights and `preprocess`."
         found.append(Doubt("float_nan", message, voids=True))
-    refuse_misfit(comparison.scorer, [*comparison.scorer.misfits(), *(doubt.message for doubt in found)])
+    comparison.scorer.refuse_misfit(*(doubt.message for doubt in found))
     left_out = [Doubt("left_out", message) for message in samples.plan.get("warnings", ())]
     return comparison.scorer.doubts() + found + left_out
 

@@ -1,34 +1,37 @@
 """What each task provides. `measure` runs in many threads; `record` sees its results one by one, in order."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from stages.lib.declare.errors import UserError
-from stages.lib.declare.notices import Doubt
+from stages.lib.declare.metrics import ENOUGH_LABELLED, Doubt
 from stages.lib.samples.samples import Sample, Samples
-from stages.lib.scoring.decoding import Arrays, Decoding
+from stages.lib.scoring.decoding import Arrays, Decoding, T
 from stages.lib.scoring.pictures import input_picture
 
 M = TypeVar("M")
 
-# Fewer labelled images than this can all be wrong by bad luck.
-ENOUGH_LABELLED = 20
 # A class that float finds in fewer images than this may be a near tie, which any noise tips.
 ENOUGH_OF_A_CLASS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup(Decoding):
+class Setup(Decoding[T]):
     samples: Samples
     labels: dict[str, Any] | None
     picks_rows: bool = False
 
     def shown(self, sample: Sample) -> dict[str, Any]:
         """For the report: its name, and what the model was given if that is a picture."""
-        image = self.samples.interface["image"]
-        picture = input_picture(sample.feeds[image["name"]], sample.pixels, self.color) if image else {}
+        name = next(iter(self.samples.images), None)
+        picture = input_picture(sample.feeds[name], sample.pixels_by_input.get(name), self.color) if name else {}
         return {"name": sample.name, **picture}
+
+    def truth(self, sample: Sample) -> Any:
+        """The sample's labels, or None if it has none or they are not to be used."""
+        return sample.entry.get(self.task.truth_key) if self.labels else None
 
     def check_class(self, sample: Sample, index: int, classes: int) -> None:
         if index < classes or self.labels is None:
@@ -65,6 +68,8 @@ class Scorer(ABC, Generic[M]):
 
     watches_channels = False
     """Whether to call out channels that have gone constant, for want of a better sign of a collapse."""
+    class_count: int | None = None
+    """How many classes the model has. `record` sets it where the outputs show that."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -124,7 +129,7 @@ class Scorer(ABC, Generic[M]):
 
     def doubts(self) -> list[Doubt]:
         """Signs, other than `unscored`, that the settings or the labels do not fit the model."""
-        return []
+        return list(filter(None, [self.setup.class_count_doubt(self.class_count)]))
 
     def misfits(self) -> list[str]:
         """All those signs, in words."""
@@ -134,9 +139,22 @@ class Scorer(ABC, Generic[M]):
         """The float model's score, if it is too low to be anything but a mistake."""
         return None
 
+    def failure_in(self, title: str, score: float | None, labelled: int) -> str | None:
+        """`float_failure` for a mean AP or IoU. Where there are other signs of a misfit, a higher score is too low."""
+        if score is not None and score < (5 if self.misfits() else 0.5 if labelled >= ENOUGH_LABELLED else 0):
+            return f"{title} {score:.1f} on {labelled} labelled images"
+        return None
 
-def refuse_misfit(scorer: Scorer[Any], misfits: list[str]) -> None:
-    """Raises UserError where scores against the labels would mean nothing."""
-    if scorer.setup.labels and (failure := scorer.float_failure()):
-        causes = " ".join(misfits) or "Check `preprocess`, `task`, and that the labels number the classes as it does."
-        raise UserError(f"{scorer.setup.labels['path']} does not fit the float model, which scores {failure}. {causes}")
+    def missed_class(self, found_in: Mapping[int, int], is_missed: Callable[[int], bool]) -> str | None:
+        """`collapse` in one class, which an average hides. `found_in` counts the images in which float finds each."""
+        for index, images in found_in.items():
+            if images >= ENOUGH_OF_A_CLASS and is_missed(index):
+                return f"it misses {self.setup.class_name(index)!r}, which float finds in {images} images"
+        return None
+
+    def refuse_misfit(self, *other_signs: str) -> None:
+        """Raises UserError where scores against the labels would mean nothing."""
+        if self.setup.labels and (failure := self.float_failure()):
+            usual = "Check `preprocess`, `task`, and that the labels number the classes as it does."
+            path, causes = self.setup.labels["path"], " ".join([*self.misfits(), *other_signs]) or usual
+            raise UserError(f"{path} does not fit the float model, which scores {failure}. {causes}")

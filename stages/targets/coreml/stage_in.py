@@ -88,7 +88,7 @@ def package_inputs(sample: Sample, samples: Samples, chain: Chain, features: Fea
     """The body's inputs, and the package's. With an image input, both are made of the same 8-bit pixels."""
     tensors = chain.before(sample.feeds)
     pixels: dict[str, np.ndarray] = {name: samples.pixels_of(sample, name) for name in features.pixel_inputs}
-    normalised = {name: samples.normalise(each, name) for name, each in pixels.items()}
+    normalised = {name: samples.images[name].normalise(each) for name, each in pixels.items()}
     return tensors | normalised, features.feed(tensors | pixels)
 
 

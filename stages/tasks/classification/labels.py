@@ -9,14 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from stages.lib.declare.errors import UserError, listing
-from stages.lib.declare.task import Task
-from stages.lib.labels.common import ClassNumbers, Labels, Sample, class_index, folded, whole_number
+from stages.lib.labels.common import ClassNumbers, Labels, Source, class_index, folded, whole_number
 from stages.lib.labels.table import Row, Table, cell
-from stages.lib.samples.ignored import Ignored, is_litter
+from stages.lib.samples.ignored import subfolders_of
 from stages.lib.step.console import warn
 from stages.tasks.classification.settings import ClassificationTask
 
-KEY = "label"
 FORMATS = ("csv", "folders")
 CLASS_HEADERS = (
     "classindex", "classidx", "classid", "labelindex", "labelidx", "labelid", "categoryid",
@@ -28,21 +26,16 @@ SPLITS = {"train", "training", "val", "valid", "validation", "test", ""}
 Reader = Callable[[Row], int]
 
 
-def read(
-    format: str, path: Path, task: ClassificationTask, root: Path, samples: list[Sample], ignored: Ignored
-) -> Labels:
-    if format == "csv":
-        return read_table(path, task, root, samples)
-    return read_folders(path, task, root, samples, ignored)
+def read(source: Source[ClassificationTask]) -> Labels:
+    return _read_table(source) if source.format == "csv" else _read_folders(source)
 
 
-def read_folders(path: Path, task: Task, root: Path, samples: list[Sample], ignored: Ignored) -> Labels:
+def _read_folders(source: Source) -> Labels:
     """Folders named by numbers are those classes. Others count as in `task.classes`, or else in sorted order."""
-    files = [Path(sample["path"]) for sample in samples]
+    task, root, files = source.task, source.root, [Path(sample["path"]) for sample in source.samples]
     if not root.is_dir():
         root = Path(os.path.commonpath([file.parent.parent for file in files]))
-    folders = sorted(entry.name for entry in root.iterdir() if entry.is_dir() and not is_litter(entry.name))
-    folders = [name for name in folders if root / name not in ignored]
+    folders = [name for name in subfolders_of(root) if root / name not in source.ignored]
     homes = {number: file.relative_to(root).parts[0] for number, file in enumerate(files)}
     known = set(folders)
     homes = {number: home for number, home in homes.items() if home in known}
@@ -71,8 +64,8 @@ def read_folders(path: Path, task: Task, root: Path, samples: list[Sample], igno
     )
 
 
-def read_table(path: Path, task: ClassificationTask, root: Path, samples: list[Sample]) -> Labels:
-    table, labels = Table(path, root, samples, (*CLASS_HEADERS, *NAME_HEADERS)), Labels({})
+def _read_table(source: Source[ClassificationTask]) -> Labels:
+    table, task, labels = Table(source, (*CLASS_HEADERS, *NAME_HEADERS)), source.task, Labels({})
     columns = _class_columns(table, task)
     if len(columns) > 1:
         table.announce(f"{len(columns)} one-hot columns, from {table.title(columns[0])}")
@@ -80,10 +73,7 @@ def read_table(path: Path, task: ClassificationTask, root: Path, samples: list[S
     else:
         table.announce(table.title(columns[0]))
         read = (_index_reader if _is_numeric(table, columns[0]) else _name_reader)(table, columns[0], task, labels)
-    for number, rows in table.by_sample.items():
-        if len(classes := {read(row): row for row in rows}) > 1:
-            raise table.conflict(number, classes.values(), "classes")
-        [labels.by_sample[number]] = classes
+    labels.by_sample = table.labels(read, "classes")
     return labels
 
 

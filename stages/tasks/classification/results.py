@@ -8,6 +8,7 @@ import numpy as np
 from stages.lib.declare.errors import UserError
 from stages.lib.samples.preprocessing import Geometry
 from stages.lib.scoring.decoding import Arrays, Decoding, origin
+from stages.lib.scoring.maps import softmax
 
 
 def results(outputs: Arrays, geometry: Geometry, decoding: Decoding) -> dict[str, Any]:
@@ -49,10 +50,7 @@ def probabilities(outputs: Arrays, decoding: Decoding) -> np.ndarray:
             "The output is one score, so its top class is always the same. "
             "Give a `task.function` that returns a score for each of the two classes."
         )
-    if scores.min() >= 0 and abs(scores.sum() - 1) < 0.05:
-        return scores
-    powers = np.exp(scores - scores.max())
-    return powers / powers.sum()
+    return scores if scores.min() >= 0 and abs(scores.sum() - 1) < 0.05 else softmax(scores)
 
 
 def likeliest(scores: np.ndarray, count: int) -> list[int]:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.declare.notices import Doubt
+from stages.lib.declare.metrics import ENOUGH_LABELLED, Doubt
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.decoding import Arrays
 from stages.lib.scoring.margins import share_margin
-from stages.lib.scoring.scorer import ENOUGH_LABELLED, ENOUGH_OF_A_CLASS, Scorer, Setup
+from stages.lib.scoring.scorer import Scorer, Setup
 from stages.tasks.classification.results import likeliest, probabilities
 
 
@@ -26,7 +26,6 @@ class ClassificationScorer(Scorer[Answers]):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._count = self._labelled = self._equal = self._lost = 0
-        self._classes: int | None = None
         self._right: Counter[str] = Counter()
         self._float_answers: Counter[int] = Counter()
         self._answers: Counter[int] = Counter()
@@ -37,7 +36,7 @@ class ClassificationScorer(Scorer[Answers]):
         self._agreed: Counter[int] = Counter()
 
     def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> Answers:
-        label = sample.entry.get("label") if self.setup.labels else None
+        label = self.setup.truth(sample)
         answers = Answers(label, probabilities(reference, self.setup), probabilities(candidate, self.setup))
         if label is not None:
             self.setup.check_class(sample, label, len(answers.reference))
@@ -46,7 +45,7 @@ class ClassificationScorer(Scorer[Answers]):
     def record(self, measured: Answers) -> None:
         expected, given = likeliest(measured.reference, 5), likeliest(measured.candidate, 5)
         self._count += 1
-        self._classes = len(measured.reference)
+        self.class_count = len(measured.reference)
         self._equal += expected[0] == given[0]
         self._float_answers[expected[0]] += 1
         self._answers[given[0]] += 1
@@ -96,15 +95,11 @@ class ClassificationScorer(Scorer[Answers]):
             return "the same class for every image"
         if self._count >= 20 and self._equal <= self._count / 20:
             return f"float's class on only {self._equal} of {self._count} images"
-        for index, images in self._sure.items():
-            if images >= ENOUGH_OF_A_CLASS and not self._agreed[index]:
-                return f"it misses {self.setup.class_name(index)!r}, which float finds in {images} images"
-        return None
+        return self.missed_class(self._sure, lambda index: not self._agreed[index])
 
     def doubts(self) -> list[Doubt]:
         void = self._one_answer() or self._offset_doubt() or self._exchange() or self._chance()
-        found = [self.setup.class_count_doubt(self._classes), Doubt("misfit", void, voids=True) if void else None]
-        return [doubt for doubt in found if doubt]
+        return super().doubts() + ([Doubt("misfit", void, voids=True)] if void else [])
 
     def _one_answer(self) -> str | None:
         if self._count < 8 or len(self._float_answers) > 1:
@@ -159,9 +154,7 @@ class ClassificationScorer(Scorer[Answers]):
         if not self._labelled:
             return None
         top1 = 100 * self._right["float_top1"] / self._labelled
-        explained = self._offset_doubt() or (
-            self._labelled >= ENOUGH_LABELLED and self.setup.class_count_doubt(self._classes)
-        )
+        explained = self._offset_doubt() or (self._labelled >= ENOUGH_LABELLED and super().doubts())
         if (explained and top1 < 10) or (self._labelled >= ENOUGH_LABELLED and top1 < 1):
             return f"top-1 {top1:.1f} on {self._labelled} labelled images"
         return None

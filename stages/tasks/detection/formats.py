@@ -18,7 +18,7 @@ import numpy as np
 
 from stages.lib.declare.errors import UserError
 from stages.lib.scoring.decoding import Arrays, numbers, only_output, shapes
-from stages.lib.scoring.maps import are_logits, planes, sigmoid
+from stages.lib.scoring.maps import are_logits, planes, sigmoid, softmax
 from stages.tasks.detection.boxes import Detections, corners, corners_by_name
 from stages.tasks.detection.settings import DetectionTask
 
@@ -31,9 +31,7 @@ USUAL_COLUMNS = ("x0", "y0", "x1", "y1", "score", "class")
 
 
 def yolov5(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: int) -> Detections:
-    # Older exports also give the raw maps that the rows were decoded from.
-    outputs = {name: value for name, value in outputs.items() if value.ndim != 5} or outputs
-    rows = rows_of(outputs, task, 5, extra)
+    rows = rows_of(without_raw_maps(outputs), task, 5, extra)
     return with_objectness(rows[rows[:, 4] >= task.score_threshold], extra)
 
 
@@ -51,6 +49,11 @@ def yolov8(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: i
     end = rows.shape[1] - extra
     rows = rows[rows[:, 4:end].max(axis=1) >= task.score_threshold]
     return best_class(corners(rows), rows[:, 4:end], rows[:, end:])
+
+
+def without_raw_maps(outputs: Arrays) -> Arrays:
+    """Older YOLOv5 exports also give the maps that the rows were decoded from."""
+    return {name: value for name, value in outputs.items() if value.ndim != 5} or outputs
 
 
 def rows_of(outputs: Arrays, task: DetectionTask, leading: int, extra: int) -> np.ndarray:
@@ -112,11 +115,6 @@ def detr(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: int
     return Detections(boxes[queries], scores[queries, labels], labels, scores.shape[1])
 
 
-def softmax(logits: np.ndarray) -> np.ndarray:
-    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return powers / powers.sum(axis=-1, keepdims=True)
-
-
 @functools.cache
 def strides_for(rows: int, size: tuple[int, int]) -> tuple[int, ...] | None:
     """The run of usual strides whose grids have this many cells in all."""
@@ -161,7 +159,7 @@ def heads(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: in
         anchor, row, column = np.nonzero(sigmoid(cells[..., 4].astype(np.float32)) >= task.score_threshold)
         raw = cells[anchor, row, column].astype(np.float32)
         squashed = sigmoid(raw)
-        spread = task.scale_xy or (2.0 if task.style == "v5" else 1.0)
+        spread = task.centre_reach
         stride = np.array([size[1] / cells.shape[2], size[0] / cells.shape[1]])
         centre = (squashed[:, :2] * spread - (spread - 1) / 2 + np.stack([column, row], axis=1)) * stride
         growth = np.square(squashed[:, 2:4] * 2) if task.style == "v5" else np.exp(raw[:, 2:4].clip(max=20))
@@ -282,18 +280,25 @@ def _gfl_misfit(outputs: Arrays) -> UserError:
 
 
 def final_boxes(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: int) -> Detections:
-    name, columns = box_output(outputs, task, extra)
-    rows = outputs[name].reshape(-1, len(columns) + extra).astype(np.float32)
-    parts: Arrays = {role: rows[:, columns.index(role)] for role in ("class", "score") if role in columns}
-    beside = {other: value for other, value in outputs.items() if other != name and value.size == len(rows)}
-    parts |= scores_and_classes(beside, [role for role in ("class", "score") if role not in parts], task)
-    if "score" not in parts:
-        raise _boxes_misfit(outputs, task, extra)
+    rows, columns, parts = final_table(outputs, task, extra)
+    rows = rows.astype(np.float32)
     found = decoded(corners_by_name(rows, columns), parts["score"], parts.get("class", np.zeros(len(rows))))
     return replace(found, extra=rows[:, len(columns) :])
 
 
-def box_output(outputs: Arrays, task: DetectionTask, extra: int) -> tuple[str, list[str]]:
+def final_table(outputs: Arrays, task: DetectionTask, extra: int) -> tuple[np.ndarray, list[str], Arrays]:
+    """Views of the outputs: the rows that hold the boxes, their columns' names, and the `score` and any `class`."""
+    name, columns = _box_output(outputs, task, extra)
+    rows = outputs[name].reshape(-1, len(columns) + extra)
+    parts: Arrays = {role: rows[:, columns.index(role)] for role in ("class", "score") if role in columns}
+    beside = {other: value for other, value in outputs.items() if other != name and value.size == len(rows)}
+    parts |= _scores_and_classes(beside, [role for role in ("class", "score") if role not in parts], task)
+    if "score" not in parts:
+        raise _boxes_misfit(outputs, task, extra)
+    return rows, columns, parts
+
+
+def _box_output(outputs: Arrays, task: DetectionTask, extra: int) -> tuple[str, list[str]]:
     deepest = max(value.ndim for value in outputs.values())
     widths = [len(task.columns)] if task.columns else [6] if len(outputs) == 1 else [4, 5]
     for width in widths:
@@ -303,7 +308,7 @@ def box_output(outputs: Arrays, task: DetectionTask, extra: int) -> tuple[str, l
     raise _boxes_misfit(outputs, task, extra)
 
 
-def scores_and_classes(beside: Arrays, roles: list[str], task: DetectionTask) -> Arrays:
+def _scores_and_classes(beside: Arrays, roles: list[str], task: DetectionTask) -> Arrays:
     """Empty where it is in doubt which output is which."""
     if len(beside) == 1 and roles:
         return {roles[-1]: next(iter(beside.values()))}

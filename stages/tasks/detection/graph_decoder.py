@@ -17,15 +17,7 @@ from stages.lib.scoring.decoding import Arrays, Decoding
 from stages.lib.scoring.maps import are_logits
 from stages.tasks.detection import formats
 from stages.tasks.detection.boxes import corners
-from stages.tasks.detection.formats import (
-    anchor_cells,
-    box_output,
-    by_level,
-    cells_for,
-    level_cells,
-    scores_and_classes,
-    split_level,
-)
+from stages.tasks.detection.formats import anchor_cells, by_level, cells_for, level_cells, split_level
 from stages.tasks.detection.results import Decoder
 from stages.tasks.detection.settings import DetectionTask
 
@@ -95,7 +87,7 @@ class GraphDecoder:
             )
 
     def _yolov5(self) -> Candidates:
-        build, tables = self._build, {name: each for name, each in self._outputs.items() if each.ndim != 5}
+        build, tables = self._build, formats.without_raw_maps(self._outputs)
         rows = self._tensor(formats.rows_of(tables, self._task, 5, 0))
         boxes = self._columns(rows, 0, 4)
         if self._task.format == "yolox":
@@ -111,7 +103,7 @@ class GraphDecoder:
 
     def _heads(self) -> Candidates:
         build, task, size = self._build, self._task, self._decoder.size
-        spread, levels = task.scale_xy or (2.0 if task.style == "v5" else 1.0), []
+        spread, levels = task.centre_reach, []
         for (name, array), flat in zip(self._outputs.items(), task.anchors or (), strict=True):
             anchors = _floats(flat).reshape(-1, 2)
             cells = anchor_cells(name, array, len(anchors), size, 0)
@@ -165,15 +157,9 @@ class GraphDecoder:
 
     def _final_boxes(self) -> Candidates:
         build = self._build
-        name, columns = box_output(self._outputs, self._task, 0)
-        table = self._outputs[name].reshape(-1, len(columns))
-        beside = {other: each for other, each in self._outputs.items() if other != name and each.size == len(table)}
-        parts: Arrays = {role: table[:, columns.index(role), None] for role in ("class", "score") if role in columns}
-        parts |= scores_and_classes(beside, [role for role in ("class", "score") if role not in parts], self._task)
-        scores, boxes = (
-            self._tensor(parts["score"].reshape(-1, 1)),
-            self._centres_and_sizes(self._tensor(table), columns),
-        )
+        table, columns, parts = formats.final_table(self._outputs, self._task, 0)
+        scores = self._tensor(parts["score"].reshape(-1, 1))
+        boxes = self._centres_and_sizes(self._tensor(table), columns)
         if "class" not in parts:
             return self._best_class(boxes, scores)
         labels = self._tensor(parts["class"].reshape(-1, 1), as_float=False)

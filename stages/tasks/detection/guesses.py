@@ -8,7 +8,16 @@ import numpy as np
 
 from stages.lib.declare.errors import UserError
 from stages.lib.scoring.evidence import IMAGENET, Evidence, Reading, Support, are_probabilities, correlation
-from stages.tasks.detection.formats import USUAL_COLUMNS, anchor_cells, by_level, gfl, softmax, split_level, strides_for
+from stages.lib.scoring.maps import softmax
+from stages.tasks.detection.formats import (
+    USUAL_COLUMNS,
+    anchor_cells,
+    by_level,
+    gfl,
+    split_level,
+    strides_for,
+    without_raw_maps,
+)
 from stages.tasks.detection.settings import DetectionTask
 
 LETTERBOX = {"resize": "letterbox"}
@@ -74,8 +83,7 @@ def box_orders(boxes: np.ndarray) -> Iterator[list[str]]:
 
 def tables(evidence: Evidence) -> Iterator[tuple[np.ndarray, bool]]:
     """The rows of all the runs, and whether the output has them along its last axis. Either way may be right."""
-    # Older YOLOv5 exports also give the raw maps that the rows were decoded from.
-    names = [name for name, value in evidence.first.items() if value.ndim != 5]
+    names = list(without_raw_maps(evidence.first))
     if len(names) == 1 and evidence.first[names[0]].ndim == 3:
         values = [run[names[0]][0].astype(np.float32) for run in evidence.runs]
         for is_turned in (False, True):

@@ -24,7 +24,6 @@ from stages.tasks.detection.formats import (
 )
 from stages.tasks.detection.settings import DetectionTask
 
-ONE_ROW_PER_OBJECT = ("detr", "boxes")
 READERS = {
     "yolov5": formats.yolov5,
     "yolov8": formats.yolov8,
@@ -48,8 +47,7 @@ class Decoder:
     extra_name: str | None = None
     """What a user's function returns beside the boxes, the scores and the labels."""
 
-    def __init__(self, decoding: Decoding) -> None:
-        assert isinstance(decoding.task, DetectionTask)
+    def __init__(self, decoding: Decoding[DetectionTask]) -> None:
         self.decoding, self.task, self.size = decoding, decoding.task, decoding.input_size
         self.format = self.task.format or "function"
         self.frame = self.task.box_frame or ((1, 1) if self.format == "detr" else self.size)
@@ -63,7 +61,7 @@ class Decoder:
         with np.errstate(all="ignore"):
             found = self.above_threshold(self.rows(outputs))
         found = replace(found, boxes=found.boxes * np.tile(self.to_pixels, 2))
-        if self.format not in ONE_ROW_PER_OBJECT if self.task.nms is None else self.task.nms:
+        if self.task.runs_nms:
             # A box is dropped only by better ones, so if enough of the best remain, the others do not matter.
             few = found.best(4 * self.task.max_detections)
             kept = suppress(few, self.task.iou_threshold)
@@ -103,31 +101,27 @@ class Decoder:
     def results(self, outputs: Arrays, geometry: Geometry) -> dict[str, Any]:
         return {"detections": self.described(self.on_source(self.detect(outputs), outputs, geometry))}
 
+    def confidence(self, outputs: Arrays) -> float:
+        """Mostly the best score, and a little that of another class, so that a second class is put to the test too."""
+        found = self.detect(outputs)
+        return float(found.scores[:1].sum() + found.scores[found.labels != found.labels[:1]][:1].sum() / 4)
 
-def results(outputs: Arrays, geometry: Geometry, decoding: Decoding) -> dict[str, Any]:
+
+def results(outputs: Arrays, geometry: Geometry, decoding: Decoding[DetectionTask]) -> dict[str, Any]:
     return Decoder(decoding).results(outputs, geometry)
 
 
 def distance(expected: dict[str, Any], given: dict[str, Any]) -> float:
-    return distance_of_detections(expected["detections"], given["detections"])
-
-
-def confidence(outputs: Arrays, decoding: Decoding) -> float:
-    return confidence_of(Decoder(decoding).detect(outputs))
-
-
-def distance_of_detections(expected: Listed, given: Listed) -> float:
     """What either list has and the other lacks. Both come best first."""
-    if not (expected and given):
-        return float(bool(expected or given))
-    cut = max(expected[0]["score"], given[0]["score"]) / 2
-    return max(_missed(expected, given, cut), _missed(given, expected, cut))
+    first, second = expected["detections"], given["detections"]
+    if not (first and second):
+        return float(bool(first or second))
+    cut = max(first[0]["score"], second[0]["score"]) / 2
+    return max(_missed(first, second, cut), _missed(second, first, cut))
 
 
-def confidence_of(found: Detections) -> float:
-    """Mostly the best score, and a little that of another class, so that a second class is put to the test too."""
-    best = found.scores[:1].sum()
-    return float(best + found.scores[found.labels != found.labels[:1]][:1].sum() / 4) if len(found) else 0.0
+def confidence(outputs: Arrays, decoding: Decoding[DetectionTask]) -> float:
+    return Decoder(decoding).confidence(outputs)
 
 
 def _missed(wanted: Listed, offered: Listed, cut: float) -> float:
@@ -157,7 +151,7 @@ def _same_shape(one: Mapping[str, Any], other: Mapping[str, Any]) -> float:
     return 1.0
 
 
-def steps(outputs: Arrays, decoding: Decoding) -> Iterator[str]:
+def steps(outputs: Arrays, decoding: Decoding[DetectionTask]) -> Iterator[str]:
     return box_steps(Decoder(decoding), outputs)
 
 
@@ -177,13 +171,9 @@ def box_steps(decoder: Decoder, outputs: Arrays, extra_meaning: str = "") -> Ite
     yield f"Keep the boxes whose score is at least {task.score_threshold}."
     if not in_artifact:
         x, y = decoder.to_pixels.tolist()
-        same = x == y == 1
-        yield (
-            "They are in the input's pixels."
-            if same
-            else f"Multiply x by {x:g} and y by {y:g}, for the input's pixels."
-        )
-        if decoder.format not in ONE_ROW_PER_OBJECT if task.nms is None else task.nms:
+        scaling = f"Multiply x by {x:g} and y by {y:g}, for the input's pixels."
+        yield "They are in the input's pixels." if x == y == 1 else scaling
+        if task.runs_nms:
             yield f"Within each class, best first, drop a box whose IoU with a kept one is over {task.iou_threshold}."
     yield f"Keep the {task.max_detections} best."
     yield f"{TO_IMAGE} Clip each box to the image, and drop it if no area is left."
@@ -194,7 +184,7 @@ def _layout(decoder: Decoder, tables: Arrays) -> Iterator[str]:
     if task.transposed:
         yield "First swap the output's last two axes. The shape in the next step is the one before that."
     if task.format in ("yolov5", "yolox"):
-        rows = {name: value for name, value in tables.items() if value.ndim != 5} or tables
+        rows = formats.without_raw_maps(tables)
         yield f"{shapes(rows)} has a row for each box: {BOX}, objectness, and a score for each class."
         if task.format == "yolox":
             strides = task.strides or strides_for(
@@ -231,7 +221,7 @@ def _heads(decoder: Decoder, tables: Arrays) -> Iterator[str]:
         "For each anchor in turn, a cell has x, y, width, height, objectness, and a logit for each class. "
         "The stride is the input's side over the grid's."
     )
-    spread = task.scale_xy or (2.0 if task.style == "v5" else 1.0)
+    spread = task.centre_reach
     yield f"The centre is (sigmoid(x, y) * {spread:g} - {(spread - 1) / 2:g} + (column, row)) * stride."
     yield f"The size is {'(2 * sigmoid(width, height))^2' if task.style == 'v5' else 'exp(width, height)'} * anchor."
     yield "A box has its best class, and the score sigmoid(logit) * sigmoid(objectness)."

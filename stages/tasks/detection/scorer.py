@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from stages.lib.declare.notices import Doubt
+from stages.lib.declare.metrics import Doubt
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.decoding import Arrays
-from stages.lib.scoring.scorer import ENOUGH_LABELLED, ENOUGH_OF_A_CLASS, Scorer, Setup
+from stages.lib.scoring.scorer import Scorer, Setup
 from stages.tasks.detection import formats
 from stages.tasks.detection.average_precision import BOXES, Objects, Overlap, Shape, Tally
 from stages.tasks.detection.boxes import Detections, iou, pair_up
-from stages.tasks.detection.results import ONE_ROW_PER_OBJECT, Decoder
+from stages.tasks.detection.results import Decoder
+from stages.tasks.detection.settings import DetectionTask
 
 # Counts of distinct scores.
 FEW, MANY = 2, 20
@@ -85,13 +86,12 @@ class DetectionScorer(Scorer[ImageDetections]):
     decoder_class = Decoder
     loosest_title = "mAP50"
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup[DetectionTask]) -> None:
         super().__init__(setup)
         self.decoder = self.decoder_class(setup)
         self.confident = self.decoder.task.confident_threshold
         self.tally = Tally(*self.overlaps(), self.confident)
         self._plausibility = Plausibility(self.decoder.size, self.confident)
-        self._classes: int | None = None
         self._levels: set[float] = set()
         self._float_levels: set[float] = set()
         self._found_in: Counter[int] = Counter()
@@ -108,8 +108,7 @@ class DetectionScorer(Scorer[ImageDetections]):
         return []
 
     def aligned(self, reference: Arrays, candidate: Arrays) -> tuple[Arrays, Arrays]:
-        format = self.decoder.format
-        if format in ONE_ROW_PER_OBJECT or (self.setup.picks_rows and format == "function"):
+        if self.decoder.task.gives_final_boxes or (self.setup.picks_rows and self.setup.function):
             return matched_rows(self.decoder, reference, candidate)
         return reference, candidate
 
@@ -129,7 +128,7 @@ class DetectionScorer(Scorer[ImageDetections]):
         return Objects(found, self.shapes(found))
 
     def _truth(self, sample: Sample, classes: int | None) -> Objects | None:
-        if not (self.setup.labels and "boxes" in sample.entry):
+        if self.setup.truth(sample) is None:
             return None
         truth = labelled_boxes(sample)
         if len(truth.found) and classes:
@@ -139,7 +138,7 @@ class DetectionScorer(Scorer[ImageDetections]):
     def record(self, measured: ImageDetections) -> None:
         self.tally.add(measured.truth, measured.reference, measured.candidate)
         self._plausibility.add(measured.on_input)
-        self._classes = measured.on_input.classes
+        self.class_count = measured.on_input.classes
         sure = self.shown(measured)
         self._found_in.update(set(sure["float"].labels.tolist()))
         self._sure.update({side: len(found) for side, found in sure.items()})
@@ -210,11 +209,9 @@ class DetectionScorer(Scorer[ImageDetections]):
         fewer, more = sorted((self._sure["float"], self._sure["artifact"]))
         if more >= MANY and more > OTHER_SCALE * fewer + MANY / 2:
             return f"{self._sure['artifact']} confident detections, where float has {self._sure['float']}"
-        for label, precision in self.tally.by_class("agreement").items():
-            if self._found_in[label] >= ENOUGH_OF_A_CLASS and precision.by_threshold.max() <= 5:
-                return (
-                    f"it misses {self.setup.class_name(label)!r}, which float finds in {self._found_in[label]} images"
-                )
+        lost = [label for label, each in self.tally.by_class("agreement").items() if each.by_threshold.max() <= 5]
+        if missed := self.missed_class(dict(sorted(self._found_in.items())), lambda label: label in lost):
+            return missed
         if self.decoder.extra_name:
             of_boxes = self.tally.mean("agreement", Overlap(thresholds=(0.5,))) or 0
             if self._sure["float"] >= MANY and of_boxes < (self.tally.mean("agreement") or 0) / 2:
@@ -232,19 +229,16 @@ class DetectionScorer(Scorer[ImageDetections]):
         return fault if fault and (self.tally.mean("float", loosest=True) or 0) < PROOF_OF_DECODING else None
 
     def doubts(self) -> list[Doubt]:
-        found = [self.setup.class_count_doubt(self._classes)]
+        found = super().doubts()
         truth, named = self.tally.truth.counts, self.tally.reference.counts
         unseen = sum(count for label, count in truth.items() if label not in named)
-        if self._classes is None and named and unseen > truth.total() / 2:
+        if self.class_count is None and named and unseen > truth.total() / 2:
             message = "Most labelled boxes are of classes that the model never names: they may be out of its range."
             found.append(Doubt("unnamed_classes", message))
-        return [doubt for doubt in found if doubt]
+        return found
 
     def float_failure(self) -> str | None:
-        score, count = self.tally.mean("float", loosest=True), sum(self.tally.labelled)
-        if score is not None and score < (5 if self.misfits() else 0.5 if count >= ENOUGH_LABELLED else 0):
-            return f"{self.loosest_title} {score:.1f} on {count} labelled images"
-        return None
+        return self.failure_in(self.loosest_title, self.tally.mean("float", loosest=True), sum(self.tally.labelled))
 
 
 def labelled_boxes(sample: Sample) -> Objects:

@@ -29,6 +29,7 @@ class DetectionTask(Task):
     """The outputs are boxes, each with a class and a score."""
 
     metrics: ClassVar[tuple[Metric, ...]] = (MAP, MAP50, AGREEMENT)
+    truth_key = "boxes"
     label_keys: ClassVar[tuple[str, ...]] = (*Task.label_keys, "category_ids")
     scoring_keys: ClassVar[tuple[str, ...]] = (
         "score_threshold",
@@ -74,6 +75,20 @@ class DetectionTask(Task):
     """For `gfl`: the point in a cell that distances are measured from. NanoDet-Plus has 0."""
     category_ids: CategoryIds = "ranked"
     """For COCO labels: class i is the i-th smallest category id (`ranked`), the id i (`direct`), or a list's i-th."""
+
+    @property
+    def gives_final_boxes(self) -> bool:
+        """Whether the format has one row for each object, as opposed to many candidates."""
+        return self.format in ("detr", "boxes")
+
+    @property
+    def runs_nms(self) -> bool:
+        return not self.gives_final_boxes if self.nms is None else self.nms
+
+    @property
+    def centre_reach(self) -> float:
+        """`scale_xy`, or what the `style` has in its place."""
+        return self.scale_xy or (2.0 if self.style == "v5" else 1.0)
 
     def validate(self) -> None:
         super().validate()

@@ -10,14 +10,13 @@ import numpy as np
 from stages.lib.declare.errors import UserError
 from stages.lib.samples.preprocessing import Geometry
 from stages.lib.scoring.decoding import Arrays, Decoding, origin, relative_error
-from stages.lib.scoring.pictures import as_picture, channels_last
+from stages.lib.scoring.pictures import as_picture, channels_last, data_uri
 from stages.tasks.image.settings import ImageTask
 
 
-def results(outputs: Arrays, geometry: Geometry, decoding: Decoding) -> dict[str, Any]:
+def results(outputs: Arrays, geometry: Geometry, decoding: Decoding[ImageTask]) -> dict[str, Any]:
     picture = as_picture(scaled_picture(outputs, decoding) * 255, decoding.color)
-    encoded = base64.b64encode(cv2.imencode(".png", picture)[1].tobytes()).decode()
-    return {"width": picture.shape[1], "height": picture.shape[0], "picture": f"data:image/png;base64,{encoded}"}
+    return {"width": picture.shape[1], "height": picture.shape[0], "picture": data_uri(picture, "png")}
 
 
 def distance(expected: dict[str, Any], given: dict[str, Any]) -> float:
@@ -26,9 +25,8 @@ def distance(expected: dict[str, Any], given: dict[str, Any]) -> float:
     return relative_error(first, second) if first.shape == second.shape else 1.0
 
 
-def scaled_picture(outputs: Arrays, decoding: Decoding) -> np.ndarray:
+def scaled_picture(outputs: Arrays, decoding: Decoding[ImageTask]) -> np.ndarray:
     """Height x width x channels, with black at 0 and white at 1. It is not clipped."""
-    assert isinstance(decoding.task, ImageTask)
     value, (low, high) = decoding.one_array(outputs, "An image task"), map(float, decoding.task.range)
     picture = channels_last(value)
     if picture is None:
@@ -40,8 +38,7 @@ def scaled_picture(outputs: Arrays, decoding: Decoding) -> np.ndarray:
     return scaled if np.isfinite(scaled).all() else np.nan_to_num(scaled)
 
 
-def steps(outputs: Arrays, decoding: Decoding) -> Iterator[str]:
-    assert isinstance(decoding.task, ImageTask)
+def steps(outputs: Arrays, decoding: Decoding[ImageTask]) -> Iterator[str]:
     (height, width, channels), (black, white) = scaled_picture(outputs, decoding).shape, decoding.task.range
     yield origin(outputs, decoding, f"a picture {width} wide and {height} high, with {channels} channel(s)")
     order = f" The channels are {decoding.color.upper()}." if channels == len(decoding.color) else ""

@@ -8,11 +8,11 @@ import cv2
 import numpy as np
 
 from stages.lib.declare.errors import UserError
-from stages.lib.declare.notices import Doubt
+from stages.lib.declare.metrics import Doubt
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.decoding import Arrays
 from stages.lib.scoring.margins import Mean
-from stages.lib.scoring.pictures import as_picture, data_uri
+from stages.lib.scoring.pictures import as_picture, thumbnail
 from stages.lib.scoring.scorer import Scorer, Setup
 from stages.tasks.image.results import scaled_picture
 from stages.tasks.image.settings import ImageTask
@@ -62,11 +62,9 @@ class PicturePair:
 
 
 class ImageScorer(Scorer[PicturePair]):
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup[ImageTask]) -> None:
         super().__init__(setup)
-        assert isinstance(setup.task, ImageTask)
         self._low, self._high = map(float, setup.task.range)
-        self._count = 0
         self._psnr_db = Mean()
         self._ssim = self._clipped = 0.0
 
@@ -79,13 +77,12 @@ class ImageScorer(Scorer[PicturePair]):
         return PicturePair(psnr(expected, given), ssim(expected, given), clipped, expected, given)
 
     def record(self, measured: PicturePair) -> None:
-        self._count += 1
         self._psnr_db.add(measured.psnr_db)
         self._ssim += measured.ssim
         self._clipped += measured.clipped
 
     def metrics(self) -> dict[str, float]:
-        return {"psnr_db": round(self._psnr_db.value, 2), "ssim": round(self._ssim / self._count, 4)}
+        return {"psnr_db": round(self._psnr_db.value, 2), "ssim": round(self._ssim / self._psnr_db.count, 4)}
 
     def margin(self) -> float | None:
         return self._psnr_db.margin()
@@ -102,11 +99,11 @@ class ImageScorer(Scorer[PicturePair]):
         }
         return {
             "psnr_db": round(measured.psnr_db, 2),
-            "pictures": {name: data_uri(as_picture(value * 255, self.setup.color)) for name, value in pictures.items()},
+            "pictures": {name: thumbnail(as_picture(each * 255, self.setup.color)) for name, each in pictures.items()},
         }
 
     def doubts(self) -> list[Doubt]:
-        share = self._clipped / self._count
+        share = self._clipped / self._psnr_db.count
         if share < 0.2:
             return []
         message = (

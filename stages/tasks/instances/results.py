@@ -12,19 +12,17 @@ from stages.lib.samples.preprocessing import Geometry
 from stages.lib.scoring.decoding import RUN_LENGTHS, Arrays, Decoding, axes_of, shapes
 from stages.lib.scoring.maps import map_on_source, planes, run_lengths
 from stages.tasks.detection.boxes import Detections
-from stages.tasks.detection.results import Decoder, box_steps, confidence_of, distance_of_detections
+from stages.tasks.detection.results import Decoder, box_steps
+from stages.tasks.detection.results import distance as distance
+from stages.tasks.instances.settings import InstancesTask
 
 
-def results(outputs: Arrays, geometry: Geometry, decoding: Decoding) -> dict[str, Any]:
+def results(outputs: Arrays, geometry: Geometry, decoding: Decoding[InstancesTask]) -> dict[str, Any]:
     return MaskDecoder(decoding).results(outputs, geometry)
 
 
-def distance(expected: dict[str, Any], given: dict[str, Any]) -> float:
-    return distance_of_detections(expected["detections"], given["detections"])
-
-
-def confidence(outputs: Arrays, decoding: Decoding) -> float:
-    return confidence_of(MaskDecoder(decoding).detect(outputs))
+def confidence(outputs: Arrays, decoding: Decoding[InstancesTask]) -> float:
+    return MaskDecoder(decoding).confidence(outputs)
 
 
 class MaskDecoder(Decoder):
@@ -75,7 +73,7 @@ def find_prototypes(outputs: Arrays, size: tuple[int, int]) -> tuple[str, np.nda
     return max(maps.items(), key=lambda item: item[1][0].size)
 
 
-def steps(outputs: Arrays, decoding: Decoding) -> Iterator[str]:
+def steps(outputs: Arrays, decoding: Decoding[InstancesTask]) -> Iterator[str]:
     yield from box_steps(MaskDecoder(decoding), outputs, "its mask's coefficients")
     if not decoding.function:
         name, _ = find_prototypes(decoding.chosen(outputs), decoding.input_size)

@@ -15,13 +15,14 @@ from stages.tasks.detection.average_precision import Objects, Overlap, Shape
 from stages.tasks.detection.boxes import Detections
 from stages.tasks.detection.scorer import DetectionScorer, ImageDetections
 from stages.tasks.instances.results import MaskDecoder
+from stages.tasks.instances.settings import InstancesTask
 
 
 class InstancesScorer(DetectionScorer):
     decoder_class = MaskDecoder
     loosest_title = "mask AP50"
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup[InstancesTask]) -> None:
         super().__init__(setup)
         self._images = self._float_filled = self._filled = 0
 

@@ -21,7 +21,8 @@ from stages.lib.scoring.decoding import (
 )
 from stages.lib.scoring.maps import are_logits, planes, points_on_source, sigmoid
 from stages.tasks.detection.boxes import Detections
-from stages.tasks.detection.results import Decoder, box_steps, confidence_of, distance_of_detections
+from stages.tasks.detection.results import Decoder, box_steps
+from stages.tasks.detection.results import distance as distance_of_detections
 from stages.tasks.pose.settings import PoseTask
 
 COCO_KEYPOINTS = 17
@@ -29,8 +30,7 @@ USUAL_COLUMNS = ("x", "y", "score")
 SCORES = f"A keypoint with no score gets 1. Look at the scores: {IF_LOGITS[0].lower()}{IF_LOGITS[1:]}"
 
 
-def results(outputs: Arrays, geometry: Geometry, decoding: Decoding) -> dict[str, Any]:
-    assert isinstance(decoding.task, PoseTask)
+def results(outputs: Arrays, geometry: Geometry, decoding: Decoding[PoseTask]) -> dict[str, Any]:
     if decoding.task.shows_one_object:
         return {"keypoints": listed(one_object_on_source(one_object(outputs, decoding), geometry))}
     return KeypointDecoder(decoding).results(outputs, geometry)
@@ -39,14 +39,13 @@ def results(outputs: Arrays, geometry: Geometry, decoding: Decoding) -> dict[str
 def distance(expected: dict[str, Any], given: dict[str, Any]) -> float:
     if "keypoints" in expected:
         return distance_of_keypoints(expected["keypoints"], given["keypoints"])
-    return distance_of_detections(expected["detections"], given["detections"])
+    return distance_of_detections(expected, given)
 
 
-def confidence(outputs: Arrays, decoding: Decoding) -> float:
-    assert isinstance(decoding.task, PoseTask)
+def confidence(outputs: Arrays, decoding: Decoding[PoseTask]) -> float:
     if decoding.task.shows_one_object:
         return float(one_object(outputs, decoding)[:, 2].mean())
-    return confidence_of(KeypointDecoder(decoding).detect(outputs))
+    return KeypointDecoder(decoding).confidence(outputs)
 
 
 class KeypointDecoder(Decoder):
@@ -77,10 +76,9 @@ class KeypointDecoder(Decoder):
         return [each | {"keypoints": listed(points)} for each, points in pairs]
 
 
-def one_object(outputs: Arrays, decoding: Decoding) -> np.ndarray:
+def one_object(outputs: Arrays, decoding: Decoding[PoseTask]) -> np.ndarray:
     """The keypoints of a model that shows one object, in the pixels of its input."""
     task, size = decoding.task, decoding.input_size
-    assert isinstance(task, PoseTask)
     if task.format == "heatmaps":
         return _named(_peaks(decoding.chosen(outputs), size))
     if task.format == "simcc":
@@ -156,9 +154,8 @@ def _simcc(outputs: Arrays, size: tuple[int, int]) -> np.ndarray:
     return np.column_stack([x, y, np.minimum(tables[0].max(axis=1), tables[1].max(axis=1))])
 
 
-def steps(outputs: Arrays, decoding: Decoding) -> Iterator[str]:
+def steps(outputs: Arrays, decoding: Decoding[PoseTask]) -> Iterator[str]:
     task = decoding.task
-    assert isinstance(task, PoseTask)
     if not task.shows_one_object:
         columns = ", ".join(task.keypoint_columns or USUAL_COLUMNS)
         yield from box_steps(KeypointDecoder(decoding), outputs, f"its keypoints, each with {columns}")
@@ -174,7 +171,7 @@ def steps(outputs: Arrays, decoding: Decoding) -> Iterator[str]:
     yield f"Add 0.5 to x and y. {TO_IMAGE} Then subtract 0.5 again."
 
 
-def _one_object(outputs: Arrays, decoding: Decoding, task: PoseTask) -> Iterator[str]:
+def _one_object(outputs: Arrays, decoding: Decoding[PoseTask], task: PoseTask) -> Iterator[str]:
     size = decoding.input_size
     if task.format == "heatmaps":
         [value] = decoding.chosen(outputs).values()

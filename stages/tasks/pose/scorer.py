@@ -16,7 +16,7 @@ from stages.lib.samples.samples import Sample
 from stages.lib.scoring.decoding import Arrays
 from stages.lib.scoring.maps import points_on_input
 from stages.lib.scoring.margins import Mean
-from stages.lib.scoring.scorer import ENOUGH_LABELLED, Scorer, Setup
+from stages.lib.scoring.scorer import Scorer, Setup
 from stages.tasks.detection.average_precision import Objects, Overlap, Shape, Tally
 from stages.tasks.detection.boxes import Detections
 from stages.tasks.detection.scorer import PROOF_OF_DECODING, DetectionScorer, ImageDetections, labelled_boxes
@@ -46,7 +46,7 @@ class PoseScorer(DetectionScorer):
     decoder: KeypointDecoder
     loosest_title = "keypoint AP50"
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup[PoseTask]) -> None:
         super().__init__(setup)
         self._points = self._strays = 0
 
@@ -109,9 +109,8 @@ class Points:
 
 
 class OneObjectScorer(Scorer[Points]):
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup[PoseTask]) -> None:
         super().__init__(setup)
-        assert isinstance(setup.task, PoseTask)
         self._task, self._sides = setup.task, np.array(setup.input_size[::-1])
         self._tally: Tally | None = None
         self._stayed = Mean()
@@ -191,10 +190,7 @@ class OneObjectScorer(Scorer[Points]):
         return self._tally.mean("float", loosest=True) if self._tally else None
 
     def float_failure(self) -> str | None:
-        score, count = self._float_score(), len(self._tally.labelled) if self._tally else 0
-        if score is not None and score < (5 if self.misfits() else 0.5 if count >= ENOUGH_LABELLED else 0):
-            return f"keypoint AP50 {score:.1f} on {count} labelled images"
-        return None
+        return self.failure_in("keypoint AP50", self._float_score(), len(self._tally.labelled) if self._tally else 0)
 
 
 def links(count: int) -> tuple[tuple[int, int], ...]:
@@ -235,8 +231,7 @@ def drawn(objects: np.ndarray, sample: Sample, least: float) -> list[Any]:
     return [[[round(x, 1), round(y, 1)] if score >= least else None for x, y, score in row] for row in rows]
 
 
-def _scorer(setup: Setup) -> Scorer[Any]:
-    assert isinstance(setup.task, PoseTask)
+def _scorer(setup: Setup[PoseTask]) -> Scorer[Any]:
     return OneObjectScorer(setup) if setup.task.shows_one_object else PoseScorer(setup)
 
 

@@ -15,32 +15,29 @@ from PIL import Image
 
 from stages.lib.declare.errors import UserError
 from stages.lib.labels.coco import read_coco
-from stages.lib.labels.common import Labelled, Labels, Sample, check_size, class_index, listed_names
-from stages.lib.labels.matching import base_names, files_in, match_files
+from stages.lib.labels.common import Labelled, Labels, Sample, Source, check_size, class_index
+from stages.lib.labels.matching import base_names, match_files
 from stages.lib.labels.outlines import check_outlined, encoded_mask
 from stages.lib.labels.yolo import read_yolo
-from stages.lib.samples.ignored import Ignored
 from stages.tasks.segmentation.results import MAX_CLASS
 from stages.tasks.segmentation.settings import SegmentationTask
 
-KEY = "masks"
 FORMATS = ("coco", "masks", "yolo")
 WHITE = 255
 # Black and white masks with soft edges use more greys than this, on few of their pixels.
 MANY_GREYS, SOFT_SHARE = 64, 0.2
 
 
-def read(
-    format: str, path: Path, task: SegmentationTask, root: Path, samples: list[Sample], ignored: Ignored
-) -> Labels:
+def read(source: Source[SegmentationTask]) -> Labels:
+    format, path, samples = source.format, source.path, source.samples
     maps: Iterator[tuple[int, np.ndarray]]
     if format == "masks":
-        found, maps = read_png_masks(path, task, root, samples, ignored)
+        found, maps = read_png_masks(source)
     else:
         if format == "coco":
-            found = read_coco(path, task, task.category_ids, root, samples, "outlines", first=1)
+            found = read_coco(source, source.task.category_ids, "outlines", first=1)
         else:
-            found = read_yolo(path, task, root, samples, ignored, "outlines")
+            found = read_yolo(source, "outlines")
         check_outlined(path, found)
         # YOLO has no class for the background.
         shift, objects = int(format == "yolo"), sorted(found.by_sample.items())
@@ -70,12 +67,10 @@ def _as_png(classes: np.ndarray, sample: Sample, path: Path) -> bytes:
     return cv2.imencode(".png", stored)[1].tobytes()
 
 
-def read_png_masks(
-    path: Path, task: SegmentationTask, root: Path, samples: list[Sample], ignored: Ignored
-) -> tuple[Labels, Iterator[tuple[int, np.ndarray]]]:
+def read_png_masks(source: Source[SegmentationTask]) -> tuple[Labels, Iterator[tuple[int, np.ndarray]]]:
     """Also gives each sample's classes, with -1 for the pixels that are not scored."""
-    files = files_in(path, ".png", ignored)
-    matches = dict(sorted(match_files(files, path, root, samples, _common_ending(files, samples)).items()))
+    path, task, samples, files = source.path, source.task, source.samples, source.files(".png")
+    matches = dict(sorted(match_files(files, source, _common_ending(files, samples)).items()))
     counts = np.zeros(1 << 16, np.int64)
     for index, file in matches.items():
         counts += np.bincount(_values(file, samples[index]).ravel(), minlength=len(counts))
@@ -92,7 +87,7 @@ def read_png_masks(
 
     if not is_binary:
         class_index(scored[-1], task, str(path))
-    names = dict(enumerate(listed_names(path, ignored), task.label_offset))
+    names = dict(enumerate(source.listed_names(), task.label_offset))
     maps = ((index, classes(_values(file, samples[index]))) for index, file in matches.items())
     return Labels(dict(matches), names), maps
 

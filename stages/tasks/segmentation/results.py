@@ -35,7 +35,7 @@ class ClassMap:
         return placed
 
 
-def results(outputs: Arrays, geometry: Geometry, decoding: Decoding) -> dict[str, Any]:
+def results(outputs: Arrays, geometry: Geometry, decoding: Decoding[SegmentationTask]) -> dict[str, Any]:
     pixels = class_map(outputs, decoding).on_source(geometry)
     segments = [
         {
@@ -59,15 +59,14 @@ def distance(expected: dict[str, Any], given: dict[str, Any]) -> float:
     return float(np.count_nonzero(first != second) / (1.01 * sum(counts) - max(counts)))
 
 
-def confidence(outputs: Arrays, decoding: Decoding) -> float:
+def confidence(outputs: Arrays, decoding: Decoding[SegmentationTask]) -> float:
     """It is 1 when the largest class covers no more than half of the image."""
     pixels = class_map(outputs, decoding).pixels
     return min(1.0, 2 * float(1 - np.bincount(pixels.ravel()).max() / pixels.size))
 
 
-def class_map(outputs: Arrays, decoding: Decoding) -> ClassMap:
+def class_map(outputs: Arrays, decoding: Decoding[SegmentationTask]) -> ClassMap:
     task, size = decoding.task, decoding.input_size
-    assert isinstance(task, SegmentationTask)
     if decoding.function:
         value = decoding.call(outputs)
         value = value if isinstance(value, np.ndarray) and value.dtype.kind in "biu" else numbers(value)
@@ -109,8 +108,7 @@ def _best(maps: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return best
 
 
-def steps(outputs: Arrays, decoding: Decoding) -> Iterator[str]:
-    assert isinstance(decoding.task, SegmentationTask)
+def steps(outputs: Arrays, decoding: Decoding[SegmentationTask]) -> Iterator[str]:
     found, (height, width) = class_map(outputs, decoding), decoding.input_size
     axes = axes_of(np.asarray(decoding.one_array(outputs, "A segmentation task")), (height, width), "class")
     yield origin(outputs, decoding, f"a map over the input, as {axes}")

@@ -7,14 +7,14 @@ from typing import Any
 import cv2
 import numpy as np
 
-from stages.lib.declare.notices import Doubt
 from stages.lib.labels.mask_file import read_masks
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.decoding import Arrays
 from stages.lib.scoring.margins import RESAMPLINGS, Bootstrap, resampled_margin
 from stages.lib.scoring.pictures import painted
-from stages.lib.scoring.scorer import ENOUGH_LABELLED, ENOUGH_OF_A_CLASS, Scorer, Setup
+from stages.lib.scoring.scorer import Scorer, Setup
 from stages.tasks.segmentation.results import ClassMap, class_map
+from stages.tasks.segmentation.settings import SegmentationTask
 
 CLASSES_NAMED = 5
 
@@ -69,11 +69,10 @@ class IouSums:
 
 
 class SegmentationScorer(Scorer[Maps]):
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup[SegmentationTask]) -> None:
         super().__init__(setup)
         self._sums = {side: IouSums() for side in ("agreement", "float", "artifact")}
         self._bootstrap = Bootstrap()
-        self._classes: int | None = None
         self._first = 0
         self._covering: Counter[int] = Counter()
 
@@ -101,7 +100,7 @@ class SegmentationScorer(Scorer[Maps]):
             self._sums[side].add(counts, weights)
         areas = measured.counts["agreement"][:, 0]
         self._covering.update(np.flatnonzero(areas >= 0.01 * areas.sum()).tolist())
-        self._classes, self._first = measured.reference.classes, int(measured.reference.is_probability)
+        self.class_count, self._first = measured.reference.classes, int(measured.reference.is_probability)
 
     def _means(self, side: str) -> np.ndarray:
         return self._sums[side].means(self._first)
@@ -152,10 +151,7 @@ class SegmentationScorer(Scorer[Maps]):
             return "the same class for every pixel"
         if both.sum() <= 0.05 * expected.sum():
             return f"float's class on only {both.sum() / expected.sum():.1%} of the pixels"
-        for index, images in self._covering.items():
-            if images >= ENOUGH_OF_A_CLASS and both[index] <= 0.05 * expected[index]:
-                return f"it misses {self.setup.class_name(index)!r}, which float finds in {images} images"
-        return None
+        return self.missed_class(self._covering, lambda index: both[index] <= 0.05 * expected[index])
 
     def unscored(self) -> str | None:
         if len(present := np.flatnonzero(self._sums["agreement"].totals[:, 0])) > 1:
@@ -163,16 +159,10 @@ class SegmentationScorer(Scorer[Maps]):
         name = self.setup.class_name(int(present[0]))
         return f"The float model answers {name!r} for every pixel of every image. Check `preprocess` and `task`."
 
-    def doubts(self) -> list[Doubt]:
-        return list(filter(None, [self.setup.class_count_doubt(self._classes)]))
-
     def float_failure(self) -> str | None:
         """A model that sees nothing still gets most of the background right, so that class is left out."""
         sums = self._sums["float"]
-        score = sums.means(1)[0]
-        if score < (5 if self.misfits() else 0.5 if sums.images >= ENOUGH_LABELLED else 0):
-            return f"mIoU {score:.1f}, leaving class 0 aside, on {sums.images} labelled images"
-        return None
+        return self.failure_in("mIoU (without class 0)", sums.means(1)[0], sums.images)
 
 
 SCORER = SegmentationScorer

@@ -1,6 +1,6 @@
 """Task `tensors`: the outputs are compared as they are, or as `task.function` turns them."""
 
-from stages.lib.declare.notices import Doubt
+from stages.lib.declare.metrics import Doubt
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.decoding import Arrays
 from stages.lib.scoring.scorer import Scorer

@@ -1,20 +1,16 @@
 """A labelled sample gains `text`."""
 
-from pathlib import Path
-
 from stages.lib.declare.errors import UserError
-from stages.lib.labels.common import Labels, Sample
-from stages.lib.labels.table import Table, cell
-from stages.lib.samples.ignored import Ignored
+from stages.lib.labels.common import Labels, Source
+from stages.lib.labels.table import Row, Table, cell
 from stages.tasks.text.settings import TextTask
 
-KEY = "text"
 FORMATS = ("csv",)
 HEADERS = ("text", "transcription", "words", "word", "label", "plate", "string")
 
 
-def read(format: str, path: Path, task: TextTask, root: Path, samples: list[Sample], ignored: Ignored) -> Labels:
-    table, labels = Table(path, root, samples, HEADERS, free_text=True), Labels({})
+def read(source: Source[TextTask]) -> Labels:
+    table, task = Table(source, HEADERS, free_text=True), source.task
     if task.label_column is not None:
         column = table.stated(task.label_column)
     elif len(columns := table.named(HEADERS) or table.other_columns()) > 1:
@@ -22,14 +18,13 @@ def read(format: str, path: Path, task: TextTask, root: Path, samples: list[Samp
     else:
         [column] = columns or [table.file_column + 1]
     table.announce(table.title(column))
-    for number, rows in table.by_sample.items():
-        if table.header and any(rows[0][1][len(table.header) :]):
-            raise UserError(
-                f"{path}:{rows[0][0]}: this row is longer than the header. Put its text in quotation marks."
-            )
-        if len(texts := {cell(row, column): row for row in rows}) > 1:
-            raise table.conflict(number, texts.values(), "texts")
-        [labels.by_sample[number]] = texts
-    if not any(labels.by_sample.values()):
-        raise UserError(f"{path} has no text in {table.title(column)} for any of the holdout's images.")
-    return labels
+
+    def text(row: Row) -> str:
+        if table.header and any(row[1][len(table.header) :]):
+            raise UserError(f"{table.path}:{row[0]}: this row is longer than the header. Put its text in quotes.")
+        return cell(row, column)
+
+    texts = table.labels(text, "texts")
+    if not any(texts.values()):
+        raise UserError(f"{table.path} has no text in {table.title(column)} for any of the holdout's images.")
+    return Labels(texts)

@@ -12,7 +12,7 @@ from stages.lib.scoring.decoding import Arrays, Decoding, origin
 from stages.tasks.text.settings import TextTask
 
 
-def results(outputs: Arrays, geometry: Geometry, decoding: Decoding) -> dict[str, Any]:
+def results(outputs: Arrays, geometry: Geometry, decoding: Decoding[TextTask]) -> dict[str, Any]:
     return {"text": read_line(outputs, decoding)}
 
 
@@ -20,15 +20,14 @@ def distance(expected: dict[str, Any], given: dict[str, Any]) -> float:
     return 1 - difflib.SequenceMatcher(None, expected["text"], given["text"], autojunk=False).ratio()
 
 
-def confidence(outputs: Arrays, decoding: Decoding) -> float:
+def confidence(outputs: Arrays, decoding: Decoding[TextTask]) -> float:
     """It is 1 for a line of eight different characters."""
     return min(1.0, len(set(read_line(outputs, decoding))) / 8)
 
 
-def read_line(outputs: Arrays, decoding: Decoding) -> str:
+def read_line(outputs: Arrays, decoding: Decoding[TextTask]) -> str:
     """Where the characters are not known, each is written as its index in brackets."""
     task = decoding.task
-    assert isinstance(task, TextTask)
     if decoding.function:
         if not isinstance(line := decoding.call(outputs), str):
             raise UserError(f"task.function must return a string, and it returned a {type(line).__name__}.")
@@ -62,9 +61,8 @@ def step_scores(value: np.ndarray, characters: int) -> np.ndarray:
     )
 
 
-def steps(outputs: Arrays, decoding: Decoding) -> Iterator[str]:
+def steps(outputs: Arrays, decoding: Decoding[TextTask]) -> Iterator[str]:
     task = decoding.task
-    assert isinstance(task, TextTask)
     if decoding.function:
         yield origin(outputs, decoding, "the text")
         return

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from stages.lib.declare.errors import UserError
-from stages.lib.declare.notices import Doubt
+from stages.lib.declare.metrics import ENOUGH_LABELLED, Doubt
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.decoding import Arrays
 from stages.lib.scoring.margins import share_margin
-from stages.lib.scoring.scorer import ENOUGH_LABELLED, Scorer, Setup
+from stages.lib.scoring.scorer import Scorer, Setup
 from stages.tasks.text.results import read_line
 from stages.tasks.text.settings import TextTask
 
@@ -37,9 +37,8 @@ def edit_distance(first: str, second: str) -> int:
 
 
 class TextScorer(Scorer[Lines]):
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup[TextTask]) -> None:
         super().__init__(setup)
-        assert isinstance(setup.task, TextTask)
         self._task = setup.task
         if setup.labels and not (self._task.tokens or setup.function):
             raise UserError("To score text against labels, set `task.characters` to the model's, in its order.")
@@ -49,8 +48,7 @@ class TextScorer(Scorer[Lines]):
         self._lines: set[str] = set()
 
     def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> Lines:
-        label = sample.entry.get("text") if self.setup.labels else None
-        return Lines(label, read_line(reference, self.setup), read_line(candidate, self.setup))
+        return Lines(self.setup.truth(sample), read_line(reference, self.setup), read_line(candidate, self.setup))
 
     def record(self, measured: Lines) -> None:
         self._counts.update(images=1, equal=int(measured.reference == measured.candidate))

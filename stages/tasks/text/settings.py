@@ -14,6 +14,7 @@ class TextTask(Task):
     """The output has CTC scores: for each step along a line of text, one for each character and one for a blank."""
 
     metrics = (EXACT, CER, AGREEMENT)
+    truth_key = "text"
     label_keys = (*Task.label_keys, "label_column")
     scoring_keys = ("ignore_case",)
 

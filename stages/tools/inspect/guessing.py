@@ -17,8 +17,8 @@ from stages.lib.graph import layers
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.runtime import Session
 from stages.lib.samples.decode import is_array_file
-from stages.lib.samples.ignored import NOTHING, is_litter
-from stages.lib.samples.picking import Partners, Picked, find_pairs, find_samples, pick, ranked
+from stages.lib.samples.ignored import files_under, subfolders_of
+from stages.lib.samples.picking import Picked, find_pairs, pick, ranked
 from stages.lib.scoring.evidence import Reading, Support
 from stages.prepare.interface import USUAL_CHANNELS, describe, image_layouts
 from stages.tools.inspect.readings import IMAGES_LOOKED_AT, Choices, Subject, find_readings, first_plausible
@@ -112,7 +112,7 @@ class Guess:
 
 def subfolders_by_name(folder: Path, inputs: Sequence[str]) -> dict[str, str]:
     """Empty unless each input has a subfolder of its own whose name is, holds or is part of the input's."""
-    names, found = _subfolders(folder), {}
+    names, found = subfolders_of(folder), {}
     for name in inputs:
         same = [each for each in names if each.casefold() == name.casefold()]
         alike = [each for each in names if each.casefold() in name.casefold() or name.casefold() in each.casefold()]
@@ -123,13 +123,9 @@ def subfolders_by_name(folder: Path, inputs: Sequence[str]) -> dict[str, str]:
 
 def subfolders_in_order(folder: Path, inputs: Sequence[str]) -> dict[str, str]:
     """Empty unless there are as many subfolders as inputs, and all hold files of the same names."""
-    names = _subfolders(folder)
-    stems = {frozenset(file.stem for file in (folder / name).rglob("*") if not is_litter(file.name)) for name in names}
+    names = subfolders_of(folder)
+    stems = {frozenset(file.stem for file in files_under(folder / name)) for name in names}
     return dict(zip(inputs, names, strict=True)) if len(names) == len(inputs) and len(stems) == 1 else {}
-
-
-def _subfolders(folder: Path) -> list[str]:
-    return sorted(entry.name for entry in folder.iterdir() if entry.is_dir() and not is_litter(entry.name))
 
 
 @dataclass(frozen=True)
@@ -152,8 +148,10 @@ def find_meaning(
     choices = Choices(image, normalises_itself)
     found: dict[str, Any] = {}
     count = round(SAMPLES / thinning) if given.labels else IMAGES_LOOKED_AT
+    folders = {name: f"{given.images}/{subfolder}" for name, subfolder in guess.subfolders.items()}
     try:
-        files, partners = _find(given.images, guess.subfolders) if given.images else ([], {})
+        by_name, partners = find_pairs(folders or str(given.images), "images") if given.images else ({}, {})
+        files = ranked(by_name, "holdout")
         picked = pick(files, count, "trial", skip_bad=True, exif=True, partners=partners) if files else Picked.noise()
         plan: dict[str, Any] = vars(picked) | {"functions": {}}
         found["samples"] = len(files)
@@ -168,14 +166,6 @@ def find_meaning(
     if not guess.findings:
         _guess_without_labels(guess, subject, [each for each in readings if each.support > Support.POSSIBLE])
     return found
-
-
-def _find(images: Path, subfolders: Mapping[str, str]) -> tuple[list[Path], Partners]:
-    if not subfolders:
-        return ranked(find_samples(images, "images"), "holdout"), {}
-    folders = {name: str(images / subfolder) for name, subfolder in subfolders.items()}
-    files, partners = find_pairs(folders, "images", NOTHING, skip_unpaired=False)
-    return ranked(files, "holdout"), partners
 
 
 def _try_on_labels(guess: Guess, race: Race, readings: list[Reading]) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from stages.lib.declare.plugins import task_module, task_names
 from stages.lib.declare.preprocess import Preprocess
 from stages.lib.declare.task import make_task
 from stages.lib.graph.runtime import Session
-from stages.lib.samples.samples import Samples
+from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.comparison import make_scorer
-from stages.lib.scoring.decoding import first_row
+from stages.lib.scoring.decoding import Arrays, first_row
 from stages.lib.scoring.evidence import IMAGENET, Evidence, Reading, Support
 
 Keys = dict[str, Any]
@@ -54,10 +54,8 @@ class Choices:
 
     def usual(self, reading: Reading) -> tuple[str, Keys]:
         """The name of the pixel values that such a model usually takes, and how it usually fits an image."""
-        wanted, pixels = (
-            {key: reading.preprocess[key] for key in _PIXEL_KEYS if key in reading.preprocess},
-            self.pixels(),
-        )
+        wanted = {key: reading.preprocess[key] for key in _PIXEL_KEYS if key in reading.preprocess}
+        pixels = self.pixels()
         fitting = (name for name, keys in pixels.items() if keys == wanted and not self.normalises_itself)
         resize = {key: value for key, value in reading.preprocess.items() if key not in _PIXEL_KEYS}
         return next(fitting, next(iter(pixels))), resize or {"resize": "stretch"}
@@ -87,6 +85,9 @@ class Subject:
     def samples(self, preprocess: Keys, plan: dict[str, Any] | None = None, limit: int | None = None) -> Samples:
         return Samples(plan or self.plan, self.interface, Preprocess(**self.fixed | preprocess), limit)
 
+    def outputs(self, sample: Sample) -> Arrays:
+        return first_row(self.session.run(sample.feeds), self.interface["batch"])
+
 
 def find_readings(subject: Subject) -> list[Reading]:
     """The best supported first. With the wrong pixel values a model may show nothing, so others are then tried."""
@@ -107,7 +108,7 @@ def _is_news(reading: Reading, other: Reading) -> bool:
 
 def _evidence(subject: Subject, pixels: Keys) -> Evidence:
     image, samples = subject.interface["image"], list(subject.samples(pixels, limit=IMAGES_LOOKED_AT))
-    runs = [first_row(subject.session.run(sample.feeds), subject.interface["batch"]) for sample in samples]
+    runs = list(map(subject.outputs, samples))
     inputs = [sample.feeds[image["name"]] for sample in samples]
     return Evidence(tuple(image["size"]), inputs, runs, not subject.plan["synthetic"], subject.metadata)
 
@@ -140,7 +141,7 @@ def _fault(subject: Subject, reading: Reading, preprocess: Keys) -> str | None:
     try:
         scorer = make_scorer(make_task(reading.task), samples, labelled=False)
         for sample in samples:
-            outputs = first_row(subject.session.run(sample.feeds), subject.interface["batch"])
+            outputs = subject.outputs(sample)
             scorer.record(scorer.measure(sample, outputs, outputs))
     except UserError as error:
         return str(error)

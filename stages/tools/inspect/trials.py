@@ -13,13 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from stages.lib.declare.errors import UserError
-from stages.lib.declare.plugins import task_module
 from stages.lib.declare.task import Task, make_task
 from stages.lib.labels.attaching import attach_labels
 from stages.lib.labels.mask_file import MaskFile
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.comparison import make_scorer
-from stages.lib.scoring.decoding import Arrays, first_row
+from stages.lib.scoring.decoding import Arrays
 from stages.lib.scoring.evidence import Reading
 from stages.lib.scoring.scorer import Scorer
 from stages.lib.step.console import progress
@@ -28,7 +27,7 @@ from stages.tools.inspect.readings import Keys, Subject, resize_name
 
 # For each round: the images seen by its end, the share of the best score that stays in, and the most choices that do.
 ROUNDS = ((12, 0.6, 9), (40, 0.85, 4), (120, 0.96, 3), (300, 1.0, 1))
-FIRST_ROUND, SAMPLES = ROUNDS[0][0], ROUNDS[-1][0]
+SAMPLES = ROUNDS[-1][0]
 # Scores this close differ by chance, so the usual choice is given that much of a start.
 CHANCE = 0.015
 
@@ -121,7 +120,7 @@ class Race:
             except UserError as error:
                 self.problems.append(str(error))
             else:
-                labelled = [sample for sample in samples if task_module(task.type, "labels").KEY in sample]
+                labelled = [sample for sample in samples if task.truth_key in sample]
                 self._plans[key] = self.subject.plan | {"samples": labelled, "labels": labels}
         return self._plans[key]
 
@@ -162,7 +161,7 @@ class Race:
 
         def measure(index: int) -> list[Any]:
             sample = samples.load(index)
-            outputs = first_row(self.subject.session.run(sample.feeds), self.subject.interface["batch"])
+            outputs = self.subject.outputs(sample)
             return [_measured(trial.scorer, sample, outputs) for trial in group]
 
         for results in ordered_map(measure, range(start, stop)):

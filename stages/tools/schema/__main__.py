@@ -1,9 +1,11 @@
 """`python -m stages.tools.schema` prints the JSON Schema of params.yaml, for editors."""
 
 import ast
+import functools
 import inspect
 import json
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from stages.config.params import file_model
@@ -23,13 +25,17 @@ def json_schema() -> dict[str, Any]:
     return dialect | schema | {"title": "edgekiln params.yaml", "description": "A project."}
 
 
+@functools.cache
+def _definition(section: type) -> ast.ClassDef:
+    module = ast.parse(Path(inspect.getfile(section)).read_bytes())
+    return next(each for each in module.body if isinstance(each, ast.ClassDef) and each.name == section.__name__)
+
+
 def _field_docstrings(section: type[Section]) -> dict[str, str]:
     """Python does not keep the string that follows a field, so it is read from the source."""
     found = {}
     for parent in reversed(section.__mro__[: section.__mro__.index(Section)]):
-        [definition] = ast.parse(inspect.getsource(parent)).body
-        assert isinstance(definition, ast.ClassDef)
-        for field, following in pairwise([*definition.body, None]):
+        for field, following in pairwise([*_definition(parent).body, None]):
             if isinstance(field, ast.AnnAssign):
                 text = ast.literal_eval(following.value) if isinstance(following, ast.Expr) else ""
                 found[key_of(ast.unparse(field.target))] = inspect.cleandoc(text)
