@@ -16,9 +16,9 @@ from stages.export.settings import ExportSettings
 from stages.lib.declare.errors import UserError, listing, suggest
 from stages.lib.declare.metrics import Metric
 from stages.lib.declare.model import Model
-from stages.lib.declare.plugins import target_names
+from stages.lib.declare.plugins import target_module, target_names
 from stages.lib.declare.settings import Key, KeyProblem, Name
-from stages.lib.declare.target import Target, TargetSettings, target_class
+from stages.lib.declare.target import Target, TargetSettings
 from stages.report.settings import PageSettings
 from stages.verdict.settings import Gate, on_devices
 
@@ -42,6 +42,11 @@ class Params:
             yield from (((target.section, name, *key), text) for key, text in target.warnings())
             if target.model.open_axes and not target.keeps_open_axes:
                 yield (target.section, name), f"`open_axes` is for ONNX artifacts, so {name} gets fixed shapes."
+
+
+def target_class(section: str) -> type[Target[Any]]:
+    """No step may import this: a declaration names all its target's steps, which would then be in each one's hash."""
+    return target_module(section, "declaration").TARGET
 
 
 @functools.cache

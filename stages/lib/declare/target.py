@@ -7,7 +7,6 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 from stages.lib.declare.metrics import DIFFERENCES, SIZE, TIMINGS, Metric
 from stages.lib.declare.model import Model
-from stages.lib.declare.plugins import target_module
 from stages.lib.declare.settings import Before, Expecting, Key, KeyProblem, Limits, Name, Section
 from stages.lib.declare.stage import Stage, Step, Work
 
@@ -201,7 +200,3 @@ class PrecisionTarget(Target[P]):
         if self.settings.keep_float and not self.needs_statistics():
             return [(("keep_float",), f"this has no effect with `precision: {self.settings.precision}`.")]
         return []
-
-
-def target_class(section: str) -> type[Target[Any]]:
-    return target_module(section, "declaration").TARGET

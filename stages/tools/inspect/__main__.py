@@ -7,7 +7,7 @@ import onnx_ir as ir
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.plugins import target_module, target_names
 from stages.lib.declare.preprocess import Preprocess
-from stages.lib.declare.target import Cut, target_class
+from stages.lib.declare.target import Cut
 from stages.lib.graph import io
 from stages.lib.graph.cut import Parts, split
 from stages.lib.graph.nodes import shape_of
@@ -82,6 +82,6 @@ def _preflights(body: ir.Model | None, guess: Guess, images: int | None) -> dict
     for section in target_names():
         if module := target_module(section, "preflight"):
             errors, warnings = module.findings(body, "preprocess.size" in guess.notes, images) if body else ([], [])
-            found["preflights"][section] = target_class(section).title
+            found["preflights"][section] = target_module(section, "declaration").TARGET.title
             found[section] = {"errors": errors, "warnings": warnings}
     return found

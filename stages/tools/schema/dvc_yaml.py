@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from stages.config.jobs import MODEL_STAGES, REPORT
+from stages.config.params import target_class
 from stages.export.declaration import EXPORT, EXPORT_SECTION
 from stages.lib.declare.plugins import target_names
 from stages.lib.declare.stage import Stage
-from stages.lib.declare.target import target_class
 
 TEMPLATE = "stages/report/bars.vega.json"
 _HEADER = """\

@@ -9,8 +9,8 @@ from typing import Any
 
 from stages.lib.declare.metrics import AGREEMENT, SQNR
 from stages.lib.declare.notices import sampling_margin
-from stages.lib.declare.plugins import target_names
-from stages.lib.declare.target import ModelFacts, target_class
+from stages.lib.declare.plugins import target_module, target_names
+from stages.lib.declare.target import ModelFacts
 from stages.lib.declare.task import task_class
 
 # If 4% of the answers change, the 95% interval on a drop reaches this many points, over the root of the images.
@@ -28,7 +28,7 @@ def suggestions(facts: ModelFacts) -> dict[str, Any]:
 
 
 def _target(section: str, facts: ModelFacts) -> dict[str, Any]:
-    target = target_class(section)
+    target = target_module(section, "declaration").TARGET
     entry = target.first_entry(facts)
     about = (inspect.getdoc(target) or "").partition("\n")[0]
     return asdict(entry) | {"suffix": entry.suffix or section, "about": about}
