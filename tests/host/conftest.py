@@ -5,8 +5,9 @@ import subprocess
 
 import pytest
 
+from tests.host.in_process import run_in_process
 from tests.host.standin import StandIn
-from tests.host.team import at, build_example, copy_of
+from tests.host.team import at, build_example, built_once, copy_of
 from tests.support.models import classifier
 from tests.support.needs import need
 
@@ -51,12 +52,17 @@ def small_disk(tmp_path):
 @pytest.fixture(scope="session")
 def example(tmp_path_factory):
     """The real pipeline, built once by `dvc repro` under the local runtime, and committed. Read only."""
-    return build_example(tmp_path_factory.mktemp("example") / "project")
+    return built_once(tmp_path_factory, build_example)
 
 
 @pytest.fixture
 def local_runtime(monkeypatch):
     monkeypatch.setenv("EDGEKILN_RUNTIME", "local")
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    run_in_process(monkeypatch)
 
 
 @pytest.fixture

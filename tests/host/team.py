@@ -3,12 +3,14 @@
 import hashlib
 import io
 import json
+import os
 import shutil
 import subprocess
 import textwrap
 from contextlib import chdir, redirect_stderr, redirect_stdout
 
 from edgekiln.cli import main
+from edgekiln.files import locked, remove
 from tests.support.models import classifier
 from tests.support.project import Project
 
@@ -30,6 +32,17 @@ def build_example(root):
     project.repro(env=LOCAL)
     project.commit()
     return project
+
+
+def built_once(tmp_path_factory, build):
+    """The project that `build(root)` makes. The first worker of a test run to need it builds it for them all."""
+    home = tmp_path_factory.getbasetemp()
+    root = (home.parent if "PYTEST_XDIST_WORKER" in os.environ else home) / build.__name__
+    with locked(root.with_suffix(".lock"), None):
+        if not (params := root.with_suffix(".json")).exists():
+            remove(root)
+            params.write_text(json.dumps(build(root).params))
+    return at(root, json.loads(params.read_text()))
 
 
 def at(root, params=None):

@@ -16,7 +16,7 @@ from tests.host.team import (
     use_remote,
 )
 
-pytestmark = pytest.mark.pipeline
+pytestmark = [pytest.mark.pipeline, pytest.mark.usefixtures("in_process")]
 
 BODY, IMAGE = "artifacts/body/model.onnx", "data/images/0003.png"
 

@@ -5,7 +5,7 @@ import pytest
 from edgekiln.files import write_files
 from tests.host.team import at, command, hashes
 
-pytestmark = pytest.mark.pipeline
+pytestmark = [pytest.mark.pipeline, pytest.mark.usefixtures("in_process")]
 
 
 def ignored(project):

@@ -13,7 +13,7 @@ from stages.lib.declare.plugins import target_names
 from tests.host.team import at, command, hashes
 from tests.support.models import classifier
 
-pytestmark = pytest.mark.pipeline
+pytestmark = [pytest.mark.pipeline, pytest.mark.usefixtures("in_process")]
 
 FROM_SOURCES = ("--model", "model.onnx", "--images", "photos")
 

@@ -11,12 +11,13 @@ from pathlib import Path
 
 import pytest
 
+from edgekiln.dvc_adapter import Repository
 from edgekiln.files import write_files
-from edgekiln.project import additions, start
+from edgekiln.project import additions
 from edgekiln.run.job import IN_BUILD
 from tests.host.team import PARAMS, at, clone_of, command, hashes
 
-pytestmark = pytest.mark.pipeline
+pytestmark = [pytest.mark.pipeline, pytest.mark.usefixtures("in_process")]
 
 INIT = ("init", "new", "--model", "model.onnx", "--images", "photos")
 
@@ -119,14 +120,14 @@ def test_a_stage_never_clears_the_users_logs(local):
 
 
 def test_an_interrupt_during_init_leaves_the_images_whole_with_a_symlink_cache(sources, tmp_path, monkeypatch):
-    def interrupted_once_dvc_is_done(command, project):
-        run(command, project)
+    def interrupted_once_dvc_is_done(repository, paths):
+        add(repository, paths)
         raise KeyboardInterrupt
 
     write_files(tmp_path / "global", {"config": b"[cache]\ntype = symlink\n"})
     monkeypatch.setenv("DVC_GLOBAL_CONFIG_DIR", str(tmp_path / "global"))
-    run = start.run_or_stop
-    monkeypatch.setattr(start, "run_or_stop", interrupted_once_dvc_is_done)
+    add = Repository.add
+    monkeypatch.setattr(Repository, "add", interrupted_once_dvc_is_done)
     sources.add_images("new/data/photos", 5)
     before = hashes(sources.root / "new")
     command(sources.root, *INIT[:-1], "new/data/photos", status=130)

@@ -1,28 +1,35 @@
-"""A project that edgekiln 0.1 built keeps working under today's host, and after `upgrade`."""
+"""What earlier releases stored: today's host refuses to run it, loses none of it, and upgrades it whole."""
 
 import json
+import re
+import sys
 from pathlib import Path
 
 import pytest
 from ruamel.yaml import YAML
 
+from edgekiln.files import write_files
 from edgekiln.project.pipeline import read_pipeline
-from edgekiln.toolchain.spec import Toolchain
+from edgekiln.project.workflow import WORKFLOW
 from tests.coreml import building as coreml
 from tests.hailo.conftest import sdk  # noqa: F401 (a fixture)
 from tests.hailo.harness import add_wheel
-from tests.host.released.stored import EDIT, EDITED_FILE, EDITED_LOCK, restore
+from tests.host.released.stored import (
+    EDIT,
+    EDITED_FILE,
+    EDITED_LOCK,
+    FIRST,
+    OWN_STAGE,
+    RELEASES,
+    released_files,
+    restore,
+)
 from tests.host.standin import REPOSITORY
-from tests.host.team import command, hashes
+from tests.host.team import command, edit, hashes
 
-pytestmark = pytest.mark.pipeline
+pytestmark = [pytest.mark.pipeline, pytest.mark.usefixtures("local_runtime", "in_process")]
 
 STORED = ("artifacts", "metrics", "plots", "report")
-
-
-@pytest.fixture
-def released(tmp_path, local_runtime):
-    return restore(tmp_path / "released")
 
 
 def keys_of(value, prefix=""):
@@ -43,52 +50,146 @@ def locked_stages(project):
     return YAML(typ="safe").load(project.root / "dvc.lock")["stages"]
 
 
-def test_todays_host_runs_and_verifies_it_without_rebuilding(released):
-    before = hashes(released.root, *STORED)
-    said = command(released.root, "build")
-    assert said.startswith(f"Stages: {len(locked_stages(released)) + 1} up to date")
-    assert "warning: this project's pipeline is from edgekiln 0.2 or earlier" in said
-    assert "Run `edgekiln upgrade`" in command(released.root, "check", status=1)
-    command(released.root, "run", "evaluate", "int8")
-    assert command(released.root, "verify", "body", "int8").endswith("body: identical\nint8: identical\n")
-    assert "\nHailo\n" in command(released.root, "inspect", "data/models/net.onnx")
-    assert "Developer Zone" in command(released.root, "run", "hailo-compile", "h8", status=1)
-    assert Toolchain.named(released.root, "hailo10").is_licensed
-    assert hashes(released.root, *STORED) == before
+def stored(project):
+    """Every file but git's and DVC's own."""
+    return {path: digest for path, digest in hashes(project.root).items() if not path.startswith((".git/", ".dvc/"))}
+
+
+def assert_one_refusal(said, version):
+    [message] = re.findall(r"^error: .*", said, re.MULTILINE)
+    assert "Run `edgekiln upgrade`" in message and f"as it was, install edgekiln {version}." in message
+    assert ("INT8 recipe of that version can save a corrupt model" in message) == (version == "0.2.0")
+    assert "Traceback" not in said
+
+
+@pytest.mark.parametrize("version", RELEASES)
+def test_a_command_gives_one_message_and_changes_nothing(version, tmp_path):
+    project = restore(version, tmp_path / "project")
+    edit(project.root / "params.yaml", "method: minmax", "method: entropy")
+    before, model = stored(project), "data/models/net.onnx"
+    for arguments in (
+        "build",
+        "check",
+        "verify",
+        "prune",
+        "run quantize int8",
+        f"inspect {model}",
+        f"add --model {model}",
+    ):
+        said = command(project.root, *arguments.split(), status=1)
+        assert_one_refusal(said, version)
+        assert said.count("\n") == 1
+    assert stored(project) == before
+
+
+@pytest.mark.parametrize(
+    ("version", "arguments", "started"),
+    [
+        ("0.1.0", ["--force"], "configure"),
+        # In these `configure` is up to date, so DVC begins by deleting an artifact, or the scores that only git has.
+        ("0.2.0", [], "quantize@int8"),
+        ("0.3.0", ["--force", "--single-item", "evaluate@int8"], "evaluate@int8"),
+    ],
+)
+def test_what_dvc_repro_deletes_before_the_message_is_put_back(version, arguments, started, tmp_path):
+    project = restore(version, tmp_path / "project")
+    if not arguments:
+        edit(project.root / "dvc.lock", "cmd: edgekiln run quantize\n", "cmd: edgekiln run quantize int8\n")
+    scores = locked_stages(project)["evaluate@int8"]["outs"]
+    md5 = next(out["md5"] for out in scores if out["path"] == "metrics/int8.json")
+    (project.root / ".dvc/cache/files/md5" / md5[:2] / md5[2:]).unlink(missing_ok=True)
+    before = stored(project)
+    done = project.dvc("repro", *arguments, check=False)
+    assert done.returncode and re.findall(r"Running stage '(.+)'", done.stdout) == [started]
+    assert_one_refusal(done.stdout, version)
+    assert stored(project) == before
+
+
+def test_a_newer_pipeline_asks_for_its_own_edgekiln(local):
+    local.write("stages/__init__.py", "PROTOCOL = 99\n")
+    assert "is newer than this edgekiln" in command(local.root, "run", "configure", status=1)
+
+
+def upgrade(project):
+    """Gives what it printed, once it is shown that all of the user's own is still there."""
+    kept = [*STORED, "data", "build"]
+    files = {path: (project.root / path).read_bytes() for path in ("params.yaml", "dvc.lock", "data.dvc")}
+    before, said = hashes(project.root, *kept), command(project.root, "upgrade")
+    assert hashes(project.root, *kept) == before
+    assert {path: (project.root / path).read_bytes() for path in files} == files
+    assert OWN_STAGE in (project.root / "dvc.yaml").read_text()
+    workflow = (project.root / WORKFLOW).read_text()
+    assert all(part in workflow for part in ("self-hosted", "fetch-depth: 0", "--against", "report/shared.html"))
+    assert command(project.root, "upgrade").endswith("The pipeline is up to date.\n")
+    return said
 
 
 @pytest.mark.usefixtures("sdk")
-def test_after_upgrade_every_path_key_and_metric_is_still_there(released):
-    """The stages run in this process, which is quick, so the code is first shown to be the repository's."""
-    before, stages = interface(released), locked_stages(released)
-    lock, params = ((released.root / path).read_bytes() for path in (EDITED_LOCK, "params.yaml"))
-    said = command(released.root, "upgrade")
-    assert set(said.splitlines()[-1].split()) == {*stages, "folders", "guard", "check-float@net"}
+def test_a_project_of_the_first_release_upgrades_whole(tmp_path):
+    """The stages run in this process, as its Hailo target needs, so the code is first shown to be the repository's."""
+    project = restore(FIRST, tmp_path / "project")
+    before, stages, lock = interface(project), locked_stages(project), (project.root / EDITED_LOCK).read_bytes()
+    assert set(upgrade(project).splitlines()[-1].split()) == {*stages, "folders", "guard", "check-float@net"}
 
-    upgraded, shipped = read_pipeline(released.root), read_pipeline(REPOSITORY)
+    upgraded, shipped = read_pipeline(project.root), read_pipeline(REPOSITORY)
     [moved] = {path for path in upgraded | shipped if upgraded.get(path) != shipped.get(path) and "stages" in path}
     assert moved != EDITED_FILE and EDIT.replace("stages.core", "stages.lib.step").encode() in upgraded[moved]
-    assert (upgraded[EDITED_LOCK], (released.root / "params.yaml").read_bytes()) == (lock, params)
+    assert upgraded[EDITED_LOCK] == lock
 
-    released.run_stages()
+    project.run_stages()
     for label, entry in stages.items():
         if label != "configure":
-            (coreml.run_stage if "coreml" in label else type(released).run_stage)(released, label)
-            outputs = released.read_json(f"build/config/{label.replace('@', '/')}.json")["outputs"]
+            (coreml.run_stage if "coreml" in label else type(project).run_stage)(project, label)
+            outputs = project.read_json(f"build/config/{label.replace('@', '/')}.json")["outputs"]
             for output in entry["outs"]:
                 assert any(Path(path).is_relative_to(output["path"]) for path in outputs)
-    assert before - interface(released) == set()
+    assert before - interface(project) == set()
+
+
+@pytest.mark.parametrize("version", ["0.2.0", "0.3.0"])
+def test_a_packed_project_upgrades_whole_and_is_compared_with_its_old_scores(version, tmp_path):
+    project = restore(version, tmp_path / "project")
+    before, stages, scores = interface(project), locked_stages(project), project.metrics("int8")
+    upgrade(project)
+    assert not (project.root / "stages").exists()
+    command(project.root, "build")
+    assert before - interface(project) == set()
+    assert locked_stages(project).keys() >= stages.keys() and not (project.root / "set-aside").exists()
+    assert (project.root / "app.onnx").read_bytes() == (project.root / "artifacts/int8/model.onnx").read_bytes()
+    review = json.loads(command(project.root, "check", "int8", "--json", "--against", "HEAD"))
+    assert review["base"]["int8"]["metrics"].items() >= scores.items() and review["base"]["int8"]["same_images"]
+
+
+def test_a_target_and_a_task_that_follow_the_released_docs_work_after_upgrade(tmp_path):
+    project = restore("0.2.0", tmp_path / "project")
+    command(project.root, "eject")
+    [page] = released_files("0.2.0", "docs/architecture.md").values()
+    own = {path.decode(): text for path, text in re.findall(rb"```python\n# (stages/\S+)\n(.*?)```", page, re.DOTALL)}
+    assert b"    run(main)\n" in own["stages/targets/zipped/build.py"]
+    write_files(project.root, own | {f"{path.rpartition('/')[0]}/__init__.py": b"" for path in own})
+    (project.root / "dvc.yaml").write_text(project.run(sys.executable, "-m", "stages.tools.schema.dvc_yaml").stdout)
+    edit(project.root / "dvc.yaml", "\n  report:", f"{OWN_STAGE}\n  report:")
+    params = YAML().load(project.root / "params.yaml")
+    model = {key: params["models"]["net"][key] for key in ("onnx", "images")} | {"task": {"type": "signs"}}
+    project.write_params(params | {"models": params["models"] | {"toy": model}, "zipped": {"z": {"model": "toy"}}})
+
+    assert "zipped@z" in upgrade(project).split()
+    generated = project.run(sys.executable, "-m", "stages.tools.schema.dvc_yaml").stdout
+    stages = YAML(typ="safe").load(project.root / "dvc.yaml")["stages"]
+    assert stages.pop("pack") and stages == YAML(typ="safe").load(generated)["stages"]
+    command(project.root, "build", "z")
+    assert project.metrics("z")["same_signs"] == 100
+    command(project.root, "check", "z")
 
 
 @pytest.mark.slow
-def test_every_target_verifies_and_then_upgrades_under_real_dvc(released):
-    said = command(released.root, "verify")
-    assert "Skipped h8" in said and said.endswith("body: identical\nint8: identical\nios: identical\n")
-    before = interface(released)
-    command(released.root, "upgrade")
-    params = YAML().load(released.root / "params.yaml")
-    params["hailo"]["h8"]["sdk"] = add_wheel(released.root)
-    released.write_params(params)
-    released.repro()
-    assert before - interface(released) == set()
-    command(released.root, "check")
+def test_every_target_of_the_first_release_upgrades_under_real_dvc(tmp_path):
+    project = restore(FIRST, tmp_path / "project")
+    before = interface(project)
+    command(project.root, "upgrade")
+    params = YAML().load(project.root / "params.yaml")
+    params["hailo"]["h8"]["sdk"] = add_wheel(project.root)
+    project.write_params(params)
+    project.repro()
+    assert before - interface(project) == set()
+    command(project.root, "check")

@@ -24,7 +24,7 @@ from tests.host.team import (
 from tests.support.needs import need
 from tests.support.project import Project
 
-pytestmark = pytest.mark.pipeline
+pytestmark = [pytest.mark.pipeline, pytest.mark.usefixtures("in_process")]
 
 
 def assert_a_clone_builds_nothing(project, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from edgekiln.run.scratch import stage_scratch
 from tests.host.team import PARAMS, command, edit, hashes
 
-pytestmark = pytest.mark.pipeline
+pytestmark = [pytest.mark.pipeline, pytest.mark.usefixtures("in_process")]
 
 
 def findings(said):

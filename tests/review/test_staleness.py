@@ -14,7 +14,7 @@ pytestmark = pytest.mark.pipeline
 
 
 def report(project):
-    project.edgekiln("run", "report")
+    assert edgekiln(project, "run", "report")[0] == 0
     return (project.root / "report/index.html").read_text()
 
 

@@ -60,6 +60,22 @@ class Repository:
             ):
                 yield repository
 
+    @staticmethod
+    def create(folder: Path, *, subdir: bool) -> None:
+        """As `dvc init`."""
+        logging.getLogger("dvc").setLevel(logging.WARNING)
+        try:
+            Repo.init(str(folder), subdir=subdir).close()
+        except DvcException as error:
+            raise UserError(describe(error)) from None
+
+    def add(self, paths: Iterable[str]) -> None:
+        """With no relinking, the files stay as they are. So an interrupt cannot leave the only copy in the cache."""
+        self.in_dvc.add([str(self.project / path) for path in paths], relink=False)
+
+    def has_changed(self, record: str) -> bool:
+        return bool(self.in_dvc.status([str(self.project / record)]))
+
     @cached_property
     def _graph(self) -> networkx.DiGraph:
         return get_active_graph(self.in_dvc.index.graph)

@@ -1,13 +1,13 @@
 """Starts a project, with git, DVC, the pipeline, the data and a first params.yaml, and adds models to one."""
 
 import os
-import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from edgekiln import bundled
 from edgekiln.console import say
+from edgekiln.dvc_adapter import Repository
 from edgekiln.errors import UserError
 from edgekiln.files import SCRATCH_ROOT, content_of, write_files, write_whole
 from edgekiln.programs import capture
@@ -25,7 +25,6 @@ from edgekiln.run.configure import Config, read_config
 
 # `configure` writes these. The other stages' outputs depend on params.yaml.
 CONFIGURE_OUTPUTS = ("build/config", "build/results/_index.json")
-DVC = (sys.executable, "-P", "-m", "dvc")
 
 
 def start_project(project: Path, model: NewModel, *, github: bool, is_resumed: bool) -> bool:
@@ -100,10 +99,10 @@ def _start_repositories(project: Path) -> bool:
     """Joins the git and DVC repositories that the folder lies in, if any. Whether git's is new."""
     found = git_top(project)
     top = found or project
-    if found is None:
-        run_or_stop(["git", "init"], project)
+    if found is None and (answer := capture(["git", "init"], project)).returncode:
+        raise UserError(answer.stderr.strip())
     if not any((folder / ".dvc").is_dir() for folder in (project, *project.parents) if folder.is_relative_to(top)):
-        run_or_stop([*DVC, "init", *([] if top == project else ["--subdir"])], project)
+        Repository.create(project, subdir=top != project)
     return found is None
 
 
@@ -186,9 +185,11 @@ class DataTracking:
                 f"git tracks files in {project / 'data'}, which DVC must track as a whole. Run "
                 f"`git rm -r --cached data` first, or use a subfolder, such as `edgekiln init {project / 'edge'}`."
             )
-        status = [*DVC, "status", "-q", "data.dvc"]
-        if (project / "data.dvc").is_file() and capture(status, cwd=project, env=_without_statistics()).returncode:
-            raise UserError("data/ is not what data.dvc records. Run `dvc pull data.dvc` or `dvc add data` first.")
+        if not (project / "data.dvc").is_file():
+            return
+        with Repository.opened(project) as repository:
+            if repository.has_changed("data.dvc"):
+                raise UserError("data/ is not what data.dvc records. Run `dvc pull data.dvc` or `dvc add data` first.")
 
     def targets(self, places: Collection[str]) -> list[str]:
         """What to `dvc add`, so that these places are tracked."""
@@ -207,31 +208,18 @@ class DataTracking:
         return [] if is_in_git else [path.relative_to(self.project).as_posix()]
 
     def add(self, targets: list[str]) -> None:
-        """With no relinking, the files stay as they are. So an interrupt cannot leave the only copy in the cache."""
         if targets:
-            run_or_stop([*DVC, "add", "--no-relink", "--", *targets], self.project)
+            with Repository.opened(self.project) as repository:
+                repository.add(targets)
 
 
 def files_that_dvc_writes(targets: list[str]) -> list[str]:
     return [path for target in targets for path in (f"{target}.dvc", str(Path(target).with_name(".gitignore")))]
 
 
-def run_or_stop(command: list[str], project: Path) -> None:
-    answer = capture(command, cwd=project, env=_without_statistics())
-    if answer.returncode:
-        raise UserError(answer.stderr.strip().removeprefix("ERROR: "))
-
-
-def _without_statistics() -> dict[str, str]:
-    """`dvc init` runs before there is a .dvc/config that could turn them off."""
-    return os.environ | {"DVC_NO_ANALYTICS": "1"}
-
-
 def _tracked_pieces(project: Path) -> list[Path]:
     data = project / "data"
     if (project / "data.dvc").is_file() or not dvc_folder(project):
         return []
-    from edgekiln.dvc_adapter import Repository
-
     with Repository.opened(project) as repository:
         return [path for path in repository.tracked_paths() if path.is_relative_to(data)]

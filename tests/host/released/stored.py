@@ -1,6 +1,6 @@
-"""A project that edgekiln 0.1 built, stored without that release's code, which comes from git's history.
+"""Projects that earlier releases built, stored without those releases' code, which comes from git's history.
 
-`python -m tests.host.released.stored` builds it again with that release, and rewrites project.tar.xz.
+`python -m tests.host.released.stored VERSION` builds one again with that release, and rewrites VERSION.tar.xz.
 """
 
 import io
@@ -13,21 +13,33 @@ import zipfile
 from pathlib import Path
 
 from edgekiln.files import write_files
-from edgekiln.packed import ORIGINALS
-from edgekiln.project.pipeline import read_pipeline
+from edgekiln.packed import ARCHIVE, ORIGINALS
+from edgekiln.project.workflow import WORKFLOW
 from tests.host.standin import REPOSITORY
 from tests.host.team import at, edit
 from tests.support.models import classifier
 from tests.support.needs import need
 
-RELEASE = "0ffce1417093f62757880b050148b3a321c575c0"
-ARCHIVE = Path(__file__).with_name("project.tar.xz")
+RELEASES = {
+    "0.1.0": "0ffce1417093f62757880b050148b3a321c575c0",
+    "0.2.0": "e6f1bd0188cbac678253de24777bf75238a72cf5",
+    "0.3.0": "ce78f92f0577c780def40e23aa07d41f59df0b3a",
+}
 
+# Only the first release gave a project its own stages/. In the later ones the code is packed.
+FIRST = "0.1.0"
 EDITED_FILE = "stages/core/errors.py"
 EDIT = "def my_digest(path):\n    from stages.core.files import sha256\n\n    return sha256(path)\n\n\n"
 EDITED_LOCK = "docker/hailo8/requirements.txt"
+OWN_STAGE = """
+  # Mine.
+  pack:
+    cmd: cp artifacts/int8/model.onnx app.onnx
+    deps: [artifacts/int8]
+    outs: [app.onnx]
+"""
 
-PARAMS = """\
+MODELS = """\
 models:
   net:
     onnx: data/models/net.onnx
@@ -40,6 +52,9 @@ cut:
   body: {model: net, cut: {outputs: [relu2]}}
 quantize:
   int8: {model: net, method: minmax}
+"""
+TARGETS = {
+    "0.1.0": """\
 coreml:
   ios: {model: net}
 hailo:
@@ -48,68 +63,118 @@ gates:
   int8: {sqnr_db: {min: 10}, top1: {max_drop: 50}}
   ios: {cosine: {min: 0.99}}
   h8: {sqnr_db: {min: 10}}
-"""
+""",
+    "0.2.0": """\
+litert:
+  android: {model: net, precision: fp16}
+openvino:
+  nuc: {model: net, precision: fp16}
+export:
+  int8: {}
+gates:
+  int8: {sqnr_db: {min: 10}, top1: {max_drop: 50}}
+""",
+    "0.3.0": """\
+gates:
+  int8: {sqnr_db: {min: 10}, top1: {max_drop: 50}}
+""",
+}
 
 
-def check_out_release(folder, *paths):
-    found = subprocess.run(["git", "archive", RELEASE, *paths], cwd=REPOSITORY, capture_output=True)
+def released_files(version, *paths):
+    found = subprocess.run(["git", "archive", RELEASES[version], *paths], cwd=REPOSITORY, capture_output=True)
     need(found.returncode == 0, "this repository's full git history (`git fetch --unshallow`)")
-    folder.mkdir(parents=True, exist_ok=True)
-    subprocess.run(["tar", "-x", "-C", folder], input=found.stdout, check=True)
+    with tarfile.open(fileobj=io.BytesIO(found.stdout)) as archive:
+        return {entry.name: archive.extractfile(entry).read() for entry in archive if entry.isfile()}
 
 
-def restore(root):
-    """As its owner has it on disk, apart from git's own folder and the SDK's wheel."""
-    check_out_release(root, "dvc.yaml", "stages", "docker")
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as originals:
-        originals.comment = b"0.1.0"
-        for path, text in read_pipeline(root).items():
-            originals.writestr(path, text)
-    write_files(root, {ORIGINALS: content.getvalue()})
-    _edit_a_stage(root)
-    with tarfile.open(ARCHIVE) as archive:
-        write_files(root, {entry.name: archive.extractfile(entry).read() for entry in archive})
+def restore(version, root):
+    """As its owner has it on disk, and committed, apart from the SDK's wheel."""
+    write_files(root, _from_release(version))
+    with tarfile.open(_stored(version)) as archive:
+        archive.extractall(root, filter="data")
+    if version == FIRST:
+        _edit_a_stage(root)
+        [workflow] = released_files(version, "src/edgekiln/templates/workflow.yml").values()
+        write_files(root, {WORKFLOW: workflow})
+        _add_the_users_own(root)
     project = at(root)
-    project.run("git", "init", "-q")
+    project.run("git", "init", "-q", "-b", "main")
+    project.commit()
     return project
+
+
+def _stored(version):
+    return Path(__file__).with_name(f"{version}.tar.xz")
+
+
+def _from_release(version):
+    """The files that `init` copies from the release."""
+    pipeline, content = released_files(version, "dvc.yaml", "stages", "docker"), io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        archive.comment = version.encode()
+        for path in sorted(pipeline):
+            archive.writestr(zipfile.ZipInfo(path), pipeline[path])
+    if version == FIRST:
+        return pipeline | {ORIGINALS: content.getvalue()}
+    return {path: text for path, text in pipeline.items() if path.startswith("docker/")} | {ARCHIVE: content.getvalue()}
 
 
 def _edit_a_stage(root):
     edit(root / EDITED_FILE, "def listing(", f"{EDIT}def listing(")
 
 
-def _build(folder):
+def _add_the_users_own(root):
+    edit(root / "dvc.yaml", "\n  report:", f"{OWN_STAGE}\n  report:")
+    edit(root / WORKFLOW, "ubuntu-24.04", "self-hosted")
+
+
+def _build(version, folder):
     release, home = folder / "release", at(folder)
-    check_out_release(release)
+    write_files(release, released_files(version))
+    # The release takes its version from the metadata that is first on the path.
+    write_files(
+        release, {f"src/edgekiln-{version}.dist-info/METADATA": f"Name: edgekiln\nVersion: {version}\n".encode()}
+    )
     env = {"PYTHONPATH": str(release / "src"), "EDGEKILN_RUNTIME": "local", "DVC_NO_ANALYTICS": "1"}
     env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     home.add_model("net.onnx", classifier())
     home.add_images("photos", 10)
-    home.edgekiln("init", "project", "--model", "net.onnx", "--images", "photos", env=env)
+    github = [] if version == FIRST else ["--github"]
+    home.edgekiln("init", "project", "--model", "net.onnx", "--images", "photos", *github, env=env)
 
-    project = at(folder / "project")
+    project, params = at(folder / "project"), MODELS + TARGETS[version]
     (project.root / "data/labels.csv").write_text("".join(f"{index:04}.png,{index % 5}\n" for index in range(10)))
-    wheel = at(release).run(sys.executable, "-m", "tests.hailo.wheel", project.root / "vendor").stdout.strip()
-    sdk = project.edgekiln("toolchain", "lock", wheel, env=env).stdout.rpartition("sdk: ")[2].strip()
-    project.write_params(PARAMS.replace("SDK", sdk))
-    _edit_a_stage(project.root)
+    if version == FIRST:
+        wheel = at(release).run(sys.executable, "-m", "tests.hailo.wheel", project.root / "vendor").stdout.strip()
+        sdk = project.edgekiln("toolchain", "lock", wheel, env=env).stdout.rpartition("sdk: ")[2].strip()
+        params = params.replace("SDK", sdk)
+        _edit_a_stage(project.root)
+    else:
+        _add_the_users_own(project.root)
+    project.write_params(params)
     project.repro(env=env)
-    return project.root, read_pipeline(release)
+    return project.root
 
 
-def _store(root, released):
-    not_stored = (".git/", ".dvc/tmp/", ".dvc/cache/runs/", ".edgekiln/", "stages/", "vendor/", "build/.scratch/")
-    with tarfile.open(ARCHIVE, "w:xz") as archive:
-        for file in sorted(filter(Path.is_file, root.rglob("*"))):
-            path, content = file.relative_to(root).as_posix(), file.read_bytes()
-            if not path.startswith(not_stored) and content != released.get(path):
-                assert str(root.parent).encode() not in content, f"{path} names a folder of this machine"
-                entry = tarfile.TarInfo(path)
+def _store(version, root):
+    not_stored = (".git/", ".dvc/tmp/", ".dvc/cache/runs/", "stages/", "vendor/", "build/.scratch/", ORIGINALS)
+    released = _from_release(version)
+    assert version == FIRST or (root / ARCHIVE).read_bytes() == released[ARCHIVE]
+    with tarfile.open(_stored(version), "w:xz") as archive:
+        for file in sorted(root.rglob("*")):
+            entry = tarfile.TarInfo(file.relative_to(root).as_posix())
+            if entry.name.startswith(not_stored):
+                continue
+            if file.is_symlink():
+                entry.type, entry.linkname = tarfile.SYMTYPE, str(file.readlink())
+                archive.addfile(entry)
+            elif file.is_file() and (content := file.read_bytes()) != released.get(entry.name):
+                assert str(root.parent).encode() not in content, f"{entry.name} names a folder of this machine"
                 entry.size = len(content)
                 archive.addfile(entry, io.BytesIO(content))
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        _store(*_build(Path(temporary)))
+        _store(sys.argv[1], _build(sys.argv[1], Path(temporary)))
