@@ -32,6 +32,7 @@ def test_an_entry_is_added_and_the_rest_of_the_text_stays(before, after):
 
 
 @pytest.mark.pipeline
+@pytest.mark.usefixtures("in_process")
 def test_a_second_model_is_added_beside_the_first(built, sources, monkeypatch):
     sources.add_model("net.onnx", classifier(seed=1))
     arguments = ("add", "--model", sources.root / "net.onnx", "--images", sources.root / "photos")

@@ -61,6 +61,7 @@ def test_stages_overlap_but_never_a_benchmark_and_a_failure_stops_only_its_targe
     assert "benchmark" not in overlapping
 
 
+@pytest.mark.usefixtures("in_process")
 def test_names_choose_the_stages(built):
     assert json.loads(command(built.root, "build", "--list")) == ["body", "int8"]
     assert "Did you mean 'int8'?" in command(built.root, "build", "int9", status=1)
@@ -68,6 +69,7 @@ def test_names_choose_the_stages(built):
         assert f"Stages: {count} up to date" in command(built.root, "build", name)
 
 
+@pytest.mark.usefixtures("in_process")
 def test_a_stage_of_the_users_own_runs_too(built):
     with (built.root / "dvc.yaml").open("a") as file:
         file.write("  pack:\n    cmd: cp artifacts/int8/model.onnx app.onnx\n")
@@ -77,11 +79,13 @@ def test_a_stage_of_the_users_own_runs_too(built):
 
 
 @pytest.mark.parametrize("option", ["--pull", "--push"])
+@pytest.mark.usefixtures("in_process")
 def test_with_no_remote_nothing_is_started(built, option):
     said = command(built.root, "build", option, status=1)
     assert said.startswith("error: ") and "dvc remote add" in said
 
 
+@pytest.mark.usefixtures("in_process")
 def test_only_a_missing_models_section_is_an_error_and_it_is_not_left_to_dvc(built):
     built.write_params(json.dumps(built.params))
     assert "hailo" not in (built.root / "params.yaml").read_text()

@@ -13,6 +13,7 @@ ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n
     [("models: " + "[" * 2000 + "]" * 2000, "nested more than"), (ALIASES, "expands to more than")],
     ids=["nesting", "aliases"],
 )
+@pytest.mark.usefixtures("in_process")
 def test_build_refuses_params_past_the_limits(built, text, message):
     built.write_params(text)
     said = command(built.root, "build", status=1)

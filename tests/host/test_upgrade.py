@@ -198,6 +198,7 @@ def test_edits_are_kept_and_the_reruns_foretold(built, release):
 
 
 @pytest.mark.pipeline
+@pytest.mark.usefixtures("in_process")
 def test_a_conflict_is_shown_and_changes_nothing_until_asked(built, release):
     for root, comment in ((built.root, "Mine"), (release, "New")):
         edit(root / "stages/targets/cut/build.py", "-> None:", f"-> None:  # {comment}.")
@@ -213,6 +214,7 @@ def test_a_conflict_is_shown_and_changes_nothing_until_asked(built, release):
 
 
 @pytest.mark.pipeline
+@pytest.mark.usefixtures("in_process")
 def test_a_packed_project_is_upgraded_and_stays_packed(built, release):
     assert "upgrade --pack" in command(built.root, "upgrade")
     command(built.root, "upgrade", "--pack")
@@ -228,6 +230,7 @@ def test_a_packed_project_is_upgraded_and_stays_packed(built, release):
 
 @pytest.mark.pipeline
 @pytest.mark.parametrize("path", ["stages/targets/cut/build.py", "stages/own.py"])
+@pytest.mark.usefixtures("in_process")
 def test_edited_code_is_not_packed(built, release, path):
     with (built.root / path).open("a") as file:
         file.write("# Mine.\n")

@@ -17,6 +17,7 @@ from tests.support.needs import need
 
 
 @pytest.mark.pipeline
+@pytest.mark.usefixtures("in_process")
 def test_a_sound_project_is_identical_and_untouched(built):
     with (built.root / "dvc.yaml").open("a") as file:
         file.write("  export:\n    cmd: python export.py\n    outs: [data/net.onnx]\n")
