@@ -82,6 +82,8 @@ BOXES = [[[50, 25, 150, 75, 1, 0]], []]
         "train\\a.jpg,9\nval\\a.jpg,3\n./val/café b.PNG,12\n",
         "a,3\ncafé b,1.2e+01\n",
         "a.jpg,3E+00\ncafé\N{NO-BREAK SPACE}b.PNG,12",
+        "a.jpg\t3\ncafé b.PNG 12\n",
+        "a.jpg,\N{FULLWIDTH DIGIT THREE}\ncafé b.PNG,12\n",
         "3,a.jpg\n12,café b.PNG\n",
         ",File,Width,Class Index\n0,a.jpg,200,3\n1,café b.PNG,200,12\n",
         "file,class,class_id\na.jpg,cat,3\ncafé b.PNG,dog,12\na.jpg,cat,3\n",
@@ -118,6 +120,12 @@ def test_classes_are_not_taken_for_the_names_of_numbered_images(row):
 def test_csv_names_its_classes():
     _, summary = attach("data/l.csv", {"data/l.csv": "file,label,name\na.jpg,3,cat\nother.jpg,4,dog\n"})
     assert (summary["names"], summary["labelled"]) == ({"3": "cat", "4": "dog"}, 1)
+
+
+def test_a_title_with_spaces_does_not_split_the_class_names_of_a_tsv():
+    text = "# Exported on Monday\nimage\tclass\na.jpg\tcat\ncafé b.PNG\tbarn owl\n"
+    labels, summary = attach("data/l.csv", {"data/l.csv": text})
+    assert (labels, summary["names"]) == ([1, 0], {"0": "barn owl", "1": "cat"})
 
 
 def test_a_label_is_not_borrowed_from_another_folder():

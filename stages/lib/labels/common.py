@@ -61,7 +61,7 @@ class Labels:
 
 def whole_number(text: str) -> int | None:
     """Spreadsheets and numpy write 3 as 3.0, 3,00 or 3.0e+00. '1,000' and '1.000' could be either of two numbers."""
-    text = text.strip()
+    text = unicodedata.normalize("NFKC", text).strip()
     if re.fullmatch(r"[+-]?[0-9]{1,9}([.,](0{0,2}|0{4,}))?", text):
         return int(re.split(r"[.,]", text)[0])
     if re.fullmatch(r"[0-9](\.[0-9]+)?[eE]\+?0?[0-8]", text) and float(text).is_integer():

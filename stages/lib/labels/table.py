@@ -134,14 +134,19 @@ class Table:
         # Not StringIO, which would copy the text at four bytes a letter.
         lines = (line[0] for line in re.finditer(r".*\n|.+", self._text if text is None else text))
         if delimiter == " ":
-            # As in ImageNet's lists, where it is the name that may hold spaces.
-            rows = enumerate((line.split(None, 1) if self._free_text else line.rsplit(None, 1) for line in lines), 1)
+            rows = enumerate(map(self._at_spaces, lines), 1)
             yield from ((line, [each.strip().strip('"') for each in cells]) for line, cells in rows if cells)
             return
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=False)
         for cells in reader:
             if any(cells := [each.strip() for each in cells]):
                 yield reader.line_num, cells
+
+    def _at_spaces(self, line: str) -> list[str]:
+        """As in ImageNet's lists, where it is the name that may hold spaces. Beside a tab, any cell may."""
+        if "\t" in line.strip():
+            return re.split(r"\t+", line.strip())
+        return line.split(None, 1) if self._free_text else line.rsplit(None, 1)
 
     def _fitness(self, delimiter: str) -> tuple[int, int]:
         """How many of the first rows split into a name and a whole number, and how many split at all."""
