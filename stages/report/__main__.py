@@ -8,7 +8,7 @@ from stages.lib.step.console import say
 from stages.lib.step.job import Job
 from stages.report import gallery, overview
 from stages.report.artifact import artifact
-from stages.report.markup import Content, Html, counted, tag
+from stages.report.markup import Html, counted, tag
 from stages.report.results import Model, load_models
 from stages.report.settings import ReportSettings
 
@@ -42,17 +42,22 @@ def page(models: list[Model], with_images: bool) -> str:
 
 def _header(models: list[Model]) -> Html:
     targets = [target for model in models for target in model.targets]
-    verdicts = [verdict for target in targets for verdict in target.judged]
-    failing = sum(not target.verdict.passed for target in targets)
-    pills = [tag("span.pill.fail", f"{failing} of {counted(len(targets), 'artifact')} failed")] if failing else []
-    if targets and not failing:
-        pills.append(tag("span.pill.pass", f"{counted(len(targets), 'artifact')} passed"))
-    for fault, count in Counter(fault for target in targets for fault in target.faults).items():
-        pills.append(tag("span.pill.fail", f"{counted(count, 'artifact')} {fault}"))
-    if failed := sum(not verdict.passed for verdict in verdicts):
-        pills.append(tag("span.pill.fail", f"{failed} of {counted(len(verdicts), 'gate')} failed"))
-    elif verdicts and not failing:
-        pills.append(tag("span.pill.pass", f"{counted(len(verdicts), 'gate')} passed"))
+    gates = [gate for target in targets for gate in target.judged]
+    failing, failed_gates = sum(not target.verdict.passed for target in targets), sum(not gate.passed for gate in gates)
+    unbuilt = sum(target.verdict.passed and not target.metrics for target in targets)
+    pills = []
+    if failing:
+        pills.append(tag("span.pill.fail", f"{failing} of {counted(len(targets), 'artifact')} failed"))
+        faults = Counter(fault for target in targets for fault in target.faults)
+        pills += [tag("span.pill.fail", f"{fault}: {count}") for fault, count in faults.items()]
+    elif len(targets) > unbuilt:
+        pills.append(tag("span.pill.pass", f"{counted(len(targets) - unbuilt, 'artifact')} passed"))
+    if failed_gates:
+        pills.append(tag("span.pill.fail", f"{failed_gates} of {counted(len(gates), 'gate')} failed"))
+    elif gates and not failing:
+        pills.append(tag("span.pill.pass", f"{counted(len(gates), 'gate')} passed"))
+    if unbuilt:
+        pills.append(tag("span.pill", f"not built: {unbuilt}"))
     summary = f"{counted(len(targets), 'artifact')} of {counted(len(models), 'model')}, each against its float source"
     links = (tag("a", model.name, href=f"#model-{model.name}") for model in models)
     return tag(
@@ -84,24 +89,9 @@ def _model(model: Model, with_images: bool) -> Html:
         tag(
             "div.card",
             overview.comparison(model),
-            _alerts(model),
+            overview.alerts(each for target in model.targets for each in target.verdict.findings),
             tag("div.panels", overview.trade_offs(model), overview.devices(model), overview.gates(model), inputs),
         ),
         (artifact(target, few or not target.verdict.passed, with_images) for target in model.targets),
         id=f"model-{model.name}",
     )
-
-
-def _alerts(model: Model) -> Content:
-    concerned: dict[tuple[bool, str], list[str]] = {}
-    for notice in (notice for target in model.targets for notice in target.verdict.notices):
-        concerned.setdefault((notice.fails, notice.message), []).append(notice.target)
-    alerts = [
-        tag("li.fail" if fails else "li", tag("b", ", ".join(names)), ": ", _with_code(message))
-        for (fails, message), names in sorted(concerned.items(), key=lambda item: not item[0][0])
-    ]
-    return tag("ul.alerts", alerts) if alerts else None
-
-
-def _with_code(message: str) -> Content:
-    return [tag("code", part) if index % 2 else part for index, part in enumerate(message.split("`"))]

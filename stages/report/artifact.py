@@ -7,7 +7,7 @@ from stages.lib.declare.errors import listing
 from stages.lib.declare.metrics import DIFFERENCES, SQNR
 from stages.report import gallery
 from stages.report.markup import Content, Html, bars, counted, panel, signed, table, tag, written
-from stages.report.overview import status
+from stages.report.overview import alerts, status
 from stages.report.results import Target
 
 MOST_ROWS = 8
@@ -26,7 +26,8 @@ def artifact(target: Target, opened: bool, with_images: bool) -> Html:
         *(each(target) for each in (_own, _tensors, _repairs, _classes, _outputs, _kept_float, _cut)),
     ]
     panels += [panel(each["title"], each["note"], bars(each["rows"], target.color)) for each in target.panels]
-    content = tag("div.panels", panels), _provenance(target.provenance)
+    reasons = alerts(each for each in target.verdict.findings if each.fails)
+    content = reasons, tag("div.panels", panels), _provenance(target.provenance)
     return tag("details.artifact", summary, content, id=f"target-{target.name}", open="" if opened else None)
 
 

@@ -2,10 +2,12 @@
 
 import math
 import statistics
+from collections.abc import Iterable
 from typing import Any
 
 from stages.lib.declare.metrics import COSINE, LATENCY, SQNR, Metric, headline
-from stages.report.markup import Content, Html, Point, join, panel, scatter, signed, table, tag, written
+from stages.lib.declare.notices import Notice
+from stages.report.markup import Content, Html, Point, counted, join, panel, scatter, signed, table, tag, written
 from stages.report.results import Model, Target
 from stages.verdict.settings import PEAK_MEMORY
 from stages.verdict.verdict import Device, Outcome, float_value, gated_metric
@@ -86,7 +88,8 @@ def _cell(target: Target, declared: Metric, reference: dict[str, Any], is_headli
     if is_headline and target.metrics.get("margin") is not None:
         beside = f"{beside or ''} \N{PLUS-MINUS SIGN} {target.metrics['margin']:.2f}".replace("±0 ", "0 ").strip()
     failed = any(verdict.metric == metric for verdict in target.verdict.failed_gates)
-    return join(_figure(declared, value, failed), tag("small", beside) if beside else None)
+    cell = _with_note(_figure(declared, value, failed), beside or "")
+    return tag("s", cell) if target.is_void and value is not None and not declared.is_cost else cell
 
 
 def _figure(metric: Metric, value: float | None, failed: bool = False) -> Html:
@@ -96,8 +99,20 @@ def _figure(metric: Metric, value: float | None, failed: bool = False) -> Html:
 def status(target: Target) -> Html:
     pills = [tag("span.pill.fail", fault) for fault in target.faults]
     if failed := len(target.verdict.failed_gates):
-        pills.append(tag("span.pill.fail", f"{failed} of {len(target.judged)} failed"))
+        pills.append(tag("span.pill.fail", f"{failed} of {counted(len(target.judged), 'gate')} failed"))
     return join(pills or (tag("span.pill.pass", "passed") if target.metrics else tag("span.pill", "not built")))
+
+
+def alerts(notices: Iterable[Notice]) -> Content:
+    """The reasons for failing come first. Targets with the same message share one line."""
+    concerned: dict[tuple[bool, str], list[str]] = {}
+    for notice in sorted(notices, key=lambda notice: not notice.fails):
+        concerned.setdefault((notice.fails, notice.message), []).append(notice.target)
+    lines = []
+    for (fails, message), names in concerned.items():
+        text = (tag("code", part) if index % 2 else part for index, part in enumerate(message.split("`")))
+        lines.append(tag("li.fail" if fails else "li", tag("b", ", ".join(names)), ": ", text))
+    return tag("ul.alerts", lines) if lines else None
 
 
 def gates(model: Model) -> Content:
@@ -126,10 +141,12 @@ def trade_offs(model: Model) -> Content:
     accuracy, reference = main.name, float_metrics(model)
     name = main.title + (f" ({main.unit})" if main.unit else "")
     better = f"{'Down' if main.lower_is_better else 'Up'} and to the left is better."
-    everyone = [
-        ("float", "float", reference),
-        *((t.name, t.color, _shifted_to_reference(t, accuracy, reference)) for t in model.targets),
-    ]
+    if any(not target.verdict.passed for target in model.targets if not target.is_void):
+        better += " A hollow point fails its verdict."
+    everyone = [("float", "float", reference)]
+    for target in (target for target in model.targets if not target.is_void):
+        color = target.color if target.verdict.passed else f"{target.color}.failed"
+        everyone.append((target.name, color, _shifted_to_reference(target, accuracy, reference)))
     in_megabytes = (reference["size_bytes"] or 0) >= 1e6
     size_axis = ("size (MB)", 1e6) if in_megabytes else ("size (kB)", 1e3)
     panels = []

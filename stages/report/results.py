@@ -12,7 +12,9 @@ from stages.verdict.verdict import Base, Outcome, Verdict, verdict
 
 COLORS = 8
 # A notice of any other kind that fails a target is a doubt that voids its score.
+VOID = "score void"
 FAULTS = {
+    "unscored": "not scored",
     "collapsed": "collapsed",
     "stale": "out of date",
     "loss": "lost accuracy",
@@ -46,7 +48,12 @@ class Target:
     @property
     def faults(self) -> list[str]:
         """A word or two for each reason that it fails, other than its gates."""
-        return list(dict.fromkeys(FAULTS.get(each.kind, "not scored") for each in self.verdict.notices if each.fails))
+        return list(dict.fromkeys(FAULTS.get(each.kind, VOID) for each in self.verdict.notices if each.fails))
+
+    @property
+    def is_void(self) -> bool:
+        """Whether its scores say nothing of the artifact as it is."""
+        return not {VOID, FAULTS["stale"]}.isdisjoint(self.faults)
 
     @property
     def kind(self) -> str:

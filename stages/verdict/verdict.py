@@ -270,14 +270,20 @@ class Verdict:
         return [gate for gate in self.gates if gate.passed is False]
 
     @property
+    def findings(self) -> list[Notice]:
+        """The notices, and one for each gate that failed."""
+        return [*self.notices, *(Notice(gate.target, "gate", gate.failure, fails=True) for gate in self.failed_gates)]
+
+    @property
     def passed(self) -> bool:
-        return not (self.failed_gates or any(notice.fails for notice in self.notices))
+        return not any(each.fails for each in self.findings)
 
     def summary(self) -> dict[str, Any]:
         """As `check --json` and an export's manifest hold it."""
-        said = [({"kind": each.kind, "message": each.message}, each.fails) for each in self.notices]
-        said += [({"kind": "gate", "message": gate.failure}, True) for gate in self.failed_gates]
-        reasons, notes = ([each for each, fails in said if fails == wanted] for wanted in (True, False))
+        reasons, notes = (
+            [{"kind": each.kind, "message": each.message} for each in self.findings if each.fails == wanted]
+            for wanted in (True, False)
+        )
         return {"passed": self.passed, "built": bool(self.metrics), "reasons": reasons, "notes": notes}
 
 

@@ -120,10 +120,14 @@ def test_names_and_labels_stay_text(browser, pages):
 def test_every_artifact_stands_beside_float_with_its_verdicts(browser, pages):
     browser.open(pages["classifier"], WIDE)
     assert browser.each(".scores td:first-child b") == ["float", "body", "int8", LONG[:60]]
-    assert browser.each(".scores td:last-child") == ["", "passed", "1 of 2 failed", "passed"]
+    assert browser.each(".scores td:last-child") == ["", "passed", "1 of 2 gates failed", "passed"]
     assert browser.each(".scores .missed", "e.parentElement.dataset.name") == ["Size"]
     assert browser.each(".gates td:first-child") == ["fail", "pass"]
     assert browser.each("header .pill") == ["1 of 3 artifacts failed", "1 of 2 gates failed"]
+    [reason] = browser.each(".card .alerts .fail")
+    assert reason.startswith("int8: it fails the gate max: 10 on size_bytes")
+    assert browser.each("#target-int8 .alerts li") == [reason]
+    assert browser.each("[aria-label*=size] circle.failed title")[0].startswith("int8: ")
     [alert] = [text for text in browser.each(".alerts li") if "saturate" in text]
     assert alert.startswith(f"int8, {LONG[:60]}: INT8 kernels saturate on Some CPU")
     assert {
@@ -169,11 +173,27 @@ def test_boxes_lie_on_their_objects_and_lost_ones_stand_out(browser, pages):
 
 def test_a_collapse_is_the_first_thing_seen(browser, pages):
     browser.open(pages["image"], WIDE)
-    assert browser.each("header .pill") == ["1 of 1 artifact failed", "1 artifact collapsed"]
-    [alert] = browser.each(".alerts .fail")
+    assert browser.each("header .pill") == ["1 of 1 artifact failed", "collapsed: 1"]
+    [alert] = browser.each(".card .alerts .fail")
     assert alert.startswith("t: collapsed: constant output. Do not ship it. ")
     assert browser.each(".case:first-child figcaption") == ["float", "artifact", "difference x8"]
     assert browser.each("[aria-label*=latency] .name") == ["float", "t"]
+
+
+def test_a_score_that_a_doubt_voids_is_struck_out_and_not_drawn(browser, project):
+    pictures = np.random.default_rng(0).random((2, 3, 16, 20)) * 255
+    evaluate(project, {"y": pictures}, task={"type": "image"})
+    browser.open(report(project), WIDE)
+    assert browser.each("header .pill") == ["1 of 1 artifact failed", "score void: 1"]
+    assert browser.each(".scores s", "e.parentElement.dataset.name") == ["PSNR", "SSIM", "SQNR"]
+    assert browser.each(".chart") == []
+
+
+def test_a_target_that_is_not_built_has_not_passed(browser, project):
+    model = {"onnx": project.add_model("data/m.onnx", classifier())}
+    project.write_params({"models": {"m": model}, "quantize": {"t": {"model": "m", "mode": "fp16"}}})
+    browser.open(report(project), WIDE)
+    assert browser.each("header .pill") == ["not built: 1"]
 
 
 def test_a_score_that_is_not_from_the_real_runtime_says_so(project):

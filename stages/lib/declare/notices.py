@@ -37,10 +37,11 @@ def score_notices(
         found.append(Notice(target, "collapsed", message.strip(), fails=True))
     elif loss := _clear_loss(metrics, declared, accepted):
         found.append(Notice(target, "loss", f"it has clearly lost accuracy: {loss}. {advice}".strip(), fails=True))
+    is_judged = bool(found)
     if "unscored" in metrics:
         found.append(Notice(target, "unscored", f"it could not be scored: {metrics['unscored']}", fails=True))
     found += [Notice(target, each["kind"], each["message"], each["voids"]) for each in metrics.get("doubts", ())]
-    return found + [Notice(target, kind, message) for kind, message in _call_outs(metrics, declared)]
+    return found + [Notice(target, kind, message) for kind, message in _call_outs(metrics, declared, is_judged)]
 
 
 def is_clear(drop: float, reference: float, margin: float) -> bool:
@@ -102,7 +103,8 @@ def _has_few_labels(metrics: dict[str, Any]) -> bool:
     return "labelled" in metrics and metrics["labelled"] < max(ENOUGH_LABELLED, metrics["samples"] / 2)
 
 
-def _call_outs(metrics: dict[str, Any], declared: list[Metric]) -> Iterator[tuple[str, str]]:
+def _call_outs(metrics: dict[str, Any], declared: list[Metric], is_judged: bool) -> Iterator[tuple[str, str]]:
+    """`is_judged` says that the holdout, however small, has shown a loss."""
     if shared := metrics.get("calibrated_on"):
         message = (
             f"{shared} of its {metrics['samples']} holdout samples were also calibrated on, which flatters its scores. "
@@ -115,7 +117,7 @@ def _call_outs(metrics: dict[str, Any], declared: list[Metric]) -> Iterator[tupl
             "in the holdout. Label more images before you rely on those scores or their gates."
         )
         yield "few_labels", message
-    elif (main := headline(declared, metrics)) and "samples" in metrics:
+    elif (main := headline(declared, metrics)) and "samples" in metrics and not is_judged:
         reference = metrics.get(f"float_{main.name}", main.of_float) or metrics[main.name]
         margin = metrics.get("margin")
         if metrics["samples"] < 2 or (margin or 0) > max(SMALL_LOSS, LARGE_SHARE * abs(reference)):
