@@ -35,7 +35,7 @@ def _stored(array: np.ndarray, port: dict[str, Any]) -> np.ndarray:
 
 def nncf_mixed(source: Path, feeds: list[Arrays], result: Path) -> None:
     """The mixed preset and, for a DETR, the setting for transformers."""
-    from stages.targets.openvino.runtime import openvino  # isort: skip (it turns telemetry off)
+    from stages.targets.openvino.predictor import openvino  # isort: skip (it turns telemetry off)
     import nncf
 
     model = openvino.Core().read_model(source / "model.xml")

@@ -38,7 +38,7 @@ def test_every_op_is_listed_with_its_nodes_and_the_advised_cut_works(project):
         "b = Relu(a) \n c = Sigmoid(b) \n [one] y = Det(c) \n [two] z = Det(b) \n [find] places = NonZero(c)",
     )
     message = refusal(project, *model)
-    assert "Det (no such op): one, two" in message
+    assert "Det (edgekiln has no conversion for it): one, two" in message
     assert "NonZero (its output's shape depends on the data): find" in message
     first_step(project, *model, advised_cut(message))
 

@@ -88,7 +88,7 @@ def test_a_folder_of_images_is_held_against_the_levels():
 
 def checked(text, opset=17, toolchain="hailo8"):
     model = ir.from_proto(models.parse(text, opset))
-    return preflight(model, model.graph, toolchain)
+    return preflight(model, toolchain)
 
 
 def test_a_plain_network_passes_the_preflight():
@@ -104,8 +104,8 @@ def test_the_preflight_names_each_fault():
             [d] y = NonZero(c)
         }"""
     )
-    assert [error.partition(":")[0] for error in errors[:2]] == ["NonZero (d)", "QuantizeLinear (c)"]
-    assert "these are open: x [1,3,H,8]" in errors[2]
+    assert errors[0].startswith("QuantizeLinear (c)") and "these are open: x [1,3,H,8]" in errors[1]
+    assert "NonZero (the compiler rejects it): d" in errors[2]
     assert "some patterns: Softmax (b)" in warnings[0] and "not known to compile: Cos (a)" in warnings[1]
 
 

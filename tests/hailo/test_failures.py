@@ -1,6 +1,7 @@
 """What a user is told when the graph, the script or the SDK is at fault."""
 
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -40,8 +41,8 @@ def test_a_parser_failure_gives_a_snippet_that_works_and_is_not_retried(project,
 def test_the_preflight_stops_a_rejected_op_in_the_body_but_not_in_the_tail(project):
     graph = graphs.ending_in("y = Tile(features, times)", "float[1, 8, 8, 8] y", times=np.int64([1, 2, 1, 1]))
     message = failure(project, graph, cut=None)
-    assert "Tile (last): the compiler rejects this op" in message and "keeps 1 of 2 nodes" in message
-    build(project, graph, until="hailo-parse", **YAML().load(message[message.index("cut: ") :]))
+    assert "Tile (the compiler rejects it): last" in message
+    build(project, graph, until="hailo-parse", **YAML().load(re.search(r"`(cut: .*?)` leaves", message)[1]))
     assert seen_by_sdk(project, "parse")["arguments"]["end_node_names"] == ["conv"]
 
 

@@ -70,7 +70,7 @@ def test_a_folded_stem_gives_the_same_integers(monkeypatch, size, pads):
     net = Net([2, 3, 12, 16])
     model = net.model(net.conv(net.Relu(net.conv("x", 3, 8, size, 2, pads=pads)), 8, 4))
     folded = converted(model, "int8")
-    monkeypatch.setattr(convert, "with_folded_stems", lambda program: program)
+    monkeypatch.setattr(convert, "fold_stems", lambda program: program)
     plain = converted(model, "int8")
     assert "SPACE_TO_DEPTH" in set(folded.codes) - set(plain.codes)
     np.testing.assert_equal(*(inside("run", each.program, each.samples) for each in (folded, plain)))

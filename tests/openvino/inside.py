@@ -5,8 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from stages.targets.openvino.predictor import MODEL, OpenvinoPredictor
-from stages.targets.openvino.runtime import openvino
+from stages.targets.openvino.predictor import MODEL, OpenvinoPredictor, openvino
 from stages.targets.openvino.save import write_ir
 
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -38,8 +38,8 @@ class Standard:
     """An output's SQNR against the source, under which it is refused or warned of."""
     simulated: bool = False
     """Whether it must be as accurate as the simulation, in place of being close to the source."""
-    beyond: Literal["refuse", "warn", "allow"] = "refuse"
-    """What follows if it is beyond the tolerance. NaN, infinity and a wrong shape are always refused."""
+    lossy: bool = False
+    """Whether it may be beyond the tolerance. NaN, infinity and a wrong shape are always refused."""
 
 
 SAME = Standard(FLOAT)
@@ -48,7 +48,7 @@ UNCHANGED = Standard(FLOAT, least_db=80)
 """For the same kernels."""
 HALF = Standard(replace(ROUNDED, negligible=1e-3), least_db=15, doubtful_db=30)
 AS_SIMULATED = Standard(AS_ACCURATE, doubtful_db=10, simulated=True)
-LOSSY = Standard(ROUNDED, beyond="allow")
+LOSSY = Standard(ROUNDED, lossy=True)
 """For a loss that the user has asked for, and that only the holdout can judge."""
 
 
@@ -97,10 +97,8 @@ class Proof:
                 continue
             message = f"{label} computes something else than {meant}: its output {fault}."
             unusable = finding.difference.broken or (finding.fault and finding.output not in self.picked)
-            if standard.beyond == "refuse" or unusable:
+            if unusable or not standard.lossy:
                 raise UserError(" ".join(filter(None, (message, blame and blame(), "Nothing was built.", advice))))
-            if standard.beyond == "warn":
-                warn(f"{message} {advice}")
         for finding in filter(self._has_decibels, measured):
             if (decibels := finding.difference.sqnr_db) < standard.doubtful_db:
                 warn(f"in {label}, {finding.output!r} has an SQNR of only {decibels:.0f} dB. {advice}")

@@ -12,9 +12,6 @@ from typing import Any
 ENOUGH = ((5, 6.0), (30, 0.5), (500, 0.0))
 
 
-Call = Callable[[], object]
-
-
 def interleaved_medians(*calls: Callable[[], object]) -> list[float]:
     """Seconds for each call. They take turns, so that whatever else the machine does slows them alike."""
     for call in calls:

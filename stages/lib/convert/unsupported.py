@@ -7,10 +7,48 @@ import onnx_ir as ir
 
 from stages.lib.declare.errors import UserError, listing
 from stages.lib.graph.boundary import network_nodes
-from stages.lib.graph.nodes import activations, ancestors, descendants, name_of
+from stages.lib.graph.nodes import (
+    activations,
+    ancestors,
+    descendants,
+    has_constants,
+    is_static,
+    is_used,
+    name_of,
+    operands,
+    shape,
+)
 
 Problems = dict[str, tuple[str, str]]
 """For each node, by the name that the user knows: its operator, and the reason in a few words."""
+
+_KNOWN_BY_SHAPE = ("Shape", "Size", "Range", "ConstantOfShape")
+
+
+def obstacle(
+    node: ir.Node, converted: Collection[str], rewritten: Collection[str], with_constants: Collection[str]
+) -> str | None:
+    """Why a converter of static graphs cannot take a node that the rules have left, or None if it can.
+
+    The collections hold operators: those that it converts, those that have a rule, and those in which every input but
+    the first must be a constant. The reason is empty where the fault lies with an earlier node.
+    """
+    known = any(node.op_type in each for each in (converted, rewritten, _KNOWN_BY_SHAPE))
+    if node.domain:
+        return f"an operator of the domain {node.domain}"
+    if node.op_type in ("If", "Loop", "Scan"):
+        return "control flow"
+    if not all(map(is_static, operands(node))):
+        return "" if known else "edgekiln has no conversion for it"
+    if not all(map(is_static, (node.outputs[0], *filter(is_used, node.outputs)))):
+        return "its output's shape depends on the data"
+    if node.op_type not in converted:
+        return "not with these attributes or inputs" if known else "edgekiln has no conversion for it"
+    if any(0 in shape(value) for value in filter(is_static, node.outputs)):
+        return "its result is empty"
+    if node.op_type in with_constants and not has_constants(node):
+        return "only its first input may be computed"
+    return None
 
 
 def unsupported(heading: str, problems: Problems, whole: ir.Graph, artifact: str, *remedies: str) -> UserError:

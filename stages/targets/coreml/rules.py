@@ -6,7 +6,7 @@ Results do not change.
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.convert.unsupported import unsupported
+from stages.lib.convert.unsupported import obstacle, unsupported
 from stages.lib.declare.errors import listing
 from stages.lib.graph.builder import Builder, Note, origin_of, set_attributes
 from stages.lib.graph.nodes import (
@@ -14,7 +14,6 @@ from stages.lib.graph.nodes import (
     constant,
     dtype,
     has_constants,
-    is_static,
     operand,
     operands,
     shape,
@@ -154,10 +153,10 @@ def _native(maps: dict[int, np.ndarray], x: ir.Value, dims: list[int], build: Bu
 
 def check_support(adapted: ir.Graph, source: ir.Graph, toolchain: str) -> None:
     """Lists every node that cannot be converted. `source` is the whole model, for suggesting a cut."""
-    problems = {origin_of(node): (node.op_type, reason) for node in adapted if (reason := obstacle(node, toolchain))}
+    problems = {origin_of(node): (node.op_type, reason) for node in adapted if (reason := _obstacle(node, toolchain))}
     if problems:
         other = next(name for name in OPS if name != toolchain)
-        works = not any(obstacle(node, other) for node in adapted)
+        works = not any(_obstacle(node, other) for node in adapted)
         remedies = [f"`toolchain: {other}` converts all of these."] if works else []
         raise unsupported(
             f"`toolchain: {toolchain}` cannot convert these nodes:", problems, source, "the package", *remedies
@@ -174,38 +173,16 @@ def warn_of_computed_weights(adapted: ir.Graph) -> None:
         )
 
 
-def obstacle(node: ir.Node, toolchain: str) -> str | None:
-    op_type, values = node.op_type, operands(node)
-    if node.domain:
-        return f"an op of the domain {node.domain}"
-    if op_type in ("If", "Loop", "Scan"):
-        return "control flow"
-    if not all(is_static(value) for value in values):
-        # Report only the node where a shape first becomes dynamic, unless this operator is unsupported anyway.
-        return None if op_type in OPS[toolchain] or _has_rule(op_type) else "no such op"
-    if not all(is_static(value) for value in node.outputs):
-        return "its output's shape depends on the data"
-    if op_type not in OPS[toolchain]:
-        return "not in this form" if _has_rule(op_type) else "no such op"
+def _obstacle(node: ir.Node, toolchain: str) -> str | None:
+    with_constants = WITH_CONSTANTS | ({"Conv"} if toolchain == "coreml-torch" else set())
+    if (reason := obstacle(node, OPS[toolchain], RULES, with_constants)) is not None:
+        return reason
     if has_too_many_axes(node):
         return f"Core ML's tensors have at most {MAX_RANK} axes"
-    if any(0 in shape(value) for value in node.outputs):
-        return "Core ML has no empty tensors"
-    needs_constants = op_type in WITH_CONSTANTS or (op_type, toolchain) == ("Conv", "coreml-torch")
-    if needs_constants and not has_constants(node):
-        return "only its first input may be computed"
-    if op_type == "Conv" and not has_constants(node, 2):
-        return "its bias must be a constant"
-    return _unsupported_form(node)
-
-
-def _has_rule(op_type: str) -> bool:
-    return op_type in RULES or op_type in ("Shape", "Range", "ConstantOfShape")
-
-
-def _unsupported_form(node: ir.Node) -> str | None:
-    x = operands(node)[0]
+    x = source(node)
     match node.op_type:
+        case "Conv" if not has_constants(node, 2):
+            return "its bias must be a constant"
         case "Resize" if not NATIVE.of(node):
             return "tf_crop_and_resize"
         case "GridSample" if "cubic" in attribute(node, "mode", "") or len(shape(x)) != 4:

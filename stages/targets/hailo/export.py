@@ -32,7 +32,7 @@ NEWEST_LOADABLE_OPSET = 21
 def main(job: Job) -> None:
     prepared = Prepared.load(job.graph_folder)
     parts = cut_model(prepared, HailoSettings.of(job).cut)
-    errors, warnings = preflight(parts.body, parts.body.graph, job.steps[-1]["toolchain"]["name"])
+    errors, warnings = preflight(parts.body, job.steps[-1]["toolchain"]["name"])
     if errors:
         raise UserError("Hailo's compiler cannot take this graph:" + "".join(f"\n  {error}" for error in errors))
     for warning in warnings:

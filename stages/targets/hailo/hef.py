@@ -2,8 +2,10 @@
 
 import hashlib
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass
+
+from google.protobuf.message import DecodeError
+from google.protobuf.wrappers_pb2 import BytesValue, UInt64Value
 
 from stages.lib.declare.errors import UserError
 from stages.lib.step.console import warn
@@ -21,8 +23,6 @@ CHIPS_BY_CODE = {
     6: ("hailo15l",),
     103: ("hailo15h", "hailo10h"),
 }
-
-_VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,18 @@ def read_header(hef: bytes) -> Header:
     if version == 0 and hashlib.md5(hef[header_size:size], usedforsecurity=False).digest() != hef[16:32]:
         raise _damaged("its checksum is wrong")
 
-    message = _first_field(memoryview(hef)[header_size : header_size + protobuf_size])
-    if not isinstance(message, memoryview):
-        raise _damaged("it does not say which chip it is for")
-    # Protobuf leaves out a field that is 0.
-    code = _first_field(message)
-    if isinstance(code, memoryview):
-        raise _damaged("it does not say which chip it is for")
-    return Header(version, code or 0)
+    return Header(version, _chip_code(hef[header_size : header_size + protobuf_size]))
+
+
+def _chip_code(description: bytes) -> int:
+    """The first field of the first field. Protobuf's wrapper types read that one, and pass over the others."""
+    try:
+        header = BytesValue.FromString(description).value
+        if header and not BytesValue.FromString(header).value:
+            return int(UInt64Value.FromString(header).value)
+    except DecodeError:
+        raise _damaged("its description is not a whole protobuf") from None
+    raise _damaged("it does not say which chip it is for")
 
 
 def check_chip(header: Header, arch: str) -> None:
@@ -65,41 +69,6 @@ def check_chip(header: Header, arch: str) -> None:
         raise UserError(f"the compiler made a HEF for {chips[0]}, and `arch` is {arch}. Does this `sdk` support it?")
     code = "" if header.chip_code is None else f", chip code {header.chip_code}"
     warn(f"edgekiln cannot confirm that this HEF (format {header.format_version}{code}) is for {arch}.")
-
-
-def _first_field(message: memoryview) -> int | memoryview | None:
-    """The value of field number 1."""
-    return next((value for number, value in _fields(message) if number == 1), None)
-
-
-def _fields(message: memoryview) -> Iterator[tuple[int, int | memoryview]]:
-    position = 0
-    while position < len(message):
-        key, position = _varint(message, position)
-        number, kind = key >> 3, key & 7
-        if kind == _VARINT:
-            value, position = _varint(message, position)
-            yield number, value
-            continue
-        if kind == _BYTES:
-            size, position = _varint(message, position)
-        elif kind in (_FIXED64, _FIXED32):
-            size = 8 if kind == _FIXED64 else 4
-        else:
-            raise _damaged("its description is not a protobuf")
-        if position + size > len(message):
-            raise _damaged("its description is cut short")
-        yield number, message[position : position + size]
-        position += size
-
-
-def _varint(message: memoryview, position: int) -> tuple[int, int]:
-    value = 0
-    for count, byte in enumerate(message[position : position + 10]):
-        value |= (byte & 0x7F) << (7 * count)
-        if byte < 0x80:
-            return value, position + count + 1
-    raise _damaged("its description is cut short")
 
 
 def _damaged(reason: str) -> UserError:

@@ -14,6 +14,7 @@ import numpy as np
 
 from stages.lib.declare.errors import UserError, listing
 from stages.lib.declare.target import Cut
+from stages.lib.graph.difference import Difference
 from stages.lib.step.console import warn
 from stages.lib.step.files import read_json
 from stages.lib.step.job import Job
@@ -158,10 +159,7 @@ def _layouts(rank: int, channels_last: bool) -> list[list[int]]:
 
 
 def _relative_error(reference: np.ndarray, candidate: np.ndarray) -> float:
-    reference, candidate = (
-        np.nan_to_num(array.astype(np.float32)).astype(np.float64) for array in (reference, candidate)
-    )
-    return float(np.linalg.norm(candidate - reference) / max(float(np.linalg.norm(reference)), 1e-12))
+    return 10 ** (-Difference().add(reference, candidate).sqnr_db / 20)
 
 
 def _squeezed(shape: list[int]) -> list[int]:

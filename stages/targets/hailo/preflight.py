@@ -3,13 +3,13 @@
 Hailo publishes no full list of ops. These lists come from users' parser logs, so an unlisted op only gets a warning.
 """
 
-import json
 from collections import defaultdict
-from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from stages.lib.convert.unsupported import unsupported
 from stages.lib.declare.errors import listing
+from stages.lib.graph.nodes import kind, name_of
 from stages.targets.hailo.settings import levels_short_of_images
 
 REJECTED = {"GatherElements", "If", "Loop", "Mod", "NonMaxSuppression", "NonZero", "Scan", "Tile", "TopK"}
@@ -28,9 +28,9 @@ COMPILED = {
 NEWEST_OPSET = {"hailo8": 17, "hailo10": 21}
 
 
-def preflight(model: ir.Model, body_nodes: Iterable[ir.Node], toolchain: str = "hailo8") -> tuple[list[str], list[str]]:
-    """Errors and warnings about the nodes that would go on the chip."""
-    nodes = list(body_nodes)
+def preflight(model: ir.Model, toolchain: str = "hailo8") -> tuple[list[str], list[str]]:
+    """Errors and warnings about the body, which would go on the chip."""
+    nodes = list(model.graph)
     names_by_op: dict[str, list[str | None]] = defaultdict(list)
     for node in nodes:
         names_by_op[f"{node.domain}.{node.op_type}" if node.domain else node.op_type].append(node.name)
@@ -40,15 +40,15 @@ def preflight(model: ir.Model, body_nodes: Iterable[ir.Node], toolchain: str = "
         where = f"{op} ({listing(names, most=3)})"
         if op in QUANTIZED or "QLinear" in op:
             errors.append(f"{where}: the model is already quantized, and the compiler needs the float one.")
-        elif op in REJECTED:
-            errors.append(f"{where}: the compiler rejects this op.")
         elif op in IN_SOME_PATTERNS:
             patterns.append(where)
-        elif op not in COMPILED:
+        elif op not in COMPILED | REJECTED:
             unknown.append(where)
-    errors += _shape_errors(nodes)
-    if REJECTED & names_by_op.keys():
-        errors.append(_cut_advice(nodes))
+    errors += _shape_errors(model.graph)
+    if rejected := {
+        name_of(node): (node.op_type, "the compiler rejects it") for node in nodes if kind(node) in REJECTED
+    }:
+        errors.append(str(unsupported("these nodes cannot go on the chip:", rejected, model.graph, "the HEF")))
 
     warnings = []
     if patterns:
@@ -63,40 +63,15 @@ def preflight(model: ir.Model, body_nodes: Iterable[ir.Node], toolchain: str = "
 
 def findings(body: ir.Model, size_is_guessed: bool, images: int | None) -> tuple[list[str], list[str]]:
     """Errors and warnings for `edgekiln inspect`, which has no settings yet."""
-    errors, warnings = preflight(body, body.graph)
+    errors, warnings = preflight(body)
     if size_is_guessed:
         warnings.append("The input's size is open, and the compiler needs it fixed: set `preprocess.size`.")
     return errors, warnings + ([] if images is None else levels_short_of_images(images))
 
 
-def _cut_advice(nodes: list[ir.Node]) -> str:
-    """Names the last tensors that no rejected op has touched."""
-    left_out: set[ir.Node] = set()
-    for node in nodes:
-        if node.op_type in REJECTED or left_out.intersection(node.predecessors()):
-            left_out.add(node)
-    kept = set(nodes) - left_out
-    ends = [
-        value.name
-        for node in nodes
-        if node in kept and node.op_type != "Constant"
-        for value in node.outputs
-        if value.is_graph_output() or not kept.issuperset(value.consumers())
-    ]
-    if not ends:
-        return "Leave the rejected ops to the host: start `cut.inputs` after them."
-    return (
-        f"Leave the rejected ops to the host. This keeps {len(kept)} of {len(nodes)} nodes on the chip: "
-        f"cut: {{outputs: {json.dumps(ends)}}}"
-    )
-
-
-def _shape_errors(nodes: list[ir.Node]) -> list[str]:
-    inside = set(nodes)
-    read = dict.fromkeys(value for node in nodes for value in node.inputs if value is not None)
-    inputs = [value for value in read if value.producer() not in inside and not _is_constant(value)]
-    tensors = [*inputs, *(value for node in nodes for value in node.outputs)]
-
+def _shape_errors(graph: ir.Graph) -> list[str]:
+    inputs = [value for value in graph.inputs if value.uses()]
+    tensors = [*inputs, *(value for node in graph for value in node.outputs)]
     errors = []
     if open_shapes := [value for value in tensors if value.shape is not None and not value.shape.is_static()]:
         found = listing((f"{value.name} {value.shape}" for value in open_shapes), most=3)
@@ -111,8 +86,3 @@ def _shape_errors(nodes: list[ir.Node]) -> list[str]:
                 "Export the model with a batch of 1, or an open one."
             )
     return errors
-
-
-def _is_constant(value: ir.Value) -> bool:
-    producer = value.producer()
-    return value.const_value is not None or (producer is not None and producer.op_type == "Constant")

@@ -2,18 +2,18 @@
 
 import pickle
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
 
 from stages.lib.convert.conversion import Conversion
 from stages.lib.convert.proof import Proof
-from stages.lib.convert.reference import prove_graph
+from stages.lib.convert.reference import prove_graph, runner
 from stages.lib.convert.saving import Form
 from stages.lib.convert.unsupported import Problems, unsupported
-from stages.lib.declare.errors import UserError, listing
+from stages.lib.declare.errors import UserError
 from stages.lib.graph.boundary import network_nodes
 from stages.lib.graph.builder import Editor, Watch, origin_of
 from stages.lib.graph.calibrator import Statistics
@@ -25,15 +25,15 @@ from stages.lib.int8.quantize import Quantized
 from stages.lib.int8.ranges import choose_range, range_of
 from stages.lib.int8.recipe import Backend
 from stages.lib.rewrite.passes import run_passes
-from stages.lib.step.console import warn
 from stages.lib.step.job import Job
 from stages.targets.litert.backend import INTEGER_ONLY, XNNPACK
-from stages.targets.litert.finish import finished, with_folded_stems, with_half_weights
-from stages.targets.litert.lowering import UnsupportedNodes, lower
+from stages.targets.litert.finish import FINISHING, fold_stems, fuse_activations, halve_weights
+from stages.targets.litert.lowering import lower
 from stages.targets.litert.program import FLOAT, PROGRAMS, Program, Tensor
-from stages.targets.litert.quantizing import ON_THE_INPUTS_SCALE, Choices, has_integer_form, quantized
-from stages.targets.litert.rules import PASSES, RULES
+from stages.targets.litert.quantizing import ON_THE_INPUTS_SCALE, Choices, has_integer_form
+from stages.targets.litert.rules import PASSES
 from stages.targets.litert.settings import LitertSettings
+from stages.targets.litert.simulation import simulation
 
 # A decoder's Concat is refused if one of its inputs would keep fewer of the 256 levels than this.
 FEWEST_LEVELS = 8
@@ -48,9 +48,7 @@ def main(job: Job) -> None:
     plain = converter.to_float(conversion.parts.body)
     programs: dict[Form, Program] = {"float": plain, "artifact": plain}
     if settings.precision == "fp16":
-        programs["artifact"], too_large = with_half_weights(plain)
-        if too_large:
-            warn(f"the weights of {listing(too_large)} do not fit float16, and are stored in float32.")
+        programs["artifact"] = plain.after(halve_weights)
     elif settings.precision == "int8":
         programs["artifact"], programs["rewritten"], explanation = to_int8(
             plain, converter, conversion.quantize, conversion.calibration, settings.is_integer_only
@@ -75,18 +73,18 @@ class Converter:
             return run_passes(Editor(model.clone(), watch=watch), PASSES).model
 
         result, names = rewrite(), [name_of(value) for value in model.graph.outputs]
-        try:
-            program = lower(result.graph, names, self.image_layouts, list(RULES), like)
-        except UnsupportedNodes as error:
-            raise self.refusal("these nodes cannot be converted for LiteRT:", error.problems) from None
+        refusal = partial(self.refusal, "these nodes cannot be converted for LiteRT:")
+        program = lower(result.graph, names, self.image_layouts, refusal, like)
         if self.proof:
-            # ONNX Runtime lacks some operators for some types. LiteRT itself runs the result in the next step.
-            with suppress(RuntimeRefusal):
+            try:
                 prove_graph(self.proof, "the graph that was rewritten for LiteRT", result, rewrite)
+            except RuntimeRefusal:
+                # ONNX Runtime lacks some operators for some types. LiteRT itself runs the result in the next step.
+                program.made_by = "decompose or lower"
         return result, program
 
     def to_float(self, model: ir.Model) -> Program:
-        return finished(self.lowered(model)[1])
+        return self.lowered(model)[1].after(*FINISHING)
 
     def refusal(self, heading: str, problems: Problems) -> UserError:
         return unsupported(heading, problems, self.whole, "the .tflite")
@@ -118,9 +116,12 @@ def to_int8(
         rows = [row | {"precision": "int8", "reason": None} for row in explanation["layers"]]
         explanation = explanation | {"integer_share": 1.0, "layers": rows, "other_float_nodes": {}}
     choices = replace(choices, params_of={**choices.params_of, **_missing_params(model, program, choices, calibration)})
-    integer = quantized(program, choices)
+    if integer_only and (proof := converter.proof):
+        rounded = simulation(model, fuse_activations(program), choices)
+        proof.simulated = [*map(dict, map(runner(rounded, [*proof.expected[0]]), proof.inputs))]
     # Ethos-U55 has no SPACE_TO_DEPTH.
-    return finished(integer if integer_only else with_folded_stems(integer)), finished(program), explanation
+    passes = (choices.quantize, *(() if integer_only else (fold_stems,)), *FINISHING)
+    return program.after(*passes), program.after(*FINISHING), explanation
 
 
 def _missing_params(

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from stages.lib.declare.errors import listing
 from stages.lib.rewrite.stems import StemFold
+from stages.lib.step.console import warn
 from stages.targets.litert.program import FLOAT, INT8, INT32, Operator, Program, Tensor
 
 FUSED_ACTIVATIONS = ("RELU", "RELU6", "RELU_N1_TO_1")
@@ -13,11 +15,7 @@ _TAKES_AN_ACTIVATION = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD"
 _FEW_CHANNELS = 4
 
 
-def finished(program: Program) -> Program:
-    return _with_own_outputs(_with_fused_activations(program))
-
-
-def _with_fused_activations(program: Program) -> Program:
+def fuse_activations(program: Program) -> Program:
     reads = program.reads()
     operators: list[Operator] = []
     open_results: dict[Tensor, Operator] = {}
@@ -33,7 +31,7 @@ def _with_fused_activations(program: Program) -> Program:
     return replace(program, operators=operators)
 
 
-def _with_own_outputs(program: Program) -> Program:
+def copy_shared_outputs(program: Program) -> Program:
     """A tensor has one name, so an output that is also an input, another output or a constant is copied."""
     operators, outputs = list(program.operators), []
     named = {port.tensor for port in program.inputs}
@@ -48,8 +46,8 @@ def _with_own_outputs(program: Program) -> Program:
     return Program(program.inputs, outputs, operators)
 
 
-def with_half_weights(program: Program) -> tuple[Program, list[str]]:
-    """Stores weights in float16 behind DEQUANTIZE. Also lists the nodes whose weights would overflow or vanish."""
+def halve_weights(program: Program) -> Program:
+    """Stores weights in float16 behind DEQUANTIZE, unless they would overflow or vanish."""
     unfit: list[str] = []
     operators: list[Operator] = []
     widened: dict[Tensor, Tensor] = {}
@@ -65,7 +63,9 @@ def with_half_weights(program: Program) -> tuple[Program, list[str]]:
                 operators.append(Operator("DEQUANTIZE", [Tensor.constant(half)], [widened[weights]], operator.node))
             inputs[1] = widened.get(weights, weights)
         operators.append(replace(operator, inputs=inputs))
-    return replace(program, operators=operators), unfit
+    if unfit:
+        warn(f"the weights of {listing(unfit)} do not fit float16, and are stored in float32.")
+    return replace(program, operators=operators)
 
 
 def _halved(weights: np.ndarray, channel_axis: int) -> np.ndarray | None:
@@ -77,7 +77,7 @@ def _halved(weights: np.ndarray, channel_axis: int) -> np.ndarray | None:
     return half if (np.abs(half - weights) <= largest / 1024).all() else None
 
 
-def with_folded_stems(program: Program) -> Program:
+def fold_stems(program: Program) -> Program:
     """Runs a first convolution on 2x2 blocks of the image, which is several times quicker in XNNPACK's int8."""
     pads = {operator.outputs[0]: operator for operator in program.operators if operator.code == "PAD"}
     result = replace(program, operators=[new for old in program.operators for new in _folded(old, pads) or [old]])
@@ -112,3 +112,6 @@ def _folded(conv: Operator, pads: dict[Tensor, Operator]) -> list[Operator] | No
         operators.append(Operator("PAD", [blocks, Tensor.constant(widths)], [padded], conv.node))
     options = {**options, "strideH": 1, "strideW": 1, "padding": "SAME" if same else "VALID"}
     return [*operators, replace(conv, inputs=[operators[-1].outputs[0], weights, bias], options=options)]
+
+
+FINISHING = (fuse_activations, copy_shared_outputs)

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from stages.lib.declare.errors import UserError
 from stages.lib.step.predictor import Arrays, Predictor
@@ -16,11 +17,14 @@ MODEL = "model.tflite"
 
 class LitertPredictor(Predictor):
     files = (MODEL,)
+    kernels = OpResolverType.AUTO
 
     def __init__(self, folder: Path, provenance: Mapping[str, Any], threads: int = 1) -> None:
         super().__init__(folder, provenance, threads)
         try:
-            self.interpreter = Interpreter(model_path=str(folder / MODEL), num_threads=threads)
+            self.interpreter = Interpreter(
+                str(folder / MODEL), num_threads=threads, experimental_op_resolver_type=self.kernels
+            )
         except ValueError as error:
             raise UserError(f"LiteRT cannot load {folder / MODEL}: {str(error).strip()}") from None
         self.interpreter.allocate_tensors()
@@ -28,14 +32,18 @@ class LitertPredictor(Predictor):
         self._outputs = list(zip(provenance["tensors"]["outputs"], self.interpreter.get_output_details(), strict=True))
 
     def predict(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
-        self.set_inputs(inputs)
+        for port, details in self._inputs:
+            self.interpreter.set_tensor(details["index"], _to_file(inputs[port["name"]], port))
         self.interpreter.invoke()
         read = self.interpreter.get_tensor
         return {port["name"]: _from_file(read(details["index"]), port) for port, details in self._outputs}
 
-    def set_inputs(self, inputs: Mapping[str, np.ndarray]) -> None:
-        for port, details in self._inputs:
-            self.interpreter.set_tensor(details["index"], _to_file(inputs[port["name"]], port))
+    def repeat(self) -> None:
+        self.interpreter.invoke()
+
+    @property
+    def runtime(self) -> str:
+        return f"LiteRT {version('ai-edge-litert')}"
 
     def metrics(self) -> dict[str, Any]:
         total = sum(each["op_name"] != "DELEGATE" for each in self.interpreter._get_ops_details())

@@ -1,7 +1,8 @@
 """A LiteRT graph in plain Python. It passes from the onnx toolchain, which makes it, to the one that saves it."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,16 @@ class Program:
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
     operators: list[Operator] = field(default_factory=list)
+    made_by: str = "lower"
+    before: "Program | None" = None
+    """The pass that made it, and the program that this pass was given. A failed proof goes back through them."""
+
+    def after(self, *passes: Callable[["Program"], "Program"]) -> "Program":
+        """A pass leaves the program that it is given as it is."""
+        program = self
+        for each in passes:
+            program = replace(each(program), made_by=each.__name__, before=program)
+        return program
 
     def describe(self) -> dict[str, Any]:
         """What a caller must know to feed the file and to read its results."""

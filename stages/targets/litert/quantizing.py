@@ -38,6 +38,9 @@ class Choices:
     params_of: Mapping[str, QuantParams]
     integer_only: bool
 
+    def params(self, tensor: Tensor) -> QuantParams:
+        return next(self.params_of[name] for name in tensor.onnx_names if name in self.params_of)
+
     def is_integer(self, operator: Operator) -> bool:
         """Whether it is to read and write int8."""
         if self.integer_only:
@@ -46,6 +49,25 @@ class Choices:
         # XNNPACK takes HARD_SWISH only in float, which is quicker than LiteRT's own int8 kernel, conversions included.
         exempt = operator.code in ("FULLY_CONNECTED", "RESHAPE", "TRANSPOSE", "HARD_SWISH")
         return operator.node in self.integer and not exempt and has_integer_form(operator)
+
+    def quantize(self, program: Program) -> Program:
+        writer = _Writer(self)
+        inputs = list(program.inputs)
+        for index, port in enumerate(inputs):
+            if self.integer_only and port.tensor.dtype == FLOAT:
+                inputs[index] = replace(port, tensor=writer.integer_twin(port.tensor, writer.scale_of(port.tensor)))
+        for operator in program.operators:
+            writer.node = operator.node
+            if self.is_integer(operator) or (operator.code in MOVING and operator.inputs[0] in writer.levels):
+                writer.add_integer(operator)
+            else:
+                writer.add_float(operator)
+        outputs = []
+        for port in program.outputs:
+            writer.node = port.name
+            as_levels = self.integer_only and port.tensor.dtype == FLOAT
+            outputs.append(replace(port, tensor=(writer.as_levels if as_levels else writer.as_floats)(port.tensor)))
+        return Program(inputs, outputs, writer.operators)
 
 
 def has_integer_form(operator: Operator) -> bool:
@@ -58,24 +80,9 @@ def has_integer_form(operator: Operator) -> bool:
     return operator.code in _INTEGER_CODES
 
 
-def quantized(program: Program, choices: Choices) -> Program:
-    writer = _Writer(choices)
-    inputs = list(program.inputs)
-    for index, port in enumerate(inputs):
-        if choices.integer_only and port.tensor.dtype == FLOAT:
-            inputs[index] = replace(port, tensor=writer.integer_twin(port.tensor, writer.scale_of(port.tensor)))
-    for operator in program.operators:
-        writer.node = operator.node
-        if choices.is_integer(operator) or (operator.code in MOVING and operator.inputs[0] in writer.levels):
-            writer.add_integer(operator)
-        else:
-            writer.add_float(operator)
-    outputs = []
-    for port in program.outputs:
-        writer.node = port.name
-        as_levels = choices.integer_only and port.tensor.dtype == FLOAT
-        outputs.append(replace(port, tensor=(writer.as_levels if as_levels else writer.as_floats)(port.tensor)))
-    return Program(inputs, outputs, writer.operators)
+def constant_params(array: np.ndarray) -> QuantParams:
+    finite = array[np.abs(array) < np.finfo(FLOAT).max]
+    return QuantParams.over(float(finite.min(initial=0)), float(finite.max(initial=0)))
 
 
 def _signed(params: QuantParams) -> Quantization:
@@ -92,11 +99,8 @@ class _Writer:
 
     def scale_of(self, tensor: Tensor) -> Quantization:
         if tensor.data is not None:
-            finite = tensor.data[np.abs(tensor.data) < np.finfo(FLOAT).max]
-            return _signed(QuantParams.over(float(finite.min(initial=0)), float(finite.max(initial=0))))
-        return _signed(
-            next(self.choices.params_of[name] for name in tensor.onnx_names if name in self.choices.params_of)
-        )
+            return _signed(constant_params(tensor.data))
+        return _signed(self.choices.params(tensor))
 
     def integer_twin(self, tensor: Tensor, scale: Quantization) -> Tensor:
         self.levels[tensor] = Tensor(tensor.shape, INT8, quantization=scale)

@@ -1,17 +1,18 @@
 """`litert`, second step: writes each program as a .tflite file, proves it in LiteRT, and runs Vela."""
 
 import pickle
-from dataclasses import replace
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import OpResolverType
 
-from stages.lib.convert.compare import ROUNDED
-from stages.lib.convert.proof import AS_SIMULATED
-from stages.lib.convert.saving import Form, save_and_prove
+from stages.lib.convert.proof import Proof
+from stages.lib.convert.saving import Form, IsRight, save_and_prove
 from stages.lib.declare.errors import UserError, listing
 from stages.lib.step.console import say
 from stages.lib.step.files import read_json
@@ -22,8 +23,6 @@ from stages.targets.litert.program import INT8, PROGRAMS, Operator, Port, Progra
 from stages.targets.litert.settings import LitertSettings
 from stages.targets.litert.vela import compile_for_npu
 
-# The file also rounds tensors that the simulation leaves in float, so a larger error need not be a fault.
-_ALL_ROUNDED = replace(AS_SIMULATED, tolerance=ROUNDED, beyond="warn")
 SCHEMA_VERSION = 3
 SIGNATURE = "serving_default"
 # LiteRT for Microcontrollers and Ethos-U read weights in place.
@@ -51,17 +50,22 @@ _INT8_VERSIONS = {
 }
 
 
+class WithoutXnnpack(LitertPredictor):
+    kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+
+
 def main(job: Job) -> None:
     settings, folder = LitertSettings.of(job), job.out_folder(job.artifact_folder)
     with (job.work / PROGRAMS).open("rb") as file:
         programs: dict[Form, Program] = pickle.load(file)
-
-    def save(form: Form, folder: Path) -> LitertPredictor:
-        (folder / MODEL).write_bytes(serialize(programs[form]))
-        return LitertPredictor(folder, {"tensors": programs[form].describe()})
-
     try:
-        predictor = save_and_prove(job, settings, save, _ALL_ROUNDED if settings.is_integer_only else AS_SIMULATED)
+        predictor = save_and_prove(
+            job,
+            settings,
+            Proof.load(job.work),
+            lambda form, folder: save(programs[form], folder),
+            lambda form, is_right: blame(programs[form], is_right),
+        )
     except RuntimeError as error:
         reason = " ".join(str(error).split())
         raise UserError(f"LiteRT cannot run the converted model: {reason} Cut before that operator.") from None
@@ -79,6 +83,29 @@ class _AlignedBuffer(schema.BufferT):
     def Pack(self, builder: flatbuffers.Builder) -> int:
         builder.Prep(ALIGNMENT, len(self.data))
         return super().Pack(builder)
+
+
+def save(program: Program, folder: Path, load: type[LitertPredictor] = LitertPredictor) -> LitertPredictor:
+    (folder / MODEL).write_bytes(serialize(program))
+    return load(folder, {"tensors": program.describe()})
+
+
+def blame(program: Program, is_right: IsRight) -> str:
+    """Saves and runs what each pass gave. Those over the ONNX graph were proven in the first step."""
+
+    def is_sound(each: Program, load: type[LitertPredictor] = LitertPredictor) -> bool:
+        with tempfile.TemporaryDirectory() as folder, suppress(RuntimeError, UserError):
+            return is_right(save(each, Path(folder), load).predict)
+        return False
+
+    if is_sound(program, WithoutXnnpack):
+        return "Every pass is sound: LiteRT's own kernels run the file correctly, and XNNPACK does not."
+    while program.before is not None and not is_sound(program.before):
+        program = program.before
+    return (
+        f"The outputs first differ after the pass {program.made_by}. "
+        "The fault is there, or in how the writer or LiteRT handles the operators that it gives."
+    )
 
 
 def serialize(program: Program) -> bytes:

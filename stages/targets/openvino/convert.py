@@ -1,6 +1,8 @@
 """`openvino`, first step: cuts and quantizes the graph, and leaves ONNX files for the openvino toolchain."""
 
 from stages.lib.convert.conversion import Conversion
+from stages.lib.convert.proof import AS_SIMULATED
+from stages.lib.convert.reference import runner
 from stages.lib.graph import io
 from stages.lib.step.files import write_json
 from stages.lib.step.job import Job
@@ -16,6 +18,8 @@ def main(job: Job) -> None:
         result = conversion.quantize(OPENVINO)
         io.save(result.float_model, job.work / "rewritten.onnx")
         add_quantizers(result.float_model, result.plan)
+        run, blame = runner(result.float_model), "The outputs first differ after the pass add_quantizers."
+        conversion.proof.require("the QDQ graph for OpenVINO", run, AS_SIMULATED, settings.advice, lambda: blame)
         io.save(result.float_model, job.work / "artifact.onnx")
         explanation = result.explanation
     conversion.hand_over(explanation)

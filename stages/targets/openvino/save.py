@@ -1,33 +1,80 @@
 """`openvino`, second step: writes the IR, and proves it in OpenVINO."""
 
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stages.lib.convert.saving import Form, save_and_prove
+from stages.lib.convert.proof import Proof
+from stages.lib.convert.saving import Form, IsRight, save_and_prove
 from stages.lib.declare.errors import UserError
+from stages.lib.declare.plugins import ROOT
 from stages.lib.step.files import read_json
 from stages.lib.step.job import Job
+from stages.lib.step.predictor import Arrays
 from stages.lib.step.provenance import write_provenance
-from stages.targets.openvino.predictor import MODEL, OpenvinoPredictor, reason_of
-from stages.targets.openvino.runtime import openvino
+from stages.targets.openvino.predictor import MODEL, OpenvinoPredictor, openvino, reason_of
 from stages.targets.openvino.settings import OpenvinoSettings
+
+NO_SNIPPETS = {"options": {"SNIPPETS_MODE": "DISABLE"}}
+_TRIAL = "import pickle, sys; load, arguments, inputs = pickle.load(sys.stdin.buffer); load(*arguments).predict(inputs)"
+_CRASH = "OpenVINO crashes when it loads or runs this model, and would crash an application too."
 
 
 def main(job: Job) -> None:
     settings, body = OpenvinoSettings.of(job), {key: read_json(job.work / f"{key}.json") for key in ("tensors", "cut")}
-    is_int8 = settings.precision == "int8"
+    proof, is_int8 = Proof.load(job.work), settings.precision == "int8"
+    wanted = body if settings.snippets else body | NO_SNIPPETS
+
+    def onnx_file(form: Form) -> str:
+        return f"{form if is_int8 else 'float'}.onnx"
 
     def save(form: Form, folder: Path) -> OpenvinoPredictor:
-        half = (form, settings.precision) == ("artifact", "fp16")
-        write_ir(job.work / f"{form if is_int8 else 'float'}.onnx", folder / MODEL, half)
-        return OpenvinoPredictor(folder, body)
+        write_ir(job.work / onnx_file(form), folder / MODEL, half=(form, settings.precision) == ("artifact", "fp16"))
+        # The rewritten graph is neither shipped nor timed, so it needs no trial with snippets.
+        if form == "rewritten":
+            return OpenvinoPredictor(folder, body | NO_SNIPPETS)
+        if not crashes(folder, wanted, proof.inputs[0]):
+            return OpenvinoPredictor(folder, wanted)
+        if not settings.snippets or crashes(folder, body | NO_SNIPPETS, proof.inputs[0]):
+            raise UserError(f"{_CRASH} Nothing was built. Set `cut` so that it leaves out the operators at fault.")
+        if form == "artifact":
+            raise UserError(
+                f"{_CRASH} Nothing was built. It runs without OpenVINO's generated kernels, so set `snippets: false`, "
+                'and give `compile_model` the option {"SNIPPETS_MODE": "DISABLE"} in your application.'
+            )
+        return OpenvinoPredictor(folder, body | NO_SNIPPETS)
+
+    def blame(form: Form, is_right: IsRight) -> str:
+        class FromOnnx(OpenvinoPredictor):
+            files = (onnx_file(form),)
+
+        sound = "Every pass is sound, since ONNX Runtime runs the same graph correctly."
+        with suppress(RuntimeError, UserError):
+            if is_right(FromOnnx(job.work, body | NO_SNIPPETS).predict):
+                return f"{sound} So does OpenVINO, so the difference came with writing the IR, or with its snippets."
+        return f"{sound} OpenVINO reads or computes it differently."
 
     try:
-        save_and_prove(job, settings, save)
+        save_and_prove(job, settings, proof, save, blame)
     except RuntimeError as error:
         advice = "Set `cut` so that it leaves those operators out."
         raise UserError(f"OpenVINO cannot convert the model: {reason_of(error)}\n{advice}") from None
-    write_provenance(job, job.out_folder(job.artifact_folder), calibrated=is_int8, **body)
+    write_provenance(job, job.out_folder(job.artifact_folder), calibrated=is_int8, **wanted)
+
+
+def crashes(folder: Path, provenance: dict[str, Any], inputs: Arrays) -> bool:
+    """Tries the model in a process of its own. An ordinary error is left for the proof to report."""
+    trial = pickle.dumps((OpenvinoPredictor, (folder, provenance), inputs))
+    variables = os.environ | {"PYTHONPATH": str(ROOT.parent)}
+    status = subprocess.run([sys.executable, "-c", _TRIAL], input=trial, env=variables, capture_output=True).returncode
+    if status == -signal.SIGKILL:
+        raise MemoryError
+    return status < 0
 
 
 def write_ir(source: Path, path: Path, half: bool = False) -> None:
