@@ -35,7 +35,7 @@ def cut(source, **ends):
 def test_both_ends_are_named_by_tensor_or_by_node(inputs, outputs):
     parts = cut(classifier(), inputs=inputs, outputs=outputs)
     assert parts.describe() == {"inputs": ["b"], "outputs": ["d"], "head_nodes": 2, "tail_nodes": 3}
-    assert (parts.start_nodes, parts.end_nodes) == (["conv2"], ["relu2"])
+    assert [node.name for node in parts.body.graph] == ["conv2", "relu2"]
     assert set(parts.body.graph.initializers) == {"w2", "b2"}
 
 

@@ -102,8 +102,10 @@ class Editor:
         return self._initializer(self.fresh(stem), array)
 
     def _initializer(self, name: str, array: Any) -> ir.Value:
-        tensor = ir.tensor(np.array(array, order="C"), name=name)
-        value = ir.val(name, tensor.dtype, np.shape(array), const_value=tensor)
+        array = np.array(array, order="C")
+        # `ir.tensor` takes any kind of array, and is ten times slower.
+        tensor = ir.Tensor(array, name=name) if array.dtype.kind in "fiub" else ir.tensor(array, name=name)
+        value = ir.Value(name=name, shape=ir.Shape(array.shape), type=ir.TensorType(tensor.dtype), const_value=tensor)
         self.graph.register_initializer(value)
         return value
 

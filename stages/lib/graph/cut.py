@@ -12,7 +12,7 @@ from stages.lib.declare.target import Cut
 from stages.lib.graph import io
 from stages.lib.graph.boundary import network_input, network_nodes
 from stages.lib.graph.builder import extract
-from stages.lib.graph.nodes import activations, ancestors, name_of, reads, subgraphs
+from stages.lib.graph.nodes import activations, ancestors, name_of, subgraphs
 from stages.lib.graph.prepared import Prepared
 from stages.lib.graph.runtime import Session
 from stages.lib.graph.session import Chain
@@ -36,16 +36,6 @@ class Parts:
     @property
     def outputs(self) -> list[str]:
         return [name_of(value) for value in self.body.graph.outputs]
-
-    @property
-    def start_nodes(self) -> list[str]:
-        inputs = set(self.body.graph.inputs)
-        return [name_of(node) for node in self.body.graph if not inputs.isdisjoint(reads(node))]
-
-    @property
-    def end_nodes(self) -> list[str]:
-        producers = (value.producer() for value in self.body.graph.outputs)
-        return list(dict.fromkeys(name_of(node) for node in producers if node is not None))
 
     def describe(self) -> dict[str, Any]:
         return {

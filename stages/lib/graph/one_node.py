@@ -7,6 +7,8 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper
 
+from stages.lib.graph.session import create_session, session_options
+
 OPSET = 20
 
 
@@ -28,11 +30,9 @@ def _session(op_type: str, types: tuple[np.dtype | None, ...], attributes: tuple
     ]
     output = helper.make_tensor_value_info("out", dict(attributes).get("to", TensorProto.FLOAT), None)
     graph = helper.make_graph([helper.make_node(op_type, names, ["out"], **dict(attributes))], "op", inputs, [output])
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 4
+    options = session_options(threads=1)
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # An arena for each of many sessions would hold every layer's memory at once.
     options.enable_cpu_mem_arena = False
     model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", OPSET)])
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return create_session(model.SerializeToString(), options)

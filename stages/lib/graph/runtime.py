@@ -8,6 +8,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from stages.lib.graph import io
+from stages.lib.graph.builder import extract
 from stages.lib.graph.session import BaseSession, RuntimeRefusal, create_session, session_options
 from stages.lib.step.predictor import Arrays
 
@@ -51,13 +52,16 @@ def _open(model: ir.Model | Path, fetch: Sequence[str] | None, options: ort.Sess
         if fetch is None and not io.external_files(model):
             return create_session(str(model), options)
         model = io.load(model)
-    if fetch is not None:
-        model = model.clone()
-        values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
-        model.graph.outputs.clear()
-        model.graph.outputs.extend(values[name] for name in dict.fromkeys(fetch))
+    values = {} if fetch is None else ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
     if not io.is_large(model):
-        return create_session(ir.to_proto(model).SerializeToString(), options)
+        proto = ir.to_proto(model)
+        if fetch is not None:
+            proto.graph.value_info.extend(proto.graph.output)
+            del proto.graph.output[:]
+            proto.graph.output.extend(ir.serde.serialize_value(values[name]) for name in dict.fromkeys(fetch))
+        return create_session(proto.SerializeToString(), options)
+    if fetch is not None:
+        model = extract(model, set(model.graph), model.graph.inputs, [values[name] for name in dict.fromkeys(fetch)])
     with tempfile.TemporaryDirectory() as folder:
         io.save(model, Path(folder, "model.onnx"))
         return create_session(str(Path(folder, "model.onnx")), options)

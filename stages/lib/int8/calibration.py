@@ -107,7 +107,9 @@ def portable_session(model: ir.Model, fetch: Sequence[str] | None = None, arena:
 
 
 def portable(model: ir.Model) -> ir.Model:
-    """A copy whose results do not depend on the CPU, for the runs that shape an artifact. Tensors keep their names."""
+    """The model, or a copy with the same names, whose results do not depend on the CPU, as an artifact's must not."""
+    if not any(kind(node) in SUMMED_IN_LANES for node in model.graph):
+        return model
     return run_passes(Editor(model.clone()), [_sum_in_doubles]).model
 
 

@@ -72,6 +72,7 @@ class Draft:
         )
         self._weights.update(zip(stale, rounded, strict=True))
         self._rounded_for = inputs
+        self._simulated: tuple[set[str], ir.Model] | None = None
 
     def _range_of(self, value: ir.Value) -> Range:
         key = name_of(value), value in self.unclipped
@@ -96,8 +97,10 @@ class Draft:
         )
 
     def simulation(self, kept: Collection[str] = ()) -> ir.Model:
-        """All QDQ, so that with no optimization it runs on float kernels alone."""
-        return self._written(kept, (), (), None)
+        """All QDQ, so that with no optimization it runs on float kernels alone. The caller must not change it."""
+        if self._simulated is None or self._simulated[0] != set(kept):
+            self._simulated = set(kept), self._written(kept, (), (), None)
+        return self._simulated[1]
 
     def finished(self, kept: Collection[str] = (), exact: Collection[str] = (), watch: Watch | None = None) -> ir.Model:
         """The simulation after the back end's last passes. The weights of the layers in `exact` stay in float32."""

@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph.builder import Builder
-from stages.lib.graph.nodes import attribute, constant, has_constants, operands, shape, source
+from stages.lib.graph.nodes import attribute, has_constants, operands, shape, source
+from stages.lib.rewrite.fold import as_affine
 from stages.lib.rewrite.passes import Rule
 
 SELU_ALPHA, SELU_GAMMA = 1.6732631921768188, 1.0507010221481323
@@ -34,14 +35,11 @@ def activation(node: ir.Node, build: Builder) -> ir.Value:
 
 def batch_norm(node: ir.Node, build: Builder) -> ir.Value | None:
     """A variance can overflow fp16 where the factor that it leads to does not."""
-    if not has_constants(node) or attribute(node, "training_mode", 0):
+    dims = shape(source(node))
+    if attribute(node, "training_mode", 0) or (affine := as_affine(node, len(dims), math.prod(dims[1:2]))) is None:
         return None
-    x, *rest = operands(node)
-    scale, bias, mean, variance = (np.asarray(constant(value), np.float64) for value in rest)
-    factor = scale / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
-    dims = [1, -1] + [1] * (len(shape(x)) - 2)
-    scaled = build("Mul", x, factor.astype(np.float32).reshape(dims))
-    return build("Add", scaled, (bias - mean * factor).astype(np.float32).reshape(dims))
+    factor, shift = (part.astype(np.float32).reshape([1, -1] + [1] * (len(dims) - 2)) for part in affine)
+    return build("Add", build("Mul", source(node), factor), shift)
 
 
 def instance_norm(node: ir.Node, build: Builder) -> ir.Value | None:

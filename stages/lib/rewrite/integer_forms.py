@@ -22,8 +22,8 @@ from stages.lib.graph.nodes import (
     source,
     split_constant,
 )
-from stages.lib.rewrite.fold import as_affine, per_channel, scale_inputs, scale_outputs
-from stages.lib.rewrite.passes import each_node
+from stages.lib.rewrite.fold import as_affine, flush_tiny_weights, per_channel, scale_inputs, scale_outputs
+from stages.lib.rewrite.passes import Pass, each_node
 
 # The depthwise kernel's cost grows with the window, and the pooling kernel's hardly does.
 _LARGEST_WINDOW = 9
@@ -203,3 +203,14 @@ def pointwise_conv_to_gemm(node: ir.Node, build: Builder) -> ir.Value | None:
     rows = build("Gemm", rows, weights[:, :, 0, 0].T, layers.bias(node))
     producer(rows).name, node.name = node.name, None
     return build.transpose(build("Reshape", rows, [batch, height, width, len(weights)]), CHANNELS_FIRST)
+
+
+COMMON_FORMS: list[Pass[Editor]] = [
+    flush_tiny_weights,
+    fold_affine_after_relu,
+    split_hard_swishes,
+    expose_hard_sigmoids,
+    flip_steep_prelus,  # Before `prelus_to_max`, which takes no slope above 1.
+    means_to_pools,
+]
+"""The passes that suit the integer kernels of every runtime. A back end's list starts with them."""

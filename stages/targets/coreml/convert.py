@@ -22,7 +22,7 @@ from stages.targets.coreml.backend import compress, to_model
 from stages.targets.coreml.features import PACKAGE
 from stages.targets.coreml.handoff import TIE_IN_FP16, Handoff, following
 from stages.targets.coreml.interpreter import Interpreter
-from stages.targets.coreml.metadata import Source, describe
+from stages.targets.coreml.metadata import describe
 from stages.targets.coreml.package import check_platform, read_spec, with_nms, write_spec
 from stages.targets.coreml.precision import choose_fp32
 from stages.targets.coreml.settings import CoremlSettings
@@ -42,7 +42,7 @@ def main(job: Job) -> None:
         spec = read_spec(folder / PACKAGE)
         if settings.nms:
             spec = with_nms(spec, settings.nms, features.classes or ())
-        describe(spec.description, features, settings, _source(job, handoff))
+        describe(spec.description, features, job, read_json(handoff.metadata))
         write_spec(folder / PACKAGE, spec)
 
     kept = build_package(handoff, settings, proof, folder / PACKAGE, job.logs, seal)
@@ -50,11 +50,6 @@ def main(job: Job) -> None:
     surveyed = settings.surveys_fp16 and not proof.synthetic
     more = {"features": features.to_json(), "pixel_inputs": features.pixel_inputs, "kept_fp32": kept}
     write_provenance(job, folder, calibrated=surveyed, cut=read_json(handoff.cut), **more)
-
-
-def _source(job: Job, handoff: Handoff) -> Source:
-    file, interface = (read_json(job.graph_folder / name) for name in ("source.json", "interface.json"))
-    return Source(file["path"], file["sha256"], read_json(handoff.metadata), interface["images"], job.preprocess)
 
 
 def build_package(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-Arrays = dict[str, np.ndarray]
+from stages.lib.step.predictor import Arrays
 
 PACKAGE = "model.mlpackage"
 # A classifier's outputs, as Vision and Xcode expect them.

@@ -1,8 +1,7 @@
 """What Xcode shows of a package, and what an app can read from it."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -10,6 +9,8 @@ import numpy as np
 
 from stages.lib.declare.preprocess import Preprocess
 from stages.lib.graph.interface import ImageSpec
+from stages.lib.step.files import read_json
+from stages.lib.step.job import Job
 from stages.targets.coreml.features import CLASS_LABEL, CLASS_PROBABILITIES, CONFIDENCE, COORDINATES, Feature, Features
 from stages.targets.coreml.settings import CoremlSettings
 
@@ -24,24 +25,13 @@ OUTPUT_TEXTS = {
 }
 
 
-@dataclass(frozen=True)
-class Source:
-    """The ONNX model that a package is made from."""
-
-    path: str
-    sha256: str
-    metadata: Mapping[str, str]
-    """The exporter's own fields, such as class names and the stride."""
-    images: Sequence[ImageSpec]
-    preprocess: Preprocess
-
-
-def describe(description: Any, features: Features, settings: CoremlSettings, source: Source) -> None:
-    """Fills in a Core ML ModelDescription."""
+def describe(description: Any, features: Features, job: Job, exported: Mapping[str, str]) -> None:
+    """Fills in a Core ML ModelDescription. `exported` holds the exporter's own fields, such as the stride."""
+    settings, source = CoremlSettings.of(job), read_json(job.graph_folder / "source.json")
     given, metadata = settings.metadata, description.metadata
-    images = {image["name"]: image for image in source.images}
+    images = {image["name"]: image for image in read_json(job.graph_folder / "interface.json")["images"]}
     image_texts = {
-        each.name: _image_text(each, images[each.tensor], source.preprocess)
+        each.name: _image_text(each, images[each.tensor], job.preprocess)
         for each in features.inputs
         if each.tensor in images
     }
@@ -50,7 +40,7 @@ def describe(description: Any, features: Features, settings: CoremlSettings, sou
     for feature in (*description.input, *description.output):
         feature.shortDescription = given.descriptions.get(feature.name, texts[feature.name])
 
-    summary = [f"Converted from {PurePosixPath(source.path).name} (SHA-256 {source.sha256[:12]})."]
+    summary = [f"Converted from {PurePosixPath(source['path']).name} (SHA-256 {source['sha256'][:12]})."]
     summary += [f"{name}: {text}" for name, text in image_texts.items()]
     summary += [HEAD_NOTE] if settings.cut and settings.cut.inputs else []
     summary += [TAIL_NOTE] if settings.cut and settings.cut.outputs else []
@@ -58,10 +48,10 @@ def describe(description: Any, features: Features, settings: CoremlSettings, sou
     metadata.author, metadata.license = given.author or "", given.license or ""
     metadata.versionString = given.version or ""
 
-    fields = {**source.metadata, "edgekiln.source": source.path, "edgekiln.source_sha256": source.sha256}
-    for image in source.images[:1]:
+    fields = {**exported, "edgekiln.source": source["path"], "edgekiln.source_sha256": source["sha256"]}
+    for image in list(images.values())[:1]:
         resolved = {"input": image["name"], "layout": image["layout"], "size": image["size"]}
-        fields["edgekiln.preprocess"] = json.dumps(source.preprocess.to_json() | resolved)
+        fields["edgekiln.preprocess"] = json.dumps(job.preprocess.to_json() | resolved)
     if features.classes:
         fields["classes"] = json.dumps(features.classes, ensure_ascii=False)
     metadata.userDefined.pop(DATE, None)

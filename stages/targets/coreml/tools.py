@@ -1,5 +1,6 @@
 """Imports coremltools without its warnings about libraries that Linux lacks, and without its progress bars."""
 
+import gc
 import logging
 import os
 import warnings
@@ -12,5 +13,8 @@ import coremltools as ct  # noqa: E402
 from coremltools.converters.mil import Builder as mb  # noqa: E402
 from coremltools.converters.mil.mil import Operation, Program, Var, types  # noqa: E402
 from coremltools.converters.mil.mil.scope import ScopeSource  # noqa: E402
+
+# coremltools collects garbage several times in a conversion, and would look through every library's objects each time.
+gc.freeze()
 
 __all__ = ["Operation", "Program", "ScopeSource", "Var", "ct", "mb", "types"]

@@ -1,5 +1,6 @@
 """The PyTorch route to MIL: onnx2torch, a trace, and coremltools' own frontend."""
 
+import gc
 import warnings
 from functools import partial
 from typing import Any
@@ -15,6 +16,9 @@ from stages.targets.coreml.features import Arrays, Features
 from stages.targets.coreml.handoff import Picks, following
 from stages.targets.coreml.tools import Program, ct, mb
 from stages.targets.coreml.torch_ops import Picking, to_module
+
+# As in `tools`, now that PyTorch is loaded too.
+gc.freeze()
 
 
 @register_torch_op(override=True)

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph import layers
-from stages.lib.graph.nodes import attribute, constant, kind, operand, scalar, shape, source
+from stages.lib.graph.nodes import attribute, constant, is_used, kind, operand, scalar, shape, source
 from stages.lib.rewrite.windows import Window, transposed_crops, window_pads
 from stages.targets.litert.operators import padded
 from stages.targets.litert.program import FLOAT, Tensor
@@ -114,9 +114,7 @@ def conv_transpose(node: ir.Node, lowering: Lowering) -> View:
 
 def pool(node: ir.Node, lowering: Lowering) -> View:
     window, before = Window.of(node), source(node).producer()
-    if (window.span != window.kernel).any() or any(
-        value.uses() or value.is_graph_output() for value in node.outputs[1:]
-    ):
+    if (window.span != window.kernel).any() or any(map(is_used, node.outputs[1:])):
         raise Unsupported("LiteRT's pools have no dilation and give no indices")
     # More runtimes pad with zeros than with any other value.
     positive = kind(before) == "Relu" or (

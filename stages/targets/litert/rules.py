@@ -18,6 +18,7 @@ from stages.lib.graph.nodes import (
     dims,
     dtype,
     has_constants,
+    is_used,
     kind,
     name_of,
     operand,
@@ -171,7 +172,7 @@ def _scaled(x: ir.Value, factor: float, build: Builder) -> ir.Value:
 
 
 def normalization(node: ir.Node, build: Builder) -> ir.Value | None:
-    if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
+    if any(map(is_used, node.outputs[1:])):
         return None
     x, *affine = operands(node)
     rank = len(shape(x))

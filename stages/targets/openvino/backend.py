@@ -16,16 +16,11 @@ from stages.lib.int8.parameters import MOVING, QuantParams
 from stages.lib.int8.qdq import Plan
 from stages.lib.int8.recipe import Backend
 from stages.lib.int8.weights import Rounded
-from stages.lib.rewrite.fold import flush_tiny_weights
 from stages.lib.rewrite.integer_forms import (
+    COMMON_FORMS,
     batch_norms_to_convs,
-    expose_hard_sigmoids,
-    flip_steep_prelus,
-    fold_affine_after_relu,
     matmuls_to_gemms,
-    means_to_pools,
     pools_to_convs,
-    split_hard_swishes,
 )
 from stages.lib.rewrite.passes import tidy
 
@@ -38,12 +33,7 @@ def _has_other_pairs(node: ir.Node) -> bool:
 
 OPENVINO = Backend(
     passes=[
-        flush_tiny_weights,
-        fold_affine_after_relu,
-        split_hard_swishes,
-        expose_hard_sigmoids,
-        flip_steep_prelus,
-        means_to_pools,
+        *COMMON_FORMS,
         batch_norms_to_convs,
         keep_small_layers_float,  # Before `matmuls_to_gemms`, so that these stay as they are.
         matmuls_to_gemms,

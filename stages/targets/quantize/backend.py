@@ -3,17 +3,12 @@
 from stages.lib.int8.draft import keep_output_layers_float, keep_small_layers_float, last_convs_to_gemms
 from stages.lib.int8.equalization import equalize, smooth
 from stages.lib.int8.recipe import Backend
-from stages.lib.rewrite.fold import flush_tiny_weights
 from stages.lib.rewrite.integer_forms import (
+    COMMON_FORMS,
     batch_norms_to_convs,
-    expose_hard_sigmoids,
-    flip_steep_prelus,
-    fold_affine_after_relu,
     matmuls_to_gemms,
-    means_to_pools,
     pools_to_convs,
     prelus_to_max,
-    split_hard_swishes,
 )
 from stages.lib.rewrite.passes import tidy
 from stages.targets.quantize.costs import OnnxRuntimeCosts
@@ -31,12 +26,7 @@ from stages.targets.quantize.layout import fold_stems, pad_channels, resizes_to_
 
 ONNX_RUNTIME = Backend(
     passes=[
-        flush_tiny_weights,
-        fold_affine_after_relu,
-        split_hard_swishes,
-        expose_hard_sigmoids,
-        flip_steep_prelus,  # Before `prelus_to_max`, which takes no slope above 1.
-        means_to_pools,
+        *COMMON_FORMS,
         shuffles_to_gathers,
         batch_norms_to_convs,
         keep_small_layers_float,  # Before `matmuls_to_gemms`, so that these stay as they are.
