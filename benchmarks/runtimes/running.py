@@ -3,7 +3,7 @@
 from functools import lru_cache, partial
 from pathlib import Path
 
-from stages.lib.convert.timing import interleaved_medians
+from stages.lib.convert.benchmark import interleaved_medians
 from stages.lib.declare.plugins import target_module
 from stages.lib.step.files import read_json
 from stages.lib.step.predictor import Arrays, Predictor

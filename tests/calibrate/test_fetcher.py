@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from stages.lib.graph import fetcher
-from stages.lib.graph.fetcher import Fetcher
+from stages.lib.graph import runtime
+from stages.lib.graph.runtime import Fetcher
 from stages.lib.step import parallel
 from tests.quantize.building import Noise, quantized
 from tests.quantize.networks import FAMILIES
@@ -15,7 +15,7 @@ from tests.support.models import prepared
 @pytest.mark.parametrize("family", ["unet", "detector"])
 def test_a_small_memory_budget_changes_no_byte(family, monkeypatch):
     whole = quantized(FAMILIES[family]())
-    monkeypatch.setattr(fetcher, "SEGMENT_BYTES", 12_000)
+    monkeypatch.setattr(runtime, "SEGMENT_BYTES", 12_000)
     monkeypatch.setattr(parallel, "MEMORY_BUDGET", 1)
     split = quantized(FAMILIES[family]())
     assert ir.to_proto(split.model) == ir.to_proto(whole.model) and split.explanation == whole.explanation
@@ -27,7 +27,7 @@ def test_no_batch_passes_the_budget_and_large_samples_get_fewer_workers(monkeypa
     (feeds,) = Noise(model, 1)
     expected = {name: array for batch in Fetcher(model, names).batches(feeds) for name, array in batch.items()}
 
-    monkeypatch.setattr(fetcher, "SEGMENT_BYTES", 40_000)
+    monkeypatch.setattr(runtime, "SEGMENT_BYTES", 40_000)
     monkeypatch.setattr(parallel, "worker_count", lambda: 8)
     assert Fetcher(model, names).workers == 8
     monkeypatch.setattr(parallel, "MEMORY_BUDGET", 400_000)

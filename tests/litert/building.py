@@ -1,17 +1,16 @@
 """Converts a generated model in memory, and runs the result in the real toolchain."""
 
-from functools import partial
 from types import SimpleNamespace
 
-from stages.lib.graph.calibrator import Calibrator
+from stages.lib.convert.proof import AS_SIMULATED
+from stages.lib.convert.reference import reference, runner
 from stages.lib.graph.difference import Difference
 from stages.lib.graph.runtime import Session
-from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.quantize import quantize
 from stages.lib.int8.recipe import Recipe
 from stages.targets.litert.convert import Converter, to_int8
 from tests.coreml.toolchains import call
-from tests.quantize.building import Noise
+from tests.quantize.building import calibrated
 from tests.support.models import prepared
 
 
@@ -20,16 +19,27 @@ def inside(function, *arguments):
 
 
 def converted(proto, precision="fp32", **recipe):
-    """`precision` may also be `integer_only`."""
+    """`precision` may also be `integer_only`. An INT8 result has the `proof` that its file will be held to."""
     source = prepared(proto).model
-    samples, converter = Noise(source), Converter(source.graph, {})
-    program = converter.to_float(source)
+    calibration, proof = calibrated(source), None
+    program = Converter(source.graph, {}).to_float(source)
+
+    def run_recipe(backend):
+        result = quantize(source, Recipe(**recipe), calibration, backend)
+        proof.simulated = [*map(runner(result.simulation), proof.inputs)]
+        return result
+
     if precision != "fp32":
-        calibration = Calibration(samples, lambda: Calibrator(source).gather(samples))
-        run_recipe = partial(quantize, source, Recipe(**recipe), calibration)
+        proof = reference(source, calibration.samples, len(calibration.samples))
+        converter = Converter(source.graph, {}, proof)
         program, _, _ = to_int8(program, converter, run_recipe, calibration, precision == "integer_only")
     codes = [operator.code for operator in program.operators]
-    return SimpleNamespace(source=source, samples=list(samples), program=program, codes=codes)
+    return SimpleNamespace(source=source, samples=list(calibration.samples), program=program, codes=codes, proof=proof)
+
+
+def passes_its_proof(result, xnnpack=True):
+    outputs = iter(inside("run", result.program, result.proof.inputs, xnnpack))
+    return result.proof.passes(lambda _: next(outputs), AS_SIMULATED)
 
 
 def sqnr_db(result, xnnpack=True):

@@ -2,26 +2,34 @@
 
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from ai_edge_litert.interpreter import Interpreter
 
-from stages.targets.litert.predictor import MODEL, LitertPredictor
-from stages.targets.litert.save import serialize
+from stages.targets.litert import save
+from stages.targets.litert.predictor import LitertPredictor
 
 CODES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 
 
 def run(program, samples, xnnpack=True):
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, MODEL).write_bytes(serialize(program))
-        predictor = LitertPredictor(Path(folder), {"tensors": program.describe()})
-        if not xnnpack:
-            resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-            predictor.interpreter = Interpreter(f"{folder}/{MODEL}", experimental_op_resolver_type=resolver)
-            predictor.interpreter.allocate_tensors()
+        predictor = save.save(program, Path(folder), LitertPredictor if xnnpack else save.WithoutXnnpack)
         return [predictor.predict(sample) for sample in samples]
+
+
+def save_with_a_faulty_delegate(job):
+    """As if XNNPACK doubled every result."""
+    predict = LitertPredictor.predict
+
+    def faulty(self, inputs):
+        factor = 1 if isinstance(self, save.WithoutXnnpack) else 2
+        return {name: factor * array for name, array in predict(self, inputs).items()}
+
+    with mock.patch.object(LitertPredictor, "predict", faulty):
+        save.main(job)
 
 
 def read(path):

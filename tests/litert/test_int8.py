@@ -4,13 +4,10 @@ import numpy as np
 import pytest
 
 from stages.lib.declare.errors import UserError
-from stages.lib.int8.quantize import quantize
-from stages.lib.int8.recipe import Recipe
+from stages.lib.graph.difference import Difference
 from stages.targets.litert import convert
-from stages.targets.litert.backend import XNNPACK
 from stages.targets.litert.program import FLOAT, INT8
-from tests.litert.building import converted, inside, sqnr_db
-from tests.quantize import building
+from tests.litert.building import converted, inside, passes_its_proof, sqnr_db
 from tests.quantize.networks import FAMILIES, Net, tangle
 
 pytestmark = pytest.mark.pipeline
@@ -23,9 +20,10 @@ def tensors(program):
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "volume"])
 def test_the_file_is_as_accurate_as_the_recipes_own_simulation(family):
     result = converted(FAMILIES[family](), "int8")
-    calibration = building.calibrated(result.source)
-    simulation = quantize(result.source, Recipe(), calibration, XNNPACK).simulation
-    simulated = building.sqnr_db(result.source, simulation, calibration.samples, optimize=False)
+    difference = Difference()
+    for expected, simulated in zip(result.proof.expected, result.proof.simulated, strict=True):
+        difference.add(*expected.values(), *simulated.values())
+    simulated = difference.sqnr_db
     assert sum(tensor.dtype == INT8 and tensor.data is not None for tensor in tensors(result.program)) >= 2
     assert sqnr_db(result) > simulated - 3
     # LiteRT's own kernels round less exactly.
@@ -38,7 +36,15 @@ def test_integer_only_has_no_float_tensor(family):
     assert FLOAT not in {tensor.dtype for tensor in tensors(result.program)}
     assert {port.tensor.dtype for port in (*result.program.inputs, *result.program.outputs)} == {INT8}
     for xnnpack in (True, False):
-        assert sqnr_db(result, xnnpack) > 20
+        assert sqnr_db(result, xnnpack) > 20 and passes_its_proof(result, xnnpack)
+
+
+def test_integer_only_is_not_refused_for_rounding_what_the_recipe_leaves_in_float():
+    """The sum has a wide range, so that its rounding is most of the error."""
+    net = Net([1, 3, 8, 8])
+    offsets = np.linspace(-20, 20, 8)
+    result = converted(net.model(net.Sub(net.Add(net.conv("x", 3, 4), offsets), offsets)), "integer_only")
+    assert sqnr_db(result) < 25 and passes_its_proof(result)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8", "integer_only"])
@@ -46,6 +52,7 @@ def test_integer_only_has_no_float_tensor(family):
 def test_any_graph_gives_a_close_file(seed, precision):
     result = converted(tangle(seed), precision)
     assert sqnr_db(result) > {"fp32": 80, "int8": 20, "integer_only": 15}[precision]
+    assert precision == "fp32" or passes_its_proof(result)
 
 
 def test_integer_only_names_the_float_nodes_and_a_cut():

@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 from stages.lib.declare.errors import UserError
-from stages.targets.litert import convert
-from stages.targets.litert.convert import Converter
+from stages.lib.step.job import Job
+from stages.targets.litert import convert, quantizing
+from stages.targets.litert.layers import stored_weights
+from stages.targets.litert.program import Quantization
 from stages.verdict.verdict import stated_warnings
+from tests.coreml.toolchains import call
 from tests.litert.building import inside
 from tests.support.converted import artifacts, build, check_verify, tiny_project
 from tests.support.models import parse
@@ -97,19 +100,46 @@ def test_a_corrupted_weight_shows_in_the_score(project, capsys):
     assert "is not the file that was built" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
-def test_a_wrong_conversion_is_not_published(project, monkeypatch, precision):
-    class Faulty(Converter):
-        def to_float(self, model):
-            program = super().to_float(model)
-            program.operators[0] = replace(program.operators[0], options={**program.operators[0].options})
-            program.operators[0].options["fusedActivationFunction"] = "NONE"
-            return program
+def forget_activations(program):
+    return replace(
+        program, operators=[replace(each, options=each.options | unfused(each)) for each in program.operators]
+    )
 
-    monkeypatch.setattr(convert, "Converter", Faulty)
-    with pytest.raises(UserError, match="computes something else than the source: its output 'logits'"):
+
+def unfused(operator):
+    return {key: "NONE" for key in operator.options if key == "fusedActivationFunction"}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_wrong_conversion_is_not_published_and_the_pass_is_named(project, monkeypatch, precision):
+    first, last = convert.FINISHING
+    monkeypatch.setattr(convert, "FINISHING", (first, forget_activations, last))
+    with pytest.raises(UserError, match=r"than the source: its output 'logits'.* after the pass forget_activations\."):
         build(tiny(project, {"a": {"precision": precision}}), "litert")
     assert not (project.root / "artifacts/a").exists()
+
+
+@pytest.mark.parametrize("integer_only", [False, True])
+@pytest.mark.parametrize("fault", ["weights", "zero point"])
+def test_a_fault_in_the_integer_operators_is_refused(project, monkeypatch, integer_only, fault):
+    if fault == "weights":
+        monkeypatch.setattr(quantizing, "stored_weights", lambda *given: stored_weights(*given)[::-1])
+    else:
+        monkeypatch.setattr(quantizing, "_signed", lambda params: Quantization((params.scale,), 100))
+    with pytest.raises(UserError, match=r"model.tflite computes something else .* after the pass quantize\."):
+        build(tiny(project, {"a": {"integer_only": integer_only}}), "litert")
+    assert not (project.root / "artifacts/a").exists()
+
+
+def test_the_runtime_is_named_where_every_pass_is_sound(built):
+    def run_step(step, *files):
+        job = Job.load(*files)
+        if step["toolchain"]["name"] == "onnx":
+            return convert.main(job)
+        return call("tests.litert.inside:save_with_a_faulty_delegate", job, toolchain="litert", cwd=built.root)
+
+    with pytest.raises(UserError, match=r"Every pass is sound: .* XNNPACK does not"):
+        built.run_stage("litert@fp32", run_step)
 
 
 def test_a_uint8_image_a_second_input_and_a_cut(project):

@@ -6,7 +6,10 @@ import pytest
 from stages.lib.declare.errors import UserError
 from stages.lib.graph import io
 from stages.targets.openvino import convert
+from stages.targets.openvino.backend import add_quantizers
+from stages.targets.openvino.deployment import OpenvinoDeployment
 from tests.coreml.toolchains import call
+from tests.quantize.networks import Net
 from tests.support.converted import artifacts, build, check_verify, tiny_project
 from tests.support.models import parse
 from tests.support.project import Project
@@ -79,9 +82,39 @@ def test_a_wrong_conversion_is_not_published(project, monkeypatch):
             io.save(copy, path)
 
     monkeypatch.setattr(convert, "io", Faulty)
-    with pytest.raises(UserError, match="computes something else than the source: its output 'logits'"):
+    with pytest.raises(
+        UserError, match=r"than the source: its output 'logits'.* Every pass is sound.* reads or computes"
+    ):
         build(tiny_project(project, "openvino", {"a": {}}), "openvino")
     assert not (project.root / "artifacts/a").exists()
+
+
+def test_a_fault_in_placing_the_quantizers_is_named(project, monkeypatch):
+    def faulty(model, plan):
+        add_quantizers(model, plan)
+        next(node for node in model.graph if node.op_type == "Relu").op_type = "Abs"
+
+    monkeypatch.setattr(convert, "add_quantizers", faulty)
+    with pytest.raises(UserError, match="first differ after the pass add_quantizers"):
+        build(tiny_project(project, "openvino", {"a": {}}), "openvino")
+
+
+def test_a_model_that_crashes_openvino_is_refused_with_the_way_past_it(project):
+    """Its generated kernels crash on three chained attentions that have no output projection."""
+    net, x = Net([1, 144, 16]), "x"
+    for _ in range(3):
+        query, key, value = (net.linear(x, 16, 16) for _ in range(3))
+        weights = net.Softmax(net.Div(net.MatMul(query, net.Transpose(key, perm=[0, 2, 1])), 4.0))
+        x = net.Add(x, net.MatMul(weights, value))
+    targets = {"a": {"precision": "fp32"}, "b": {"precision": "fp32", "snippets": False}}
+    tiny_project(project, "openvino", targets, net.model(x), images=None)
+    with pytest.raises(UserError, match=r"OpenVINO crashes .* set `snippets: false`"):
+        build(project, "openvino", "a")
+    assert not (project.root / "artifacts/a").exists()
+    build(project, "openvino", "b", upstream=False)
+    assert project.metrics("b")["sqnr_db"] > 100
+    notes = OpenvinoDeployment(project.read_json("artifacts/b/provenance.json")).notes()
+    assert "SNIPPETS_MODE: DISABLE" in notes[0]
 
 
 def test_a_uint8_image_further_inputs_and_a_cut(project):

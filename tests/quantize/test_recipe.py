@@ -6,7 +6,7 @@ import onnx_ir as ir
 import pytest
 
 from stages.lib.graph.runtime import Session
-from stages.lib.graph.saturation import can_saturate
+from stages.targets.quantize.optimizer_check import can_saturate
 from tests.quantize.building import ExactSession, Noise, kernels, quantized, sqnr_db
 from tests.quantize.networks import FAMILIES, Net, tangle
 
@@ -20,14 +20,18 @@ def reasons(result):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_it_is_as_accurate_as_the_advice_and_runs_the_kernels_that_it_reports(family, tmp_path):
-    ours, advice = quantized(FAMILIES[family]()), quantized(FAMILIES[family](), **ADVICE)
+def test_it_is_as_accurate_as_the_advice_and_reports_its_kernels_and_its_noise(family, tmp_path):
+    ours, advice = quantized(FAMILIES[family](32)), quantized(FAMILIES[family](32), **ADVICE)
     unseen = Noise(ours.source, 4, seed=1)
     assert sqnr_db(ours.source, ours.model, unseen) > sqnr_db(ours.source, advice.model, unseen) - 1
     assert ours.explanation["integer_share"] > 0.95
     integer = [op for op in kernels(ours.model, tmp_path) if op in ("QLinearConv", "QGemm", "MatMulIntegerToFloat")]
     assert len(integer) == len(ours.explanation["layers"]) - len(reasons(ours))
     assert {node.domain for node in ours.model.graph} == {""}
+
+    check, shares = ours.explanation["check"], [row["share"] for row in ours.explanation["tensors"]]
+    assert check["expected_sqnr_db"] == pytest.approx(check["sqnr_db"], abs=3)
+    assert shares == sorted(shares, reverse=True) and sum(shares) == pytest.approx(1, abs=0.02)
 
 
 # 15, 37 and 126 have a float MatMul that the runtime would quantize as it loads. 378 has a Max that looks like PRelu,
@@ -82,7 +86,7 @@ def test_the_runtimes_quantizer_can_saturate_unless_its_range_is_reduced(setting
 
 def test_a_decoder_stays_float_so_that_scores_survive_beside_boxes():
     def worst_score_error(**settings):
-        result = quantized(FAMILIES["detector"](), **settings)
+        result = quantized(FAMILIES["detector"](16, 4), **settings)
         (exact,), (rounded,) = (Session(m).run(result.samples[0]).values() for m in (result.source, result.model))
         return np.abs(exact - rounded)[:, 4:].max()
 

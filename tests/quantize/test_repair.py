@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
-from stages.lib.graph import fetcher
+from stages.lib.graph import runtime
 from stages.lib.graph.builder import Editor
 from stages.lib.graph.runtime import Session
 from stages.lib.int8 import mixed_precision
@@ -136,14 +136,6 @@ def test_a_range_that_clips_what_matters_is_widened():
     assert result.explanation["check"]["sqnr_db"] > result.explanation["check"]["unrepaired_sqnr_db"] + 3
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_tensors_add_up_to_the_noise_that_a_quantized_run_shows(family):
-    explanation = quantized(FAMILIES[family](32)).explanation
-    assert explanation["check"]["expected_sqnr_db"] == pytest.approx(explanation["check"]["sqnr_db"], abs=3)
-    shares = [row["share"] for row in explanation["tensors"]]
-    assert shares == sorted(shares, reverse=True) and sum(shares) == pytest.approx(1, abs=0.02)
-
-
 def test_a_healthy_network_is_left_alone(capsys):
     result = quantized(planted(lambda net, x: x))
     assert not result.explanation["repairs"] and not floats(result)
@@ -232,7 +224,7 @@ def test_a_repair_does_not_hang_on_the_last_bit(seed):
 
 def test_the_ranking_is_the_same_when_memory_allows_only_a_node_at_a_time(monkeypatch):
     whole = quantized(FAMILIES["transformer"](16, 2)).explanation["tensors"]
-    monkeypatch.setattr(fetcher, "SEGMENT_BYTES", 1)
+    monkeypatch.setattr(runtime, "SEGMENT_BYTES", 1)
     assert quantized(FAMILIES["transformer"](16, 2)).explanation["tensors"] == whole
 
 

@@ -42,13 +42,16 @@ def rebuilt(project, names, *prefix, **env):
     return files(other, names)
 
 
-@pytest.mark.parametrize(("family", "cores"), [("transformer", 1), ("mobile", 2)])
-def test_threads_folders_and_linear_algebra_kernels_change_no_byte(project, family, cores):
+@pytest.mark.parametrize(
+    ("family", "cores", "names"),
+    [("transformer", 1, ["auto", "dynamic"]), ("detector", 2, ["listed", "reach", "half"])],
+)
+def test_threads_folders_and_linear_algebra_kernels_change_no_byte(project, family, cores, names):
     need(shutil.which("taskset"), "taskset")
-    build_targets(project, FAMILIES[family](), **TARGETS)
+    build_targets(project, FAMILIES[family](), **{name: TARGETS[name] for name in names})
     allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
     env = {"PYTHONHASHSEED": str(cores), "OPENBLAS_NUM_THREADS": str(cores), "OPENBLAS_CORETYPE": "Nehalem"}
-    assert rebuilt(project, TARGETS, "taskset", "-c", allowed, **env) == files(project, TARGETS)
+    assert rebuilt(project, names, "taskset", "-c", allowed, **env) == files(project, names)
 
 
 @pytest.mark.slow

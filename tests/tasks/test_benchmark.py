@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from stages.lib.convert import timing
+from stages.lib.convert import benchmark as timing
 from stages.lib.graph.session import Chain
 from stages.targets.quantize import benchmark as stage
 from tests.support.models import classifier, parse
@@ -107,7 +107,7 @@ RECIPES = {
 EMULATED = """
 import json, sys
 from pathlib import Path
-from stages.lib.convert import timing
+from stages.lib.convert import benchmark as timing
 from stages.targets.quantize.benchmark import main
 from stages.lib.step.job import Job
 from stages.lib.graph.runtime import Session

@@ -41,7 +41,7 @@ def integer_summary(explanation: Mapping[str, Any]) -> str:
 
 
 class Conversion:
-    """For a target whose file is written in a toolchain of its own. `stages.lib.convert.saving` is the second step."""
+    """For a target whose file is written in a toolchain of its own. `stages.lib.convert.proof` is the second step."""
 
     def __init__(self, job: Job, settings: PrecisionSettings) -> None:
         self._job, self._settings, self.prepared = job, settings, Prepared.load(job.graph_folder)

@@ -16,9 +16,8 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.declare.errors import UserError
-from stages.lib.graph.fetcher import Fetcher
 from stages.lib.graph.nodes import name_of
-from stages.lib.graph.runtime import Arrays
+from stages.lib.graph.runtime import Arrays, Fetcher
 from stages.lib.step.files import read_json, write_json
 from stages.lib.step.parallel import ordered_map
 

@@ -14,9 +14,8 @@ from stages.lib.graph import layers
 from stages.lib.graph.builder import Builder, Editor
 from stages.lib.graph.calibrator import Calibrator, Statistics, TensorStatistics
 from stages.lib.graph.cut import Parts
-from stages.lib.graph.fetcher import Fetcher
 from stages.lib.graph.nodes import attributes, is_activation, kind, name_of, producer, source, typical_shape
-from stages.lib.graph.runtime import Arrays, Session
+from stages.lib.graph.runtime import Arrays, Fetcher, Session
 from stages.lib.graph.session import Chain
 from stages.lib.rewrite.passes import each_node, run_passes
 from stages.lib.samples.samples import Samples

@@ -13,9 +13,8 @@ import onnx_ir as ir
 
 from stages.lib.graph import layers
 from stages.lib.graph.builder import redirect
-from stages.lib.graph.fetcher import size_in_bytes
 from stages.lib.graph.nodes import ancestors, descendants, is_activation, kind, name_of, reads, sole_reader, source
-from stages.lib.graph.runtime import Arrays, Session
+from stages.lib.graph.runtime import Arrays, Session, size_in_bytes
 from stages.lib.int8.calibration import Calibration, portable_session
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.comparison import Comparison, Measurement

@@ -8,7 +8,6 @@ import onnx_ir as ir
 
 from stages.lib.graph import layers
 from stages.lib.graph.difference import Difference
-from stages.lib.graph.fetcher import Fetcher
 from stages.lib.graph.nodes import (
     attribute,
     attribute_values,
@@ -21,7 +20,7 @@ from stages.lib.graph.nodes import (
     source,
 )
 from stages.lib.graph.one_node import run_node
-from stages.lib.graph.runtime import Arrays
+from stages.lib.graph.runtime import Arrays, Fetcher
 from stages.lib.int8.calibration import Calibration, portable
 
 INTEGER_OPERATORS = {"QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger"}

@@ -15,7 +15,6 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph.builder import source_name
-from stages.lib.graph.fetcher import Fetcher
 from stages.lib.graph.nodes import (
     ancestors,
     attribute,
@@ -30,7 +29,7 @@ from stages.lib.graph.nodes import (
     source,
 )
 from stages.lib.graph.one_node import run_node
-from stages.lib.graph.runtime import Arrays
+from stages.lib.graph.runtime import Arrays, Fetcher
 from stages.lib.int8.calibration import SUMMED_IN_LANES, Calibration, portable
 from stages.lib.int8.check import is_float_tensor, planes
 from stages.lib.int8.gradients import Backward, input_gradient, signs

@@ -14,10 +14,8 @@ import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
 from stages.lib.graph import layers
-from stages.lib.graph.fetcher import Fetcher
 from stages.lib.graph.nodes import attribute, kind, name_of, source
-from stages.lib.graph.runtime import Arrays
-from stages.lib.graph.saturation import LARGEST_PAIR, largest_pairs, partners
+from stages.lib.graph.runtime import Arrays, Fetcher
 from stages.lib.int8.calibration import Calibration, portable
 from stages.lib.int8.parameters import QuantParams
 from stages.lib.int8.recipe import Recipe
@@ -28,6 +26,9 @@ _STRIP = 32
 _GROUPS_AT_ONCE = 16
 DAMPING = 0.01
 _LARGEST_BIAS = 2**27
+# Without VNNI, x86 kernels add the products of two neighbouring inputs in 16 bits, and clip the sum. Inputs reach 255,
+# so it always fits if the two weights add up to at most this either way.
+LARGEST_PAIR = 128
 SAMPLES = 64
 TOTAL_BYTES = 250_000_000
 MOST_ROWS = 16384
@@ -75,6 +76,27 @@ def round_weights(
         _round_block(exact[:, :, block], covariance, len(patches), levels, start)
         drift += np.einsum("goi,gi->go", levels.found[:, :, block] - exact[:, :, block], mean)
     return Rounded(levels.found.reshape(weights.shape), scales, bias - np.rint(drift.ravel()) * scales * params.scale)
+
+
+def partners(shape: tuple[int, ...], groups: int = 1) -> np.ndarray:
+    """For each weight of one output channel, the index of the weight that it is added to, or -1.
+
+    `shape` has the output channels first. ONNX Runtime's kernels go through the input channels at one place of the
+    window, then through those at the next. Its depthwise kernels add no pairs.
+    """
+    found = np.full(math.prod(shape[1:]), -1)
+    if groups == 1 or shape[:2] != (groups, 1):
+        order = np.arange(len(found)).reshape(shape[1], -1).T.ravel()
+        first, second = order[:-1:2], order[1::2]
+        found[first], found[second] = second, first
+    return found
+
+
+def largest_pairs(weights: np.ndarray, groups: int = 1) -> np.ndarray:
+    """The largest magnitude of a pair's sum, for each output channel."""
+    flat, partner = weights.reshape(len(weights), -1), partners(weights.shape, groups)
+    first = np.flatnonzero(partner > np.arange(len(partner)))
+    return np.abs(flat[:, first].astype(np.float32) + flat[:, partner[first]]).max(axis=1, initial=0)
 
 
 def _moments(rows: np.ndarray, zero: int) -> tuple[np.ndarray, np.ndarray]:

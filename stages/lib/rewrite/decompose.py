@@ -22,14 +22,13 @@ from stages.lib.graph.nodes import (
     shape,
     source,
 )
-from stages.lib.rewrite import arithmetic, composites, layout, recurrent, sampling, windows
+from stages.lib.rewrite import arithmetic, composites, layout, sampling, windows
 from stages.lib.rewrite.passes import Pass, Rule, apply_rule
 
 SHARED_RULES: dict[str, Rule] = {
     **arithmetic.RULES,
     **composites.RULES,
     **layout.RULES,
-    **recurrent.RULES,
     **sampling.RULES,
     **windows.RULES,
 }

@@ -1,4 +1,9 @@
-"""`keep_fp32: auto`: finds the ops that fp16 would break, by trying each one on real activations."""
+"""`keep_fp32: auto`: finds the ops that fp16 would break, by trying each one on real activations.
+
+An op stays in fp32 if it counts in integers, or if a tensor around it comes near fp16's largest number. Every other op
+is run alone in fp16, on exact inputs. Where its result is poor, the ops before it are added one level at a time, and
+the smallest region that mends it stays in fp32.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence

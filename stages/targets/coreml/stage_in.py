@@ -20,8 +20,7 @@ from stages.lib.step.job import Job
 from stages.targets.coreml.adapt import WIDE_FLOATS, adapt, finish, retype
 from stages.targets.coreml.features import Arrays, Features
 from stages.targets.coreml.handoff import PICKED, PICKING_OPS, Handoff, Picks, following
-from stages.targets.coreml.naming import choose_features, read_classes
-from stages.targets.coreml.nms_inputs import append_decoder
+from stages.targets.coreml.naming import append_decoder, choose_features, read_classes
 from stages.targets.coreml.rules import check_support, warn_of_computed_weights
 from stages.targets.coreml.settings import CoremlSettings
 

@@ -1,9 +1,12 @@
-"""hailo-optimize, in the onnx toolchain: writes the model script, and the calibration set that goes with it.
+"""hailo-optimize, in the onnx toolchain: writes the model script (.alls), and the calibration set that goes with it.
 
-The same normalizations decide both the script and the range of the samples.
+The script states every setting that the SDK would otherwise choose from the machine it runs on. The same normalizations
+decide both the script and the range of the samples.
 """
 
-from dataclasses import asdict
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -12,14 +15,34 @@ from stages.lib.graph.session import Chain
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring.feed import body_inputs
 from stages.lib.step.console import progress, say, warn
-from stages.lib.step.files import write_json
+from stages.lib.step.files import read_text, write_json
 from stages.lib.step.job import Job
 from stages.lib.step.parallel import ordered_map
 from stages.targets.hailo.folders import NMS_CONFIG, RECIPE, SCRIPT, Stack, optimize_folder, parse_folder
 from stages.targets.hailo.network import Network
 from stages.targets.hailo.nms import Nms, plan_nms, read_anchors
-from stages.targets.hailo.script import NMS_COMMAND, Normalization, find_command, generated_commands, read_own_script
 from stages.targets.hailo.settings import HailoSettings, NmsSettings, too_few_images
+
+MAX_SCRIPT_BYTES = 1 << 20
+# By optimization level: the algorithm that trains on batches, which takes a batch size of its own.
+TRAINING_ALGORITHMS = {2: "finetune", 3: "adaround", 4: "adaround"}
+
+# edgekiln writes these commands. With a second one, the HEF would not match the samples or provenance.json.
+GENERATED = {
+    r"normalization\s*\(": "`preprocess.mean` and `std`, with `normalize_on_chip`",
+    r"model_optimization_flavor\s*\(": "`optimization_level` and `compression_level`",
+    r"model_optimization_config\s*\(\s*calibration\b": "the model's `samples`, and `batch_size`",
+}
+NMS_COMMAND = r"nms_postprocess\s*\("
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """The chip takes raw pixels at this input layer, and computes (pixel - mean) / std."""
+
+    layer: str
+    mean: list[float]
+    std: list[float]
 
 
 def main(job: Job) -> None:
@@ -95,3 +118,71 @@ def write_inputs(job: Job, network: Network, samples: Samples, normalizations: l
     for arrays in progress(ordered_map(chip_inputs, range(len(samples))), len(samples), "preprocessing"):
         for port, array in zip(network.inputs, arrays, strict=True):
             Stack(job, port.index).append(array[None], len(samples))
+
+
+def generated_commands(
+    settings: HailoSettings,
+    network: Network,
+    count: int,
+    normalizations: list[Normalization],
+    nms: Nms | None,
+    own: str,
+) -> list[str]:
+    """`own` is the user's script, which will follow them."""
+    commands = []
+    for number, normalization in enumerate(normalizations, 1):
+        # The parser names layers of its own normalization1, normalization2 and so on.
+        arguments = f"{_numbers(normalization.mean)}, {_numbers(normalization.std)}"
+        if len(network.inputs) > 1:
+            arguments += f", {normalization.layer}"
+        commands.append(f"input_normalization{number if number > 1 else ''} = normalization({arguments})")
+    level, batch_size = settings.optimization_level, min(settings.batch_size, count)
+    commands += [
+        f"model_optimization_flavor(optimization_level={level}, compression_level={settings.compression_level})",
+        f"model_optimization_config(calibration, batch_size={batch_size}, calibset_size={count})",
+    ]
+    algorithm = TRAINING_ALGORITHMS.get(level)
+    if algorithm and not find_command(rf"post_quantization_optimization\s*\(\s*{algorithm}\b", own):
+        # AdaRound's number of images is what tells level 3 from level 4, so it is left to the level.
+        images = f"dataset_size={count}, " if algorithm == "finetune" else ""
+        commands.append(f"post_quantization_optimization({algorithm}, policy=enabled, {images}batch_size={batch_size})")
+    if nms:
+        commands += [f"change_output_activation({layer}, sigmoid)" for layer in nms.logit_layers]
+        commands.append(f'nms_postprocess("{NMS_CONFIG}", meta_arch={nms.meta_arch}, engine=cpu)')
+        if nms.meta_arch == "yolov8" and not find_command("width_splitter_defuse", own):
+            # As in the Hailo Model Zoo's scripts for YOLOv8n and YOLO11n.
+            commands.append("allocator_param(width_splitter_defuse=disabled)")
+    return commands
+
+
+def read_own_script(path: Path, has_nms: bool) -> str:
+    # Commands copied from a web page or a PDF come with spaces that the SDK's parser does not know.
+    text = "\n".join(" ".join(line.split()) for line in read_text(path, MAX_SCRIPT_BYTES).split("\n"))
+    for pattern, keys in (GENERATED | ({NMS_COMMAND: "`nms`"} if has_nms else {})).items():
+        if line := find_command(pattern, text):
+            raise UserError(f"{path}:{line}: edgekiln writes this command itself, from {keys}. Remove the line.")
+    if line := find_command(rf"{NMS_COMMAND}\s*[\"']", text):
+        raise UserError(f"{path}:{line}: DVC would not track the file named here. Use `nms`, or keywords in its place.")
+    if not (has_nms or find_command(NMS_COMMAND, text)) and (line := find_command(r"change_output_activation", text)):
+        raise UserError(
+            f"{path}:{line}: the HEF's outputs would no longer be those that tail.onnx and the task expect. "
+            "Remove the line, and end `cut.outputs` after the activation."
+        )
+    if line := find_command(r"(input_conversion|resize)\s*\(", text):
+        warn(
+            f"{path}:{line}: the samples are not converted to match. If the emulator applies this command, "
+            "the HEF is calibrated and scored on the wrong colours or size."
+        )
+    return text.strip()
+
+
+def find_command(pattern: str, script: str) -> int | None:
+    """The number of the first line that holds it, comments aside."""
+    code = re.sub(r"#.*", "", script)
+    found = re.search(rf"\b{pattern}", code)
+    return code.count("\n", 0, found.start()) + 1 if found else None
+
+
+def _numbers(values: list[float]) -> str:
+    """Formats a list for the script, without exponents."""
+    return "[" + ", ".join(np.format_float_positional(float(value), trim="0") for value in values) + "]"

@@ -9,9 +9,8 @@ from typing import Any
 import onnx_ir as ir
 
 from stages.lib.convert.conversion import Conversion
-from stages.lib.convert.proof import Proof
+from stages.lib.convert.proof import Form, Proof
 from stages.lib.convert.reference import prove_graph, runner
-from stages.lib.convert.saving import Form
 from stages.lib.convert.unsupported import Problems, unsupported
 from stages.lib.declare.errors import UserError
 from stages.lib.graph.boundary import network_nodes

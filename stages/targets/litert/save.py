@@ -11,8 +11,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import OpResolverType
 
-from stages.lib.convert.proof import Proof
-from stages.lib.convert.saving import Form, IsRight, save_and_prove
+from stages.lib.convert.proof import Form, IsRight, Proof, save_and_prove
 from stages.lib.declare.errors import UserError, listing
 from stages.lib.step.console import say
 from stages.lib.step.files import read_json

@@ -9,8 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stages.lib.convert.proof import Proof
-from stages.lib.convert.saving import Form, IsRight, save_and_prove
+from stages.lib.convert.proof import Form, IsRight, Proof, save_and_prove
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.plugins import ROOT
 from stages.lib.step.files import read_json

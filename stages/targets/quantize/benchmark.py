@@ -3,18 +3,17 @@
 from collections import Counter
 from pathlib import Path
 
-from stages.lib.convert.timing import interleaved_medians, speed_figures
+from stages.lib.convert.benchmark import interleaved_medians, speed_figures
 from stages.lib.declare.notices import speed_notices
 from stages.lib.graph.interface import probe_feeds
 from stages.lib.graph.io import load
 from stages.lib.graph.runtime import Session
-from stages.lib.graph.saturation import can_saturate
 from stages.lib.graph.session import Chain
 from stages.lib.step.console import say, warn
 from stages.lib.step.files import read_json, write_json
 from stages.lib.step.job import Job
 from stages.lib.step.predictor import Arrays
-from stages.targets.quantize.optimizer_check import MOST_SAMPLES, gross_difference, int8_kernels_saturate
+from stages.targets.quantize.optimizer_check import MOST_SAMPLES, can_saturate, gross_difference, int8_kernels_saturate
 
 PROFILED_RUNS = 3
 

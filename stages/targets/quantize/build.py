@@ -8,9 +8,8 @@ import onnx
 import onnx_ir as ir
 
 from stages.lib.convert.conversion import body_proof, prove_recipe
-from stages.lib.convert.proof import AS_SIMULATED, HALF, LOSSY, Proof
+from stages.lib.convert.proof import AS_SIMULATED, HALF, LOSSY, Proof, checks_folder
 from stages.lib.convert.reference import cut_model, first_fault
-from stages.lib.convert.saving import checks_folder
 from stages.lib.declare.errors import UserError, listing, suggest
 from stages.lib.declare.notices import optimizer_message
 from stages.lib.graph import io

@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from stages.lib.graph import layers
 from stages.lib.graph.builder import Builder, Editor
-from stages.lib.graph.fetcher import size_in_bytes
 from stages.lib.graph.nodes import (
     attribute,
     attributes,
@@ -24,6 +23,7 @@ from stages.lib.graph.nodes import (
     sole_reader,
     source,
 )
+from stages.lib.graph.runtime import size_in_bytes
 from stages.lib.int8.parameters import CLIPPING, MOVING
 from stages.lib.int8.qdq import bounds
 from stages.lib.int8.recipe import Finishing

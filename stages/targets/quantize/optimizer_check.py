@@ -1,4 +1,7 @@
-"""Whether ONNX Runtime's optimizer changes what a quantized file computes. This is a check, and chooses nothing."""
+"""Whether ONNX Runtime's optimizer, or an x86 CPU without VNNI, changes what a quantized file computes.
+
+These are checks, and choose nothing.
+"""
 
 import itertools
 from collections.abc import Iterable
@@ -23,7 +26,7 @@ from stages.lib.graph.nodes import (
     source,
 )
 from stages.lib.graph.runtime import Arrays, Session
-from stages.lib.graph.saturation import can_saturate
+from stages.lib.int8.weights import LARGEST_PAIR, largest_pairs
 
 MOST_SAMPLES = 16
 # Fused kernels round a few values the other way, which at worst is as much noise again as quantizing gave.
@@ -33,6 +36,10 @@ _JUMPING = {
     *("TopK", "NonMaxSuppression", "NonZero", "ArgMax", "ArgMin", "Hardmax", "Round", "Floor", "Ceil", "Sign"),
     *("Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal"),
 }
+# The input that holds the weights. ConvInteger is absent: it multiplies the other way round, which is exact.
+_WEIGHT_INPUTS = {"Conv": 1, "Gemm": 1, "MatMul": 1, "MatMulInteger": 1}
+_WEIGHT_INPUTS |= {"QLinearConv": 3, "QLinearMatMul": 3, "QGemm": 3, "MatMulIntegerToFloat": 1}
+_WEIGHT_INPUTS |= {"DynamicQuantizeMatMul": 1}
 
 
 def gross_difference(quantized: ir.Model, exact: ir.Model, samples: Iterable[Arrays]) -> tuple[str, float] | None:
@@ -111,3 +118,29 @@ def int8_kernels_saturate() -> bool:
     )
     sums = Session(ir.Model(graph, ir_version=8)).run({"activations": activations})["sums"]
     return not np.array_equal(sums, activations.astype(np.int32) @ weights.astype(np.int32))
+
+
+def can_saturate(model: ir.Model) -> bool:
+    """Whether some input would make one of its layers overflow."""
+    for node in model.graph.all_nodes():
+        if (weights := _signed_weights(node)) is None or not weights.size or _has_signed_inputs(node):
+            continue
+        if "Conv" not in node.op_type and not node.attributes.get_int("transB", 0):
+            weights = np.swapaxes(weights, -1, -2).reshape(-1, weights.shape[-2])
+        if largest_pairs(weights, node.attributes.get_int("group", 1)).max() > LARGEST_PAIR:
+            return True
+    return False
+
+
+def _has_signed_inputs(node: ir.Node) -> bool:
+    """Signed activations take a slow, exact kernel, except in QDQ, which the runtime makes unsigned on x86."""
+    zero_point = node.inputs[2] if node.op_type.startswith("Q") else None
+    return zero_point is not None and zero_point.dtype == ir.DataType.INT8
+
+
+def _signed_weights(node: ir.Node) -> np.ndarray | None:
+    value = node.inputs[_WEIGHT_INPUTS[node.op_type]] if node.op_type in _WEIGHT_INPUTS else None
+    if value is not None and (source := value.producer()) is not None and source.op_type == "DequantizeLinear":
+        value = source.inputs[0]
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return tensor.numpy() if tensor is not None and tensor.dtype == ir.DataType.INT8 and len(tensor.shape) > 1 else None
