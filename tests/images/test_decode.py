@@ -142,7 +142,7 @@ def test_the_zoos_odd_formats_agree_with_a_second_decoder(zoo):
             with Image.open(path) as image:
                 # OpenCV multiplies a TIFF's alpha in, and drops that of any other format, as we do with all.
                 if (image.format, image.mode) == ("TIFF", "RGBA"):
-                    ours = ours * (np.asarray(image)[..., 3:] / 255)
+                    ours = (ours * (np.asarray(image)[..., 3:] / 255)).astype(np.uint8)
             assert ours.shape == theirs.shape, path.name
-            assert np.abs(ours.astype(int) - theirs).mean() < 2, path.name
+            assert cv2.norm(ours, theirs, cv2.NORM_L1) < 2 * ours.size, path.name
     assert compared > 190

@@ -14,6 +14,9 @@ from tests.support.models import classifier, parse
 from tests.support.zoo import MODELS, ZOO, model_path
 
 FIRST_ROUND = ROUNDS[0][0]
+# The demo's model is not in the zoo. No format reads UltraFace's SSD outputs, and LYT-Net shows its range only once it
+# is fed as it was trained.
+NOT_GUESSED = {"resnet18", "ultraface_rfb320", "lytnet_320x240"}
 
 
 @pytest.fixture
@@ -66,7 +69,7 @@ def test_a_size_that_was_guessed_and_does_not_run_is_blamed(inspect):
 
 
 @pytest.mark.zoo
-@pytest.mark.parametrize("name", sorted(set(MODELS) - {"resnet18"}))
+@pytest.mark.parametrize("name", sorted(set(MODELS) - NOT_GUESSED))
 def test_the_task_of_a_real_model_is_guessed(project, inspect, name):
     photos = sorted((ZOO / "data/coco_people/images").iterdir())
     for photo in photos[:6]:

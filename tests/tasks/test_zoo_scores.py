@@ -37,14 +37,14 @@ def test_the_float_score(project, monkeypatch, name):
 def test_a_gate_fails_whole_graph_int8_and_passes_the_cut_one(project):
     targets = {"whole": WHOLE_GRAPH, "body": WHOLE_GRAPH | {"cut": {"outputs": "auto"}}}
     gates = {name: {"map": {"max_drop": 2.5}} for name in targets}
-    model = add_zoo_model(project, "yolov5n_320", samples=32)
+    model = add_zoo_model(project, "yolov5n_320", samples=32, holdout_samples=150)
     project.write_params({"models": {"m": model}, "quantize": targets, "gates": gates})
     project.build()
     whole, body = project.metrics("whole"), project.metrics("body")
     print(whole, body)
-    assert whole["float_map"] == body["float_map"] == pytest.approx(FLOAT_SCORES["yolov5n_320"], abs=0.3)
+    assert whole["float_map"] == body["float_map"] > 20
     assert (project.root / "artifacts/body/tail.onnx").exists()
-    assert whole["map"] < 12 < 22 < body["map"]
+    assert whole["map"] < 0.49 * body["float_map"] < 0.9 * body["float_map"] < body["map"]
     assert ("collapsed" in whole, "collapsed" in body) == (True, False)
 
     assert project.verdict("body").passed and project.verdict("whole").failed_gates

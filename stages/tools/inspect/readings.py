@@ -1,7 +1,7 @@
 """Runs the model on a few images, fed in the common ways, and asks every task what the outputs could mean."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -81,12 +81,20 @@ class Subject:
     fixed: Keys
     """The keys of `preprocess` that the graph decides."""
     choices: Choices
+    _runs: dict[str, list[tuple[Sample, Arrays]]] = field(default_factory=dict)
 
     def samples(self, preprocess: Keys, plan: dict[str, Any] | None = None, limit: int | None = None) -> Samples:
         return Samples(plan or self.plan, self.interface, Preprocess(**self.fixed | preprocess), limit)
 
     def outputs(self, sample: Sample) -> Arrays:
         return first_row(self.session.run(sample.feeds), self.interface["batch"])
+
+    def first_runs(self, preprocess: Keys) -> list[tuple[Sample, Arrays]]:
+        """The first few samples with their outputs. Readings that feed the model alike share them."""
+        samples = self.samples(preprocess, limit=IMAGES_LOOKED_AT)
+        if (key := repr(samples.preprocess)) not in self._runs:
+            self._runs[key] = [(sample, self.outputs(sample)) for sample in samples]
+        return self._runs[key]
 
 
 def find_readings(subject: Subject) -> list[Reading]:
@@ -107,9 +115,8 @@ def _is_news(reading: Reading, other: Reading) -> bool:
 
 
 def _evidence(subject: Subject, pixels: Keys) -> Evidence:
-    image, samples = subject.interface["image"], list(subject.samples(pixels, limit=IMAGES_LOOKED_AT))
-    runs = list(map(subject.outputs, samples))
-    inputs = [sample.feeds[image["name"]] for sample in samples]
+    image, fed = subject.interface["image"], subject.first_runs(pixels)
+    inputs, runs = [sample.feeds[image["name"]] for sample, _ in fed], [outputs for _, outputs in fed]
     return Evidence(tuple(image["size"]), inputs, runs, not subject.plan["synthetic"], subject.metadata)
 
 
@@ -140,8 +147,7 @@ def _fault(subject: Subject, reading: Reading, preprocess: Keys) -> str | None:
     samples = subject.samples(preprocess, limit=IMAGES_LOOKED_AT)
     try:
         scorer = make_scorer(make_task(reading.task), samples, labelled=False)
-        for sample in samples:
-            outputs = subject.outputs(sample)
+        for sample, outputs in subject.first_runs(preprocess):
             scorer.record(scorer.measure(sample, outputs, outputs))
     except UserError as error:
         return str(error)
