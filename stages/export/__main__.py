@@ -157,8 +157,8 @@ def _add_known_run(job: Job, out: Path, entries: dict[str, Any], deployment: Dep
 
 
 def _decoding_steps(job: Job, processing: Processing, outputs: Arrays) -> dict[str, Any]:
-    in_words, in_artifact = getattr(task_module(job.task.type, "results"), "steps", None), isinstance(outputs, Decoded)
-    steps = list(in_words(processing.for_decoder(outputs), processing.decoding)) if in_words else []
+    porting, in_artifact = task_module(job.task.type, "porting"), isinstance(outputs, Decoded)
+    steps = list(porting.steps(processing.for_decoder(outputs), processing.decoding)) if porting else []
     return {"in_artifact": in_artifact, "steps": steps, "code": f"stages/tasks/{job.task.type}/results.py"}
 
 

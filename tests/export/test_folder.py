@@ -114,7 +114,7 @@ def test_an_artifact_that_was_not_scored_is_not_exported(project):
 
 @pytest.mark.parametrize("task", task_names())
 def test_every_task_can_be_exported_and_described(task):
-    assert task_module(task, "results").results and task_module(task, "results").steps
+    assert task_module(task, "results") and task_module(task, "porting")
 
 
 def test_the_stage_records_the_verdict_and_run_py_refuses_one_that_failed(project):

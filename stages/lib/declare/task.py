@@ -17,8 +17,6 @@ class Task(Section):
     """The most telling one first."""
     is_default: ClassVar[bool] = False
     """Whether a model with no `task` has this one."""
-    truth_key: ClassVar[str] = "label"
-    """The key under which a planned sample has its labels."""
     label_keys: ClassVar[tuple[str, ...]] = ("label_offset", "classes")
     """The keys that reading the labels needs. A change to any other key does not rerun `plan`."""
     scoring_keys: ClassVar[tuple[str, ...]] = ()

@@ -7,7 +7,7 @@ from typing import Any
 from stages.lib.declare.errors import UserError, listing
 from stages.lib.declare.plugins import task_module
 from stages.lib.declare.task import Task
-from stages.lib.labels.common import NAME_LIST, Labels, Sample, Source
+from stages.lib.labels.common import NAME_LIST, Labels, Sample
 from stages.lib.labels.mask_file import MaskFile
 from stages.lib.samples.ignored import NOTHING, Ignored, files_under
 from stages.lib.step.console import warn
@@ -44,14 +44,16 @@ def attach_labels(
             f"labels: {labels} is read as {DESCRIPTIONS[format]}, but the task `{task.type}` takes {wanted}."
         )
     ignored.refuse(path)
-    found: Labels = reader.read(Source(format, path, task, root, samples, ignored))
+    found: Labels = reader.read(format, path, task, root, samples, ignored)
     for index, value in found.by_sample.items():
-        samples[index].update({task.truth_key: value, **found.more.get(index, {})})
+        samples[index].update({reader.KEY: value, **found.more.get(index, {})})
     if bare := [sample["path"] for index, sample in enumerate(samples) if index not in found.by_sample]:
         fate = "count only towards the metrics that need no labels" if found.parts is None else "are left out"
         warn(f"{path} has nothing for {len(bare)} of {len(samples)} holdout images, which {fate}: {listing(bare, 3)}.")
     summary = {
         "format": format,
+        # So that scoring need not import the reader, whose edits would then rerun it.
+        "key": reader.KEY,
         "path": path.as_posix(),
         "labelled": len(found.by_sample),
         "ranked": found.ranked,

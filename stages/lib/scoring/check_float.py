@@ -17,7 +17,7 @@ FIRST_SAMPLES = 24
 def main(job: Job) -> None:
     samples = Samples.of(job, "holdout")
     scorer, session = make_scorer(job.task, samples, labelled=True), Session(job.graph_folder / "model.onnx")
-    labelled = [index for index, entry in enumerate(samples.entries) if job.task.truth_key in entry]
+    labelled = [index for index, entry in enumerate(samples.entries) if samples.plan["labels"]["key"] in entry]
 
     def measure(index: int) -> Any:
         sample = samples.load(index)

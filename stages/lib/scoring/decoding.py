@@ -1,10 +1,11 @@
-"""What a task's module `results` is written with. An export runs both, so they import nothing heavy.
+"""What a task's modules `results` and `porting` are written with. An export runs this, so it imports nothing heavy.
 
-That module has `results(outputs, geometry, decoding)`, which decodes the outputs for one image, and may have:
-- `steps(outputs, decoding)`, which says the same in words, for an export's manifest;
+`results` has `results(outputs, geometry, decoding)`, which decodes the outputs for one image, and may have:
 - `distance(expected, given)`, for `run.py --check`: 0 if two results are the same, and about 1 if they have nothing in
   common;
 - `confidence(outputs, decoding)`: from 0 to 1, how much the model has found. The known image is drawn to raise it.
+
+`porting` has `steps(outputs, decoding)`, which says the decoding in words, for an export's manifest.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -88,8 +88,8 @@ def score_body(
     say(f"{job.name}: " + ", ".join(f"{key} {value}" for key, value in metrics.items()))
     metrics["float_size_bytes"] = read_json(job.graph_folder / "source.json")["size_bytes"]
     metrics |= identity(job, samples)
-    if samples.plan.get("labels"):
-        metrics["labelled"] = sum(job.task.truth_key in entry for entry in samples.entries)
+    if setup.labels:
+        metrics["labelled"] = sum(setup.labels["key"] in entry for entry in samples.entries)
     if (margin := comparison.margin()) is not None:
         metrics["margin"] = margin
     if unscored := comparison.unscored():

@@ -31,7 +31,7 @@ class Setup(Decoding[T]):
 
     def truth(self, sample: Sample) -> Any:
         """The sample's labels, or None if it has none or they are not to be used."""
-        return sample.entry.get(self.task.truth_key) if self.labels else None
+        return sample.entry.get(self.labels["key"]) if self.labels else None
 
     def check_class(self, sample: Sample, index: int, classes: int) -> None:
         if index < classes or self.labels is None:

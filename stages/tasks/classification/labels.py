@@ -9,12 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from stages.lib.declare.errors import UserError, listing
-from stages.lib.labels.common import ClassNumbers, Labels, Source, class_index, folded, whole_number
+from stages.lib.labels.common import ClassNumbers, Labels, Sample, Source, class_index, folded, whole_number
 from stages.lib.labels.table import Row, Table, cell
-from stages.lib.samples.ignored import subfolders_of
+from stages.lib.samples.ignored import Ignored, subfolders_of
 from stages.lib.step.console import warn
 from stages.tasks.classification.settings import ClassificationTask
 
+KEY = "label"
 FORMATS = ("csv", "folders")
 CLASS_HEADERS = (
     "classindex", "classidx", "classid", "labelindex", "labelidx", "labelid", "categoryid",
@@ -26,8 +27,11 @@ SPLITS = {"train", "training", "val", "valid", "validation", "test", ""}
 Reader = Callable[[Row], int]
 
 
-def read(source: Source[ClassificationTask]) -> Labels:
-    return _read_table(source) if source.format == "csv" else _read_folders(source)
+def read(
+    format: str, path: Path, task: ClassificationTask, root: Path, samples: list[Sample], ignored: Ignored
+) -> Labels:
+    source = Source(format, path, task, root, samples, ignored)
+    return _read_table(source) if format == "csv" else _read_folders(source)
 
 
 def _read_folders(source: Source) -> Labels:

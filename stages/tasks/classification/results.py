@@ -1,13 +1,12 @@
 """One image's result: its five likeliest `classes`, best first, each with a `class`, a `name` and a `score`."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from stages.lib.declare.errors import UserError
 from stages.lib.samples.preprocessing import Geometry
-from stages.lib.scoring.decoding import Arrays, Decoding, origin
+from stages.lib.scoring.decoding import Arrays, Decoding
 from stages.lib.scoring.maps import softmax
 
 
@@ -55,9 +54,3 @@ def probabilities(outputs: Arrays, decoding: Decoding) -> np.ndarray:
 
 def likeliest(scores: np.ndarray, count: int) -> list[int]:
     return np.argsort(-scores, kind="stable")[:count].tolist()
-
-
-def steps(outputs: Arrays, decoding: Decoding) -> Iterator[str]:
-    yield origin(outputs, decoding, f"a score for each of {len(probabilities(outputs, decoding))} classes")
-    yield "If none is negative and their sum is within 0.05 of 1, they are probabilities. Otherwise take their softmax."
-    yield "run.py prints the five highest."

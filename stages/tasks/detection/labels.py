@@ -1,18 +1,22 @@
 """A labelled sample gains `boxes`: rows of (left, top, right, bottom, class, is crowd), on the upright image."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from stages.lib.declare.errors import UserError
 from stages.lib.labels.coco import read_coco
-from stages.lib.labels.common import Labels, Source, Wanted
+from stages.lib.labels.common import Labels, Sample, Source, Wanted
 from stages.lib.labels.voc import read_voc
 from stages.lib.labels.yolo import read_yolo
+from stages.lib.samples.ignored import Ignored
 from stages.tasks.detection.settings import DetectionTask
 
+KEY = "boxes"
 FORMATS = ("coco", "yolo", "voc")
 
 
-def read(source: Source[DetectionTask]) -> Labels:
+def read(format: str, path: Path, task: DetectionTask, root: Path, samples: list[Sample], ignored: Ignored) -> Labels:
+    source = Source(format, path, task, root, samples, ignored)
     return as_rows(read_objects(source, "boxes"))
 
 

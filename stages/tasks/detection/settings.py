@@ -29,7 +29,6 @@ class DetectionTask(Task):
     """The outputs are boxes, each with a class and a score."""
 
     metrics: ClassVar[tuple[Metric, ...]] = (MAP, MAP50, AGREEMENT)
-    truth_key = "boxes"
     label_keys: ClassVar[tuple[str, ...]] = (*Task.label_keys, "category_ids")
     scoring_keys: ClassVar[tuple[str, ...]] = (
         "score_threshold",

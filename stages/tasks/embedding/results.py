@@ -1,13 +1,12 @@
 """One image's result: its `embedding`, scaled to a length of 1."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from stages.lib.declare.errors import UserError
 from stages.lib.samples.preprocessing import Geometry
-from stages.lib.scoring.decoding import Arrays, Decoding, origin
+from stages.lib.scoring.decoding import Arrays, Decoding
 
 
 def results(outputs: Arrays, geometry: Geometry, decoding: Decoding) -> dict[str, Any]:
@@ -23,8 +22,3 @@ def unit_vector(outputs: Arrays, decoding: Decoding) -> np.ndarray:
         )
     vector = np.nan_to_num(value.astype(np.float64).ravel(), posinf=0, neginf=0)
     return (vector / (np.linalg.norm(vector) or 1)).astype(np.float32)
-
-
-def steps(outputs: Arrays, decoding: Decoding) -> Iterator[str]:
-    yield origin(outputs, decoding, "one vector")
-    yield "Divide it by its length. The dot product of two such vectors is their cosine."

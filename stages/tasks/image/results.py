@@ -1,7 +1,6 @@
 """One image's result: the `picture` that the model made, as a PNG in a data URI, with its `width` and `height`."""
 
 import base64
-from collections.abc import Iterator
 from typing import Any
 
 import cv2
@@ -9,7 +8,7 @@ import numpy as np
 
 from stages.lib.declare.errors import UserError
 from stages.lib.samples.preprocessing import Geometry
-from stages.lib.scoring.decoding import Arrays, Decoding, origin, relative_error
+from stages.lib.scoring.decoding import Arrays, Decoding, relative_error
 from stages.lib.scoring.pictures import as_picture, channels_last, data_uri
 from stages.tasks.image.settings import ImageTask
 
@@ -36,11 +35,3 @@ def scaled_picture(outputs: Arrays, decoding: Decoding[ImageTask]) -> np.ndarray
         )
     scaled = (picture.astype(np.float32, copy=False) - low) / (high - low)
     return scaled if np.isfinite(scaled).all() else np.nan_to_num(scaled)
-
-
-def steps(outputs: Arrays, decoding: Decoding[ImageTask]) -> Iterator[str]:
-    (height, width, channels), (black, white) = scaled_picture(outputs, decoding).shape, decoding.task.range
-    yield origin(outputs, decoding, f"a picture {width} wide and {height} high, with {channels} channel(s)")
-    order = f" The channels are {decoding.color.upper()}." if channels == len(decoding.color) else ""
-    yield f"{black:g} is black and {white:g} is white. Clip what lies outside.{order}"
-    yield "It shows the model's input, with any padding or crop. run.py prints it as a PNG."

@@ -2,24 +2,28 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
-from stages.lib.labels.common import Labels, Source
+from stages.lib.labels.common import Labels, Sample, Source
 from stages.lib.labels.outlines import check_outlined, encoded_mask
+from stages.lib.samples.ignored import Ignored
 from stages.tasks.detection.labels import as_rows, read_objects
 from stages.tasks.instances.settings import InstancesTask
 
+KEY = "boxes"
 FORMATS = ("coco", "yolo")
 
 
-def read(source: Source[InstancesTask]) -> Labels:
+def read(format: str, path: Path, task: InstancesTask, root: Path, samples: list[Sample], ignored: Ignored) -> Labels:
+    source = Source(format, path, task, root, samples, ignored)
     found = read_objects(source, "outlines")
-    check_outlined(source.path, found)
+    check_outlined(path, found)
     objects = found.by_sample = {
         index: [each if each.outline else replace(each, crowd=True) for each in row]
         for index, row in found.by_sample.items()
     }
     found.masks = (
-        (index, json.dumps([encoded_mask(each, source.samples[index], source.path) for each in row]).encode())
+        (index, json.dumps([encoded_mask(each, samples[index], path) for each in row]).encode())
         for index, row in sorted(objects.items())
     )
     return as_rows(found)

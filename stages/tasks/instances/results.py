@@ -1,7 +1,6 @@
 """One image's result: `detections`, best first, each with a `mask` in COCO's uncompressed RLE."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +8,10 @@ import numpy as np
 
 from stages.lib.declare.errors import UserError
 from stages.lib.samples.preprocessing import Geometry
-from stages.lib.scoring.decoding import RUN_LENGTHS, Arrays, Decoding, axes_of, shapes
+from stages.lib.scoring.decoding import Arrays, Decoding, shapes
 from stages.lib.scoring.maps import map_on_source, planes, run_lengths
 from stages.tasks.detection.boxes import Detections
-from stages.tasks.detection.results import Decoder, box_steps
+from stages.tasks.detection.results import Decoder
 from stages.tasks.detection.results import distance as distance
 from stages.tasks.instances.settings import InstancesTask
 
@@ -71,16 +70,3 @@ def find_prototypes(outputs: Arrays, size: tuple[int, int]) -> tuple[str, np.nda
             f"The outputs are {shapes(outputs)}. Check `task.type`, or decode them in a `task.function`."
         )
     return max(maps.items(), key=lambda item: item[1][0].size)
-
-
-def steps(outputs: Arrays, decoding: Decoding[InstancesTask]) -> Iterator[str]:
-    yield from box_steps(MaskDecoder(decoding), outputs, "its mask's coefficients")
-    if not decoding.function:
-        name, _ = find_prototypes(decoding.chosen(outputs), decoding.input_size)
-        axes = axes_of(outputs[name], decoding.input_size, "prototype")
-        yield f"{shapes({name: outputs[name]})} is {axes}. A box's map is the sum of these, times its coefficients."
-    yield (
-        "A map covers the whole input. Resize it bilinearly onto the image. The mask is the pixels within the box "
-        f"where it is above {0.5 if decoding.function else 0}."
-    )
-    yield RUN_LENGTHS

@@ -1,27 +1,31 @@
 """A labelled sample gains `boxes`, as for detection, and for each box its `keypoints` and its `areas`."""
 
+from pathlib import Path
 from typing import Any
 
 from stages.lib.declare.errors import UserError, listing
-from stages.lib.labels.common import Labelled, Labels, Source
+from stages.lib.labels.common import Labelled, Labels, Sample, Source
+from stages.lib.samples.ignored import Ignored
 from stages.tasks.detection.labels import as_rows, read_objects
 from stages.tasks.pose.settings import PoseTask
 
+KEY = "boxes"
 FORMATS = ("coco", "yolo")
 
 
-def read(source: Source[PoseTask]) -> Labels:
-    found, path, task = read_objects(source, "keypoints"), source.path, source.task
+def read(format: str, path: Path, task: PoseTask, root: Path, samples: list[Sample], ignored: Ignored) -> Labels:
+    source = Source(format, path, task, root, samples, ignored)
+    found = read_objects(source, "keypoints")
     marked = {index: [each for each in row if _is_marked(each)] for index, row in found.by_sample.items()}
     counts = {len(each.keypoints or ()) // 3 for row in found.by_sample.values() for each in row} - {0}
     if not any(marked.values()):
-        raise UserError(f"{path} has no keypoints on any of the {len(source.samples)} holdout images.")
+        raise UserError(f"{path} has no keypoints on any of the {len(samples)} holdout images.")
     if len(counts) > 1:
         raise UserError(f"{path} has objects with {listing(sorted(counts))} keypoints. All must have the same number.")
     [count] = counts
     if task.crops:
         found.parts = {
-            index: [_keys([one], count) | {"boxes": [one.row], "region": _region(one, task.box_scale)} for one in row]
+            index: [_keys([one], count) | {KEY: [one.row], "region": _region(one, task.box_scale)} for one in row]
             for index, row in marked.items()
         }
     else:

@@ -19,23 +19,27 @@ from stages.lib.labels.common import Labelled, Labels, Sample, Source, check_siz
 from stages.lib.labels.matching import base_names, match_files
 from stages.lib.labels.outlines import check_outlined, encoded_mask
 from stages.lib.labels.yolo import read_yolo
+from stages.lib.samples.ignored import Ignored
 from stages.tasks.segmentation.results import MAX_CLASS
 from stages.tasks.segmentation.settings import SegmentationTask
 
+KEY = "masks"
 FORMATS = ("coco", "masks", "yolo")
 WHITE = 255
 # Black and white masks with soft edges use more greys than this, on few of their pixels.
 MANY_GREYS, SOFT_SHARE = 64, 0.2
 
 
-def read(source: Source[SegmentationTask]) -> Labels:
-    format, path, samples = source.format, source.path, source.samples
+def read(
+    format: str, path: Path, task: SegmentationTask, root: Path, samples: list[Sample], ignored: Ignored
+) -> Labels:
+    source = Source(format, path, task, root, samples, ignored)
     maps: Iterator[tuple[int, np.ndarray]]
     if format == "masks":
         found, maps = read_png_masks(source)
     else:
         if format == "coco":
-            found = read_coco(source, source.task.category_ids, "outlines", first=1)
+            found = read_coco(source, task.category_ids, "outlines", first=1)
         else:
             found = read_yolo(source, "outlines")
         check_outlined(path, found)

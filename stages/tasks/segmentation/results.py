@@ -1,6 +1,5 @@
 """One image's result: `segments`, one for each class that is present, each with a `mask` in COCO's uncompressed RLE."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from stages.lib.declare.errors import UserError
 from stages.lib.samples.preprocessing import Geometry
-from stages.lib.scoring.decoding import IF_LOGITS, RUN_LENGTHS, Arrays, Decoding, axes_of, numbers, only_output, origin
+from stages.lib.scoring.decoding import Arrays, Decoding, numbers, only_output
 from stages.lib.scoring.maps import are_logits, from_run_lengths, map_on_source, planes, run_lengths, sigmoid
 from stages.tasks.segmentation.settings import SegmentationTask
 
@@ -106,19 +105,3 @@ def _best(maps: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         best[plane > highest] = index
         np.maximum(highest, plane, out=highest)
     return best
-
-
-def steps(outputs: Arrays, decoding: Decoding[SegmentationTask]) -> Iterator[str]:
-    found, (height, width) = class_map(outputs, decoding), decoding.input_size
-    axes = axes_of(np.asarray(decoding.one_array(outputs, "A segmentation task")), (height, width), "class")
-    yield origin(outputs, decoding, f"a map over the input, as {axes}")
-    resize = f"Resize it to a width of {width} and a height of {height}"
-    if found.classes is None:
-        yield f"Its values are class indices. {resize}, by the nearest cell."
-    elif found.is_probability:
-        yield f"{resize}, bilinearly. Its values are probabilities. {IF_LOGITS}"
-        yield f"A pixel is class 1 above {decoding.task.threshold}, and otherwise class 0."
-    else:
-        yield f"{resize}, bilinearly. Each pixel has the best of the {found.classes} classes."
-    yield "Undo the padding and the resizing, by the nearest pixel. What a crop left out is class 0."
-    yield RUN_LENGTHS

@@ -14,7 +14,6 @@ class SegmentationTask(Task):
     """The output is a map for each class, one map of probabilities, or one map of class indices."""
 
     metrics = (MIOU, AGREEMENT)
-    truth_key = "masks"
     label_keys = (*Task.label_keys, "category_ids", "ignore_index")
     scoring_keys = ("threshold",)
 

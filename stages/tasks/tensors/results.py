@@ -1,10 +1,10 @@
 """One image's result: the `outputs` by name, each with its `shape` and its `values` in row-major order."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from stages.lib.samples.preprocessing import Geometry
-from stages.lib.scoring.decoding import Arrays, Decoding, numbers, origin
+from stages.lib.scoring.decoding import Arrays, Decoding, numbers
 
 
 def results(outputs: Arrays, geometry: Geometry, decoding: Decoding) -> dict[str, Any]:
@@ -19,7 +19,3 @@ def compared_arrays(outputs: Arrays, decoding: Decoding) -> Arrays:
     if isinstance(result, Mapping) and result:
         return {str(name): numbers(value) for name, value in result.items()}
     return {"result": numbers(result)}
-
-
-def steps(outputs: Arrays, decoding: Decoding) -> Iterator[str]:
-    yield origin(outputs, decoding, "the result")

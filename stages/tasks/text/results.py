@@ -1,14 +1,13 @@
 """One image's result: its `text`, by greedy CTC decoding."""
 
 import difflib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from stages.lib.declare.errors import UserError
 from stages.lib.samples.preprocessing import Geometry
-from stages.lib.scoring.decoding import Arrays, Decoding, origin
+from stages.lib.scoring.decoding import Arrays, Decoding
 from stages.tasks.text.settings import TextTask
 
 
@@ -59,17 +58,3 @@ def step_scores(value: np.ndarray, characters: int) -> np.ndarray:
         f"task.characters has {characters} characters, so each step needs {characters + 1} scores with the blank, "
         f"and the output has shape {list(value.shape)}."
     )
-
-
-def steps(outputs: Arrays, decoding: Decoding[TextTask]) -> Iterator[str]:
-    task = decoding.task
-    if decoding.function:
-        yield origin(outputs, decoding, "the text")
-        return
-    yield origin(outputs, decoding, f"each step's scores for the characters, with the blank's {task.blank}")
-    yield "Take the index of each step's highest score. Merge runs of the same index, and then drop the blanks."
-    if task.tokens:
-        place = "index - 1" if task.blank == "first" else "index"
-        key = "characters" if task.characters else "classes"
-        yield f"The character is number {place} of the task's `{key}`, from 0. One past their end is a space."
-        yield "Remove the spaces at both ends of the text."

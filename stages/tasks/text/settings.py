@@ -14,7 +14,6 @@ class TextTask(Task):
     """The output has CTC scores: for each step along a line of text, one for each character and one for a blank."""
 
     metrics = (EXACT, CER, AGREEMENT)
-    truth_key = "text"
     label_keys = (*Task.label_keys, "label_column")
     scoring_keys = ("ignore_case",)
 

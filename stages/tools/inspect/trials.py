@@ -120,7 +120,7 @@ class Race:
             except UserError as error:
                 self.problems.append(str(error))
             else:
-                labelled = [sample for sample in samples if task.truth_key in sample]
+                labelled = [sample for sample in samples if labels["key"] in sample]
                 self._plans[key] = self.subject.plan | {"samples": labelled, "labels": labels}
         return self._plans[key]
 
