@@ -16,8 +16,6 @@ PROTOCOL = 3
 ARCHIVE = ".edgekiln/pipeline.zip"
 # The pipeline as edgekiln gave it, which `upgrade` merges against. In a packed project, ARCHIVE serves for this too.
 ORIGINALS = ".edgekiln/originals.zip"
-# A folder that each release was the first to have, newest first.
-FIRST_SEEN = {"stages/verdict": "0.3.0", "stages/lib": "0.2.0"}
 PARTS = ("dvc.yaml", "stages", "docker")
 
 
@@ -55,7 +53,7 @@ def runnable_code(project: Path) -> Path:
         wanted = f"edgekiln {release}" if release else "a newer one"
         raise UserError(f"this project's pipeline is newer than this edgekiln. Install {wanted}.")
     # A project that `init` did not make has no archive to say it.
-    release = release or next((name for path, name in FIRST_SEEN.items() if (root / path).is_dir()), "0.1.0")
+    release = release or ("0.2.0" if (root / "stages/lib").is_dir() else "0.1.0")
     corrupting = (
         " The default INT8 recipe of that version can save a corrupt model, so export again whatever you have shipped."
     )

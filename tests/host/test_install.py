@@ -1,5 +1,6 @@
 """edgekiln as a team gets it: installed outside the checkout, and used as the tutorial says."""
 
+import compileall
 import os
 import re
 import shutil
@@ -25,7 +26,9 @@ def install(requirement, folder):
     subprocess.run([*UV, "pip", "install", "--python", folder, "-c", "pins.txt", requirement], cwd=folder, check=True)
     assert not list(folder.glob("lib/*/site-packages/onnx*"))
     others = [part for part in os.environ["PATH"].split(os.pathsep) if not shutil.which("edgekiln", path=part)]
-    return {"PATH": os.pathsep.join([str(folder / "bin"), *others]), "PYTHONPATH": ""}
+    # Otherwise every command would compile DVC again, and every `configure`, which writes no bytecode, pydantic.
+    compileall.compile_dir(next(folder.glob("lib/*/site-packages/pydantic")), quiet=2)
+    return {"PATH": os.pathsep.join([str(folder / "bin"), *others]), "PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": ""}
 
 
 def assert_scored(project):

@@ -88,7 +88,7 @@ def test_a_command_gives_one_message_and_changes_nothing(version, tmp_path):
         ("0.1.0", ["--force"], "configure"),
         # In these `configure` is up to date, so DVC begins by deleting an artifact, or the scores that only git has.
         ("0.2.0", [], "quantize@int8"),
-        ("0.3.0", ["--force", "--single-item", "evaluate@int8"], "evaluate@int8"),
+        ("0.2.0", ["--force", "--single-item", "evaluate@int8"], "evaluate@int8"),
     ],
 )
 def test_what_dvc_repro_deletes_before_the_message_is_put_back(version, arguments, started, tmp_path):
@@ -146,9 +146,8 @@ def test_a_project_of_the_first_release_upgrades_whole(tmp_path):
     assert before - interface(project) == set()
 
 
-@pytest.mark.parametrize("version", ["0.2.0", "0.3.0"])
-def test_a_packed_project_upgrades_whole_and_is_compared_with_its_old_scores(version, tmp_path):
-    project = restore(version, tmp_path / "project")
+def test_a_project_of_the_second_release_upgrades_whole_and_is_compared_with_its_old_scores(tmp_path):
+    project = restore("0.2.0", tmp_path / "project")
     before, stages, scores = interface(project), locked_stages(project), project.metrics("int8")
     upgrade(project)
     assert not (project.root / "stages").exists()

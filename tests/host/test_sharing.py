@@ -39,7 +39,7 @@ def assert_a_clone_builds_nothing(project, tmp_path):
 
 
 def test_a_folder_remote_serves_a_clone_and_an_application(built, tmp_path):
-    built.dvc("remote", "add", "--default", "team", tmp_path / "remote")
+    use_remote(built, tmp_path / "remote")
     built.commit()
     built.dvc("push", "--run-cache")
     assert_a_clone_builds_nothing(built, tmp_path)

@@ -1,12 +1,13 @@
 """The target and the task that docs/architecture.md walks through, and what an edit to their code reruns."""
 
-import json
+import contextlib
 import re
 import sys
 
 import pytest
+from dvc.repo import Repo
 
-from tests.host.team import edit
+from tests.host.team import command, edit
 from tests.support.models import classifier
 from tests.support.project import REPOSITORY
 from tests.support.scripted import write
@@ -51,7 +52,7 @@ def test_a_new_target_and_task_are_one_folder_each_and_rerun_only_with_their_own
 
     printed = project.dvc("repro").stdout
     assert re.search(r"^target +same_signs .*\nz +100 .*1 of 1 gates passed", printed, re.DOTALL | re.MULTILINE)
-    assert project.edgekiln("check", "--strict").stdout.endswith("1 of 1 gates passed.\n")
+    assert command(project.root, "check", "--strict").endswith("1 of 1 gates passed.\n")
     page = (project.root / "report/index.html").read_text()
     assert "Zipped ONNX" in page and "Same signs within 0.00 of float" in page
 
@@ -59,9 +60,10 @@ def test_a_new_target_and_task_are_one_folder_each_and_rerun_only_with_their_own
         file = project.root / "stages" / path
         before = file.read_text()
         file.write_text(before + "# edited\n")
-        project.edgekiln("run", "configure")
+        command(project.root, "run", "configure")
         file.write_text(before)
-        return set(json.loads(project.dvc("status", "--json").stdout)) - {"configure"}
+        with contextlib.chdir(project.root), Repo(str(project.root)) as repo:
+            return set(repo.status()) - {"configure"}
 
     assert invalidated_by("targets/zipped/extras/one.py") == {"zipped@z"}
     assert invalidated_by("targets/zipped/table.txt") == {"zipped@z", "evaluate-zipped@z"}

@@ -1,17 +1,20 @@
-"""What each kind of edit reruns, with real DVC. One project takes them in turn, since the first build costs most."""
+"""What DVC reruns after each kind of edit. One project takes them in turn, since the first build costs most."""
 
 import json
 
 import pytest
 
+from tests.host.in_process import run_in_process
+from tests.host.team import command
+from tests.host.test_build import ran
 from tests.support.models import classifier
-from tests.support.project import Project
 
 pytestmark = pytest.mark.pipeline
 
 
-def test_each_edit_reruns_only_what_it_touches(project, tmp_path, monkeypatch):
+def test_each_edit_reruns_only_what_it_touches(project, monkeypatch):
     monkeypatch.setenv("EDGEKILN_RUNTIME", "local")
+    run_in_process(monkeypatch)
     model = {
         "onnx": project.add_model("data/net.onnx", classifier()),
         "images": project.add_images("data/train", 8),
@@ -24,7 +27,7 @@ def test_each_edit_reruns_only_what_it_touches(project, tmp_path, monkeypatch):
 
     def rerun():
         project.write_params(params)
-        return set(project.repro())
+        return ran(command(project.root, "build")) - {"data.dvc"}
 
     def of_target(name):
         return {f"quantize@{name}", f"evaluate@{name}", f"benchmark@{name}"}
@@ -66,15 +69,3 @@ def test_each_edit_reruns_only_what_it_touches(project, tmp_path, monkeypatch):
     with (project.root / "docker/coreml/requirements.txt").open("a") as lock:
         lock.write("# edited\n")
     assert rerun() == {"configure"}
-
-    # A fresh clone.
-    project.dvc("remote", "add", "--default", "team", tmp_path / "remote")
-    project.commit()
-    project.dvc("push", "--run-cache")
-    project.run("git", "clone", "-q", ".", tmp_path / "clone")
-    clone = Project(tmp_path / "clone")
-    clone.run("git", "checkout", "-q", ".")
-    (clone.root / "data").rmdir()
-    clone.dvc("pull")
-    assert clone.repro() == []
-    assert (clone.root / "artifacts/small/model.onnx").read_bytes() == before

@@ -16,6 +16,7 @@ from ruamel.yaml import YAML, YAMLError
 
 from edgekiln import bundled
 from edgekiln.console import human_size
+from edgekiln.dvc_adapter import Integrity, Repository
 from edgekiln.errors import UserError
 from edgekiln.files import cache_root
 from edgekiln.project.pipeline import read_originals, read_pipeline, refuse_downgrade
@@ -163,8 +164,6 @@ def _git(project: Path) -> Iterator[Finding]:
 
 def _files(project: Path, with_remote: bool) -> list[Finding]:
     """Compares the bytes in the workspace, the cache and the remote with DVC's records."""
-    from edgekiln.dvc_adapter import Integrity, Repository
-
     found = []
     try:
         with Repository.opened(project) as repository, Hashes.remembered(project) as hashes:
@@ -221,8 +220,6 @@ def _remote(project: Path) -> Finding:
 
 
 def _reach_remote(project: Path) -> Finding:
-    from edgekiln.dvc_adapter import Repository
-
     try:
         with Repository.opened(project) as repository:
             name = repository.default_remote()

@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,55 +24,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     project = find_project()
-
-    pruned = prune(project, args.dry_run)
-    removed = [str(path.relative_to(project)) for path in pruned.removed]
-    removed += [f"{label} from dvc.lock" for label in pruned.lock_entries]
-    for item in removed:
-        print(f"{'Would remove' if args.dry_run else 'Removed'} {item}")
-    for path in pruned.kept:
-        print(f"{'Would keep' if args.dry_run else 'Kept'} {path.relative_to(project)}: dvc.lock does not record it.")
-    if not removed:
-        print("Nothing to prune.")
-    elif not args.dry_run:
-        print("DVC's cache still holds the outputs; `dvc gc --workspace` frees that space.")
-    return 0
-
-
-@dataclass
-class Pruned:
-    removed: list[Path] = field(default_factory=list)
-    kept: list[Path] = field(default_factory=list)
-    """Files in a removed output's place that edgekiln did not write, or that were edited since."""
-    lock_entries: list[str] = field(default_factory=list)
-
-
-def prune(project: Path, dry_run: bool) -> Pruned:
-    """DVC's cache keeps the content until `dvc gc`."""
     # A mistake in params.yaml must not be taken for a removed target.
     read_config(project)
     with Repository.locked(project) as repository:
         labels, locked = {stage.label for stage in repository.project_stages()}, repository.lock_entries()
-        pruned = Pruned(lock_entries=[label for label in locked if label not in labels])
-        outputs = _unused_outputs(repository, [locked[label] for label in pruned.lock_entries])
+        gone = [label for label in locked if label not in labels]
+        outputs = _unused_outputs(repository, [locked[label] for label in gone])
         files = {file for output in outputs for file in repository.files_as_recorded(output)}
-        paths = sorted({project / output["path"] for output in outputs})
-        for path in paths:
+        leftovers, removed, kept = sorted(_scratch_and_logs(project, labels)), [], []
+        for path in sorted({project / output["path"] for output in outputs}):
             present = {file for file in (path, *path.rglob("*")) if file.is_file()}
-            pruned.kept += sorted(present - files)
-            pruned.removed += [path] if present and present <= files else sorted(present & files)
-        leftovers = sorted(_scratch_and_logs(project, labels))
-        pruned.removed += [path for path in leftovers if path.is_dir()]
+            kept += sorted(present - files)
+            removed += [path] if present and present <= files else sorted(present & files)
+        removed += filter(Path.is_dir, leftovers)
 
-        if not dry_run:
+        if not args.dry_run:
             for path in (*files, *leftovers):
                 remove(path)
                 remove_empty_folders(path.parent, below=project / path.relative_to(project).parts[0])
             remove(project / MEMOS)
             release_claims(project, [output["path"] for output in outputs])
-            if pruned.lock_entries:
-                repository.drop_lock_entries(pruned.lock_entries)
-    return pruned
+            if gone:
+                repository.drop_lock_entries(gone)
+
+    for item in (*(path.relative_to(project) for path in removed), *(f"{label} from dvc.lock" for label in gone)):
+        print(f"{'Would remove' if args.dry_run else 'Removed'} {item}")
+    for path in kept:
+        print(f"{'Would keep' if args.dry_run else 'Kept'} {path.relative_to(project)}: dvc.lock does not record it.")
+    if not (removed or gone):
+        print("Nothing to prune.")
+    elif not args.dry_run:
+        print("DVC's cache still holds the outputs; `dvc gc --workspace` frees that space.")
+    return 0
 
 
 def _unused_outputs(repository: Repository, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:

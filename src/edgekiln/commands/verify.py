@@ -2,11 +2,9 @@
 
 import argparse
 import json
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager
-from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -34,17 +32,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    project = find_project()
-
-    status = 0
-    for verdict in verify(project, args.names, args.jobs, args.keep):
-        print(f"{verdict.name}: {'DIFFERENT' if verdict.differences else 'identical'}")
-        if verdict.differences:
-            status = 1
-            _print(verdict.differences, "  ")
-        if verdict.origin:
-            print("  An earlier stage differs already:")
-            _print(verdict.origin, "    ")
+    project, status = find_project(), 0
+    config = read_config(project)
+    names = _targets(project, config, args.names)
+    outputs = {f"artifacts/{name}" for name in names}
+    stages = [label for label, job in config.jobs.items() if outputs.intersection(job.outputs)]
+    with _other_folder(project, config, args.keep) as other:
+        with chdir(other):
+            if not build(other, config, stages, args.jobs):
+                raise UserError("the rebuild failed, so nothing was compared.")
+        for name in names:
+            differences = _folder_differences(project, other, f"artifacts/{name}")
+            print(f"{name}: {'DIFFERENT' if differences else 'identical'}")
+            if differences:
+                status = 1
+                _print(differences, "  ")
+                _print_origin(project, other, config.targets[name]["model"])
     if status:
         print("If `dvc status` shows changes, the project's artifacts may only be out of date.")
     return status
@@ -53,31 +56,6 @@ def run(args: argparse.Namespace) -> int:
 def _print(differences: dict[str, list[str]], indent: str) -> None:
     for file, places in differences.items():
         print(f"{indent}{file}", *places, sep=f"\n{indent}  ")
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """`origin` lists the model's intermediate files that differ too, in the order of the stages."""
-
-    name: str
-    differences: dict[str, list[str]]
-    origin: dict[str, list[str]]
-
-
-def verify(project: Path, names: Sequence[str], jobs: int | None, keep: bool) -> Iterator[Verdict]:
-    config = read_config(project)
-    names = _targets(project, config, names)
-    outputs = {f"artifacts/{name}" for name in names}
-    stages = [label for label, job in config.jobs.items() if outputs.intersection(job.outputs)]
-    with _other_folder(project, config, keep) as other:
-        with chdir(other):
-            if not build(other, config, stages, jobs):
-                raise UserError("the rebuild failed, so nothing was compared.")
-        for name in names:
-            differences = folder_differences(project, other, f"artifacts/{name}")
-            yield Verdict(
-                name, differences, _origin(project, other, config.targets[name]["model"]) if differences else {}
-            )
 
 
 def _targets(project: Path, config: Config, names: Sequence[str]) -> list[str]:
@@ -90,9 +68,8 @@ def _targets(project: Path, config: Config, names: Sequence[str]) -> list[str]:
     chosen = list(dict.fromkeys(names or (name for name in config.targets if name not in exempt)))
     if not chosen:
         raise UserError("there is no target to verify.")
-    if missing := [
-        path for path in ("data", *(f"artifacts/{name}" for name in chosen)) if not (project / path).is_dir()
-    ]:
+    needed = "data", *(f"artifacts/{name}" for name in chosen)
+    if missing := [path for path in needed if not (project / path).is_dir()]:
         raise UserError(f"the project has no {', '.join(missing)}. Run `dvc pull` or `dvc repro` first.")
     return chosen
 
@@ -101,11 +78,8 @@ def _targets(project: Path, config: Config, names: Sequence[str]) -> list[str]:
 def _other_folder(project: Path, config: Config, keep: bool) -> Iterator[Path]:
     other = Path(tempfile.mkdtemp(dir=cache_folder("verify"))).resolve()
     try:
-        write_files(other, pipeline.read_pipeline(project))
+        write_files(other, pipeline.read_pipeline(project) | pipeline.users_settings(project))
         _drop_users_stages(other / "dvc.yaml")
-        for name in ("params.yaml", ".dvcignore"):
-            if (project / name).is_file():
-                shutil.copyfile(project / name, other / name)
         wheels = {wheel for toolchain in config.toolchains() if (wheel := (toolchain.sdk or {}).get("wheel"))}
         for name in ("data", *wheels):
             if not (other / name).exists() and (project / name).exists():
@@ -130,13 +104,14 @@ def _drop_users_stages(file: Path) -> None:
     file.write_text(json.dumps({"vars": variables, "stages": ours}, default=str), encoding="utf-8")
 
 
-def _origin(project: Path, other: Path, model: str) -> dict[str, list[str]]:
+def _print_origin(project: Path, other: Path, model: str) -> None:
+    """The first of the model's intermediate folders that differs too, in the order of the stages."""
     for part in ("plan", "graph", "statistics"):
         folder = f"build/models/{model}/{part}"
         both = (project / folder).is_dir() and (other / folder).is_dir()
-        if both and (differences := folder_differences(project, other, folder)):
-            return differences
-    return {}
+        if both and (differences := _folder_differences(project, other, folder)):
+            print("  An earlier stage differs already:")
+            return _print(differences, "    ")
 
 
 def make_throwaway_repository(folder: Path) -> None:
@@ -146,7 +121,7 @@ def make_throwaway_repository(folder: Path) -> None:
     (home / "config").write_text(f'[core]\nno_scm = true\nsite_cache_dir = "{home / "site"}"\n[cache]\ndir = cache\n')
 
 
-def folder_differences(project: Path, rebuilt: Path, folder: str) -> dict[str, list[str]]:
+def _folder_differences(project: Path, rebuilt: Path, folder: str) -> dict[str, list[str]]:
     """For each file, where it differs: the key, node, tensor or byte. Empty when the folders hold the same bytes."""
     sides = [
         {path.relative_to(root): path for path in (root / folder).rglob("*") if _counts(path)}

@@ -11,7 +11,7 @@ from packaging.version import InvalidVersion, Version
 
 from edgekiln import bundled
 from edgekiln.errors import UserError
-from edgekiln.files import remove, write_files
+from edgekiln.files import content_of, remove, write_files
 from edgekiln.packed import (
     ARCHIVE,
     ORIGINALS,
@@ -44,6 +44,11 @@ def read_pipeline(root: Path) -> Files:
         files |= code_of(archived)
         files["dvc.yaml"] = dvc_yaml.for_own_code(files["dvc.yaml"], dvc_yaml.packed_templates(archived))
     return dict(sorted(files.items()))
+
+
+def users_settings(project: Path) -> Files:
+    """All that `configure` reads besides the pipeline."""
+    return {name: text for name in ("params.yaml", ".dvcignore") if (text := content_of(project / name))}
 
 
 def code_of(pipeline: Files) -> Files:

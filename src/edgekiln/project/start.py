@@ -1,6 +1,7 @@
 """Starts a project, with git, DVC, the pipeline, the data and a first params.yaml, and adds models to one."""
 
 import os
+from collections import ChainMap
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from edgekiln.console import say
 from edgekiln.dvc_adapter import Repository
 from edgekiln.errors import UserError
 from edgekiln.files import SCRATCH_ROOT, content_of, write_files, write_whole
-from edgekiln.programs import capture
+from edgekiln.programs import capture, git
 from edgekiln.project import pipeline
 from edgekiln.project.additions import Additions, copy_place
 from edgekiln.project.guard import hash_data
@@ -41,9 +42,7 @@ def start_project(project: Path, model: NewModel, *, github: bool, is_resumed: b
     tracking.check_can_track_whole()
     if github:
         files |= workflow_files(project)
-    sources.avoid(project, tracking.pieces, model.name)
-    separate_holdout(sources, project)
-    copies = {place: sources.files_in(place) for place in sources.to_copy(project)}
+    copies = _planned_copies(project, model, tracking)
     _refuse_to_overwrite(project, list(copies))
 
     text = empty_params(model.name)
@@ -56,8 +55,7 @@ def start_project(project: Path, model: NewModel, *, github: bool, is_resumed: b
     files["params.yaml"] = text.encode()
     tracked = tracking.targets(list(sources.files))
     of_dvc = files_that_dvc_writes(tracked)
-    copied = {path: source for place in copies.values() for path, source in place.items()}
-    additions = Additions.of(project, files, copied, of_dvc)
+    additions = Additions.of(project, files, ChainMap(*copies.values()), of_dvc)
     with additions.undone_on_failure(project, [*IGNORE_FILES, *of_dvc], [".git", ".dvc", str(SCRATCH_ROOT)]):
         (project / "data").mkdir(exist_ok=True)
         for place, content in copies.items():
@@ -72,6 +70,13 @@ def start_project(project: Path, model: NewModel, *, github: bool, is_resumed: b
         # A folder is a project once it has dvc.yaml, so that comes last.
         write_files(project, dict(sorted(files.items(), key=lambda item: item[0] == "dvc.yaml")))
     return is_new and _commit(project, [*files, *IGNORE_FILES, *of_dvc, ".dvc"])
+
+
+def _planned_copies(project: Path, model: NewModel, tracking: "DataTracking") -> dict[str, dict[str, Path]]:
+    """For each new place under data/, its files with their sources."""
+    model.sources.avoid(project, tracking.pieces, model.name)
+    separate_holdout(model.sources, project)
+    return {place: model.sources.files_in(place) for place in model.sources.to_copy(project)}
 
 
 def _refuse_to_overwrite(project: Path, paths: list[str]) -> None:
@@ -107,9 +112,7 @@ def _start_repositories(project: Path) -> bool:
 
 
 def _is_empty_repository(project: Path) -> bool:
-    return (
-        git_top(project) == project and capture(["git", "rev-parse", "--verify", "HEAD"], cwd=project).returncode != 0
-    )
+    return git_top(project) == project and not git(project, "rev-parse", "--verify", "HEAD")
 
 
 def _commit(project: Path, paths: list[str]) -> bool:
@@ -126,9 +129,7 @@ def add_model(project: Path, model: NewModel) -> list[str]:
     if (project / "data.dvc").is_file() and not (project / "data").is_dir():
         raise UserError("data/ is missing. Run `dvc pull` first.")
     tracking = DataTracking.find(project)
-    sources.avoid(project, tracking.pieces, model.name)
-    separate_holdout(sources, project)
-    copies = {place: sources.files_in(place) for place in sources.to_copy(project)}
+    copies = _planned_copies(project, model, tracking)
     if taken := [place for place in copies if os.path.lexists(project / place)]:
         raise UserError(f"the project already has {', '.join(taken)}, and nothing is overwritten. Use another --name.")
 
@@ -140,8 +141,7 @@ def add_model(project: Path, model: NewModel) -> list[str]:
     is_whole = (project / "data.dvc").is_file()
     tracked = list(copies) if is_whole else tracking.targets(list(sources.files)) if tracking.pieces else []
     of_dvc = ["data.dvc"] if is_whole else files_that_dvc_writes(tracked)
-    copied = {path: source for place in copies.values() for path, source in place.items()}
-    additions = Additions.of(project, {}, copied, of_dvc)
+    additions = Additions.of(project, {}, ChainMap(*copies.values()), of_dvc)
     with additions.undone_on_failure(project, [*of_dvc, ".gitignore"]):
         for place, content in copies.items():
             copy_place(project, place, content)

@@ -54,6 +54,7 @@ def install_locked(requirements: Path, prefix: Path) -> None:
 
 
 def _create(toolchain: Toolchain, prefix: Path) -> None:
+    # Most stages find their environment ready, and need neither.
     from edgekiln.toolchain import conda, sdk
 
     toolchain.check_unchanged()

@@ -23,10 +23,9 @@ from tests.support.needs import need
 RELEASES = {
     "0.1.0": "0ffce1417093f62757880b050148b3a321c575c0",
     "0.2.0": "e6f1bd0188cbac678253de24777bf75238a72cf5",
-    "0.3.0": "ce78f92f0577c780def40e23aa07d41f59df0b3a",
 }
 
-# Only the first release gave a project its own stages/. In the later ones the code is packed.
+# Only the first release gave a project its own stages/. In the second the code is packed.
 FIRST = "0.1.0"
 EDITED_FILE = "stages/core/errors.py"
 EDIT = "def my_digest(path):\n    from stages.core.files import sha256\n\n    return sha256(path)\n\n\n"
@@ -71,10 +70,6 @@ openvino:
   nuc: {model: net, precision: fp16}
 export:
   int8: {}
-gates:
-  int8: {sqnr_db: {min: 10}, top1: {max_drop: 50}}
-""",
-    "0.3.0": """\
 gates:
   int8: {sqnr_db: {min: 10}, top1: {max_drop: 50}}
 """,
