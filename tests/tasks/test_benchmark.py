@@ -107,6 +107,8 @@ RECIPES = {
 EMULATED = """
 import json, sys
 from pathlib import Path
+from stages.step import defer_sympy
+defer_sympy()
 from stages.lib.convert import benchmark as timing
 from stages.targets.quantize.benchmark import main
 from stages.lib.step.job import Job

@@ -50,7 +50,7 @@ def precisions(random, count):
 
 @pytest.mark.parametrize(
     ("draw", "count", "draws"),
-    [(shares, 200, 2000), (means, 10, 2000), (overlaps, 40, 400), (precisions, 40, 150)],
+    [(shares, 200, 2000), (means, 10, 2000), (overlaps, 40, 1000), (precisions, 40, 150)],
 )
 def test_the_interval_covers_about_95_percent(draw, count, draws):
     random = np.random.default_rng(0)
