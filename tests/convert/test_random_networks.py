@@ -19,7 +19,8 @@ pytestmark = pytest.mark.pipeline
 SIDE, WIDTH, SAMPLES = 24, 16, 12
 # In this network the stem is rescaled, and `reach` then keeps it in float.
 STEM_SEED = 4
-QUICK_SEEDS = (1, STEM_SEED)
+# The first go through every runtime in CI, and the second through one each, in turn.
+QUICK_SEEDS, IN_ONE_RUNTIME = (1, STEM_SEED), (5, 6, 7)
 SECTIONS = ("quantize", "litert", "openvino")
 
 
@@ -116,13 +117,20 @@ def random_project(project, seed):
     return project
 
 
-@pytest.mark.parametrize(
-    "seed", [s if s in QUICK_SEEDS else pytest.param(s, marks=pytest.mark.slow) for s in range(30)]
-)
-def test_each_saved_file_is_as_accurate_as_its_simulation(project, seed):
+def cases():
+    for seed in range(30):
+        quick = SECTIONS if seed in QUICK_SEEDS else SECTIONS[seed % 3 :][:1] if seed in IN_ONE_RUNTIME else ()
+        if quick:
+            yield pytest.param(seed, quick, id=f"{seed}-{'-'.join(quick)}")
+        if rest := tuple(section for section in SECTIONS if section not in quick):
+            yield pytest.param(seed, rest, id=f"{seed}-{'-'.join(rest)}", marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("seed", "sections"), list(cases()))
+def test_each_saved_file_is_as_accurate_as_its_simulation(project, seed, sections):
     random_project(project, seed)
-    for section in SECTIONS:
-        build(project, section, stages=["{}"], upstream=section == SECTIONS[0])
+    for section in sections:
+        build(project, section, stages=["{}"], upstream=section == sections[0])
         *_, saved = project.read_json(f"build/{section}/{section}/parity.json")["checks"].values()
         assert all(row["error"] <= row["limit"] and row["sqnr_db"] > 12 for row in saved.values())
 

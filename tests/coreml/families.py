@@ -244,13 +244,13 @@ def algebra(opset):
 
 def recurrent():
     g = Sketch()
-    x = g.input(3, 2, 5)
+    x = g.input(2, 3, 5)
     for name, gates, states in (("LSTM", 4, 2), ("GRU", 3, 1)):
         for direction, count in (("reverse", 1), ("bidirectional", 2)):
             given = [g.normal(count, gates * 4, 5), g.normal(count, gates * 4, 4)]
             extra = {"linear_before_reset": count - 1} if name == "GRU" else {}
             if count == 2:
-                given += [g.normal(2, gates * 8), None, *(g.input(2, 2, 4) for _ in range(states))]
+                given += [g.normal(2, gates * 8), None, *(g.input(2, 3, 4) for _ in range(states))]
             g.out(name, x, *given, hidden_size=4, direction=direction, count=1 + states, **extra)
     return g
 

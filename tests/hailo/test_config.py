@@ -110,8 +110,8 @@ def test_the_preflight_names_each_fault():
 
 
 def test_a_rejected_op_at_the_input_is_left_to_the_head():
-    errors, _ = checked("g (float[1, 3] x, int64[1, 3] i) => (y) { a = GatherElements(x, i)  y = Relu(a) }")
-    assert "start `cut.inputs` after them" in errors[-1]
+    errors, _ = checked("g (float[1, 3] x, int64[1, 3] i) => (y) { [a] a = GatherElements(x, i) [y] y = Relu(a) }")
+    assert '`cut: {inputs: ["a"]}` leaves them out' in errors[-1]
 
 
 def test_the_newest_opset_depends_on_the_toolchain():
