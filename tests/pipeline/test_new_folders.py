@@ -68,7 +68,7 @@ def test_a_new_target_and_task_are_one_folder_each_and_rerun_only_with_their_own
     assert invalidated_by("targets/zipped/extras/one.py") == {"zipped@z"}
     assert invalidated_by("targets/zipped/table.txt") == {"zipped@z", "evaluate-zipped@z"}
     assert {label.partition("@")[2] for label in invalidated_by("tasks/signs/scorer.py")} <= {"z", "toy"}
-    assert invalidated_by("verdict/gates.py") == {"report"}
+    assert invalidated_by("verdict/verdict.py") == {"report"}
 
     def builds_and_scores(stages):
         return {label for label in stages if label.startswith(("zipped", "quantize", "calibrate", "prepare", "eval"))}
