@@ -28,6 +28,8 @@ FLOAT_DB, ROUNDED_DB = 50.0, 30.0
 MARGIN, MARGIN_DB = 2.0, 6.0
 # An artifact counts as float32 if it uses no more than this share of the tolerance for float32.
 FLOAT_SHARE = 0.05
+# An artifact that is further than this from float rounds to 8 bits, and a device's float kernels add little to that.
+BESIDE_INT8 = replace(AS_ACCURATE, share=0.005)
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,9 @@ class Expected:
             tolerance = replace(FLOAT, stray_values=1e-3, stray_rows=AS_ACCURATE.stray_rows)
             limits = dict.fromkeys(known, FLOAT_DB)
         else:
-            tolerance = replace(AS_ACCURATE, share=self._least_share)
+            is_coarse = not all(each.passed for each in compare([exact], [known], BESIDE_INT8, picked=picked))
+            is_known = is_coarse and self._highest_db >= FLOAT_DB
+            tolerance = BESIDE_INT8 if is_known else replace(AS_ACCURATE, share=self._least_share)
             seen = [each for run in noisy for each in compare([known], [run], tolerance, exact=[exact], picked=picked)]
             if any(each.fault for each in seen):
                 # Even the number of its rows is a matter of rounding, so only the results can be compared.
