@@ -6,6 +6,9 @@ import sys
 from functools import cache
 from pathlib import Path
 
+# As the host sets it for a step, and before numpy loads. Idle BLAS threads spin, which nearly doubles the CPU time.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
 import pytest
 from hypothesis import HealthCheck, settings
 
