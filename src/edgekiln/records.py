@@ -1,5 +1,6 @@
 """DVC's records and hashes, read and computed without DVC, which takes a second to import."""
 
+import functools
 import hashlib
 import json
 import re
@@ -34,8 +35,9 @@ def read_yaml(content: bytes | None) -> dict[str, Any]:
         return {}
 
 
+@functools.lru_cache(2)
 def read_lock(content: bytes | None) -> dict[str, Entry]:
-    """By DVC's name for the stage."""
+    """By DVC's name for the stage. A review asks for the same two locks several times, and parsing one is slow."""
     try:
         return {
             label: Entry(

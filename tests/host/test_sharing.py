@@ -81,6 +81,13 @@ def test_s3_serves_a_clone_after_a_push_that_was_cut_off(built, tmp_path, monkey
         assert_a_clone_builds_nothing(built, tmp_path)
 
 
+def test_a_build_of_one_target_pushes_that_target_alone(built, tmp_path):
+    use_remote(built, tmp_path / "remote")
+    command(built.root, "build", "--push", "body")
+    paths = "data/net.onnx", "artifacts/body/model.onnx", "artifacts/int8/model.onnx"
+    assert [(tmp_path / "remote" / object_of(built, path)).exists() for path in paths] == [True, True, False]
+
+
 def test_what_the_run_cache_names_and_the_remote_has_lost_is_built_again(built, tmp_path):
     use_remote(built, tmp_path / "remote")
     built.commit()

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from dvc.exceptions import CheckoutError, CollectCacheError, DvcException
+from dvc.repo.index import Index
 from dvc.stage import PipelineStage
 from dvc.stage import Stage as DvcStage
 from dvc.stage.cache import RunCacheNotFoundError, RunCacheNotSupported
@@ -130,7 +131,12 @@ class Ledger:
         # First, since DVC's push stops at a folder's listing that is damaged.
         resend_damaged(self._repo, {info.value for info in (*cached, *uncached)}, self._hashes)
         self._repo.cloud.push([info for info in uncached if cache.exists(info.value)])
-        self._repo.push([stage.addressing for stage in stages], run_cache=True)
+        # Given the stages' names, DVC would load the whole pipeline twice for each. So it is shown only these stages.
+        self._repo.index = Index(self._repo, stages)
+        try:
+            self._repo.push(run_cache=True)
+        finally:
+            vars(self._repo).pop("index", None)
 
     def _has_added_files(self, ours: Stage) -> bool:
         """A checkout would delete them."""

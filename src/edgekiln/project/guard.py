@@ -43,7 +43,7 @@ def guarded(project: Path, job: Job) -> Iterator[None]:
     clear_output_folders(project)
     if job.needs.data and (reasons := undo_partial_records(project)):
         raise UserError(reasons[0])
-    read = [*job.record.get("inputs", []), *(["artifacts"] if job.needs.review else [])]
+    read = [*job.record["inputs"], *(["artifacts"] if job.needs.review else [])]
     _refuse_damage(project, [path for path in written.listed(project) if _overlaps(path, read)], job.needs.data)
     try:
         yield

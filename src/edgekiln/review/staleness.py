@@ -93,7 +93,7 @@ class _Chain:
         entry, job = self._lock[label], f"{CONFIG}/{label.replace('@', '/')}.json"
         if entry.inputs.get(job) != md5(self._job_files[label]) and not self._differs_for_others(label, job, target):
             return f"the settings, code or toolchain of {label} have changed since it ran. {REBUILD}"
-        for path in dict.fromkeys([*entry.inputs, *self.records[label].get("inputs", [])]):
+        for path in dict.fromkeys([*entry.inputs, *self.records[label]["inputs"]]):
             hashes = [] if path == job else self._hashes_of(path)
             if hashes is None:
                 return f"it cannot be told whether {path} is what {label} read. Run `dvc pull`, or `dvc repro`."
