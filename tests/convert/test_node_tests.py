@@ -26,7 +26,7 @@ from tests.coreml.toolchains import call
 from tests.litert.building import inside
 from tests.support.models import prepared
 
-pytestmark = [pytest.mark.pipeline, pytest.mark.slow]
+pytestmark = pytest.mark.pipeline
 
 
 def agree(expected, actual):
@@ -87,13 +87,10 @@ def in_core_ml(source, feeds, folder):
     return {each.tensor: each.to_tensor(results[each.name]) for each in features.outputs}
 
 
-@pytest.mark.parametrize(
-    ("run", "step", "fewest"), [(in_onnx_runtime, 1, 796), (in_litert, 1, 576), (in_core_ml, 40, 16)]
-)
-def test_a_case_is_right_or_refused(tmp_path, run, step, fewest):
-    """Core ML's converter is slow, so it gets a sample of the cases."""
+@pytest.mark.parametrize(("run", "fewest"), [(in_onnx_runtime, 796), (in_litert, 576), (in_core_ml, 579)])
+def test_a_case_is_right_or_refused(tmp_path, run, fewest):
     outcomes = defaultdict(list)
-    for name, (model, feeds, expected) in list(cases().items())[::step]:
+    for name, (model, feeds, expected) in cases().items():
         try:
             outcome = "right" if agree(expected, run(prepared(model), feeds, tmp_path / name)) else "wrong"
         except UserError:
