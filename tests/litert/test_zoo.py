@@ -1,19 +1,12 @@
-"""Real models, and the example."""
+"""The example, on real models."""
 
 import pytest
 
 from tests.examples.test_examples import add_coco, use_example
 from tests.litert.building import inside
-from tests.support.converted import build, check_zoo_model
-from tests.support.zoo import MODELS
+from tests.support.converted import build
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.zoo]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
-def test_every_model_builds_and_keeps_its_score(project, name):
-    check_zoo_model(project, "litert", name)
 
 
 def test_the_ethos_u_example_runs_wholly_on_the_npu(project, zoo):

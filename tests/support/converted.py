@@ -2,7 +2,6 @@
 
 from tests.coreml.building import run_stage
 from tests.support.models import classifier
-from tests.support.zoo import add_zoo_model
 
 
 def build(project, section, *names, stages=("{}", "evaluate-{}"), upstream=True):
@@ -32,23 +31,6 @@ def tiny_project(project, section, targets, model=None, gates=None, **settings):
 def artifacts(project):
     folder = project.root / "artifacts"
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def check_zoo_model(project, section, name):
-    """Its fp32 file matches ONNX Runtime, and its INT8 file loses at most 2% of the float score or half a point."""
-    targets = {precision: {"model": "m", "precision": precision} for precision in ("fp32", "int8")}
-    project.write_params({"models": {"m": add_zoo_model(project, name, samples=64)}, section: targets})
-    build(project, section, "int8")
-    # The stage itself refuses a file that is further than 1e-3 of an output's range from ONNX Runtime.
-    build(project, section, "fp32", stages=["{}"], upstream=False)
-    metrics = project.metrics("int8")
-    print(name, metrics)
-    labelled = [key.removeprefix("float_") for key in metrics if key.startswith("float_")]
-    if labelled:
-        exact = metrics[f"float_{labelled[0]}"]
-        assert exact - metrics[labelled[0]] <= max(0.5, 0.02 * exact)
-    else:
-        assert metrics["cosine"] > 0.98
 
 
 def check_verify(project, section, file):

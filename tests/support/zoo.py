@@ -15,7 +15,7 @@ _LETTERBOX = {"resize": "letterbox", "align": "top-left"}
 _CROP = {"resize": "crop", "short_side": 256, "interpolation": "pil-bicubic"}
 _ANCHORS = [[10, 13, 16, 30, 33, 23], [30, 61, 62, 45, 59, 119], [116, 90, 156, 198, 373, 326]]
 _PEOPLE = _COCO | {"holdout": "data/coco_people/images", "labels": "data/coco_people/keypoints.json"}
-_MASKS = _COCO | {"labels": "data/coco_val/masks.json"}
+_MASKS = _COCO | {"holdout": "data/masked.txt", "labels": "data/coco_val/masks.json"}
 _MEAN, _STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
 _VOC_IDS = [5, 2, 16, 9, 44, 6, 3, 17, 62, 21, 67, 18, 19, 4, 1, 64, 20, 63, 7, 72]
 
@@ -115,6 +115,9 @@ def add_zoo_model(project, name, **overrides):
         write_list("holdout.txt", "imagenet1000/images", lambda index: index % 4 != 0)
     elif settings["holdout"] == "data/large_people.txt":
         (project.root / settings["holdout"]).write_text("".join(f"coco_people/images/{n}\n" for n in _large_people()))
+    elif settings["holdout"] == "data/masked.txt":
+        names = sorted(image["file_name"] for image in project.read_json(_MASKS["labels"])["images"])
+        (project.root / settings["holdout"]).write_text("".join(f"coco_val/images/{name}\n" for name in names))
     elif settings["holdout"] == "data/first30.txt":
         write_list("first30.txt", "coco_val/images", lambda index: index < 30)
     return {key: value for key, value in (settings | overrides).items() if value is not None}

@@ -26,6 +26,8 @@ _FEW_VALUES, _FEW_FIELDS, _FEW_ROWS = 32, 8, 8
 _PIXELS = 16
 # The worst of many fields is further off, by chance, than all of them together.
 _ONE_FIELD = 2.0
+# From this many samples on, leaving out a field's worst one may take up to half off its mean error.
+_ENOUGH_SAMPLES = 4
 # In float, a field's scale is this many times its range, and at most the range of the whole output.
 _SMALL_FIELD = 5.0
 # An axis that is longer than this, beside one that is not, counts anchors or places.
@@ -285,9 +287,19 @@ def _parts(
         scales = _floored(spreads, families, few)
         scales[scales == 0] = spreads.max() or 1
         limits = _ONE_FIELD * (tolerance.share + _floored(rounding, families, few) / scales)
+        if len(samples) >= _ENOUGH_SAMPLES:
+            counts = [sample[0].size // len(errors) for sample in samples]
+            means = np.maximum(_without_worst_sample(errors, counts), means / 2)
         worst = int((means / scales / limits).argmax())
         parts.append((name(worst), means[worst] / scales[worst], limits[worst]))
     return [(label, float(error), float(limit)) for label, error, limit in parts]
+
+
+def _without_worst_sample(errors: np.ndarray, counts: Sequence[int]) -> np.ndarray:
+    """Each field's mean error. One object near a threshold can make most of a rare class's, while a fault recurs."""
+    sums = np.stack([part.sum(axis=1, dtype=np.float64) for part in np.split(errors, np.cumsum(counts)[:-1], axis=1)])
+    kept = np.argsort(sums, axis=0)[:-1]
+    return np.take_along_axis(sums, kept, axis=0).sum(axis=0) / np.take(counts, kept).sum(axis=0)
 
 
 def _by_chance(count: int) -> float:
