@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from edgekiln.toolchain.sdk_lock import SdkWheel
+from edgekiln.toolchain.sdk import SdkWheel
 from tests.hailo import graphs
 from tests.hailo.harness import IMAGENET, provenance, sdk_setting
 from tests.support import models

@@ -6,7 +6,7 @@ from ruamel.yaml import YAML
 
 from edgekiln.project import start
 from edgekiln.project.additions import JOURNAL, copy_place
-from edgekiln.project.params_file import with_entry
+from edgekiln.project.new_model import with_entry
 from tests.host.standin import EDGEKILN, finish
 from tests.host.team import command, hashes
 from tests.support.models import classifier

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from edgekiln.project.params_file import flow
+from edgekiln.project.new_model import flow
 from edgekiln.project.sources import Sources, separate_holdout
 from stages.lib.declare.plugins import target_names
 from tests.host.team import at, command, hashes

@@ -5,8 +5,7 @@ from packaging.requirements import Requirement
 from ruamel.yaml import YAML
 
 from edgekiln.errors import UserError
-from edgekiln.toolchain.sdk import check, fill_context, lock
-from edgekiln.toolchain.sdk_lock import locked_entries
+from edgekiln.toolchain.sdk import check, fill_context, lock, locked_entries
 from edgekiln.toolchain.spec import Toolchain
 from tests.hailo.harness import add_wheel
 from tests.hailo.wheel import PINS, write_wheel

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from edgekiln.errors import UserError
-from edgekiln.project.params_file import guessed_lines
+from edgekiln.project.new_model import guessed_lines
 from edgekiln.project.sources import Sources
 from tests.inspect.test_guesses import inspect  # noqa: F401
 from tests.support.scripted import HEIGHT, SIDE, WIDTH, scripted_model, write

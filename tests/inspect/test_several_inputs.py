@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from edgekiln.project.params_file import model_lines
+from edgekiln.project.new_model import model_lines
 from stages.lib.step.files import read_json
 from stages.lib.step.job import Job
 from stages.tools.inspect.__main__ import main

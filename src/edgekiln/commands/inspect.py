@@ -9,7 +9,7 @@ from edgekiln import bundled
 from edgekiln.commands.options import add_size
 from edgekiln.console import human_size, print_table
 from edgekiln.errors import UserError
-from edgekiln.project.params_file import guessed_lines, print_trials
+from edgekiln.project.new_model import guessed_lines, print_trials
 from edgekiln.project.root import enclosing_project
 from edgekiln.project.sources import Sources
 from edgekiln.project.tool import inspect_model

@@ -19,8 +19,7 @@ from dvc.repo import Repo
 from dvc_data.hashfile.db import HashFileDB
 
 from edgekiln.console import say
-from edgekiln.dvc_adapter.repository import Repository, remote_errors
-from edgekiln.dvc_adapter.stages import Recorded, Stage, files_of, recorded_by
+from edgekiln.dvc_adapter.repository import Recorded, Repository, Stage, files_of, recorded_by, remote_errors
 from edgekiln.records import Hashes
 
 Entry = dict[str, Any]

@@ -16,8 +16,16 @@ from dvc.stage.cache import RunCacheNotFoundError, RunCacheNotSupported
 from edgekiln.console import say
 from edgekiln.dvc_adapter.integrity import Integrity, check_what_is_fetched, resend_damaged
 from edgekiln.dvc_adapter.outputs import clear_outputs_of
-from edgekiln.dvc_adapter.repository import LOCK, Repository, describe, remote_errors
-from edgekiln.dvc_adapter.stages import Outcome, Stage, StageError, recorded_by
+from edgekiln.dvc_adapter.repository import (
+    LOCK,
+    Outcome,
+    Repository,
+    Stage,
+    StageError,
+    describe,
+    recorded_by,
+    remote_errors,
+)
 from edgekiln.files import kept_on_failure
 from edgekiln.records import Hashes
 from edgekiln.run.job import GUARD

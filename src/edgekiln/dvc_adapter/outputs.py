@@ -5,8 +5,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from edgekiln.dvc_adapter.repository import Repository
-from edgekiln.dvc_adapter.stages import Recorded, Stage, files_of, recorded_by
+from edgekiln.dvc_adapter.repository import Recorded, Repository, Stage, files_of, recorded_by
 from edgekiln.files import overlap, replacing, write_whole
 from edgekiln.programs import git_file
 from edgekiln.records import md5
