@@ -7,6 +7,7 @@ export DVC_NO_ANALYTICS := 1
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal --durations 15
 LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotate --python-version 3.11
+NOT_QUICK := hailo export quantize/test_operators.py quantize/test_pitfalls.py
 
 .PHONY: demo test test-quick test-accuracy test-slow lint format lock docs base
 
@@ -20,7 +21,7 @@ test: lint base
 	$(PYTEST)
 
 test-quick: $(VENV)/installed
-	$(PYTEST) -m 'not (pipeline or docker or zoo or slow or accuracy)' $(addprefix --ignore tests/,quantize tasks hailo export)
+	$(PYTEST) -m 'not (pipeline or docker or zoo or slow or accuracy)' $(addprefix --ignore tests/,$(NOT_QUICK))
 
 test-accuracy: $(VENV)/installed base
 	$(PYTEST) -m accuracy

@@ -64,6 +64,19 @@ def test_a_finding_names_the_field():
     assert message.startswith("'y'[..., 4] is off by ")
 
 
+@pytest.mark.parametrize(
+    ("gains", "passes"), [((1.48, 1, 1, 1), True), ((1.12,) * 4, False), ((3, 1, 1, 1), False)], ids=str
+)
+def test_a_field_may_stray_in_one_sample_but_not_as_far_in_all(gains, passes):
+    exact, simulated, actual = (
+        [{"rows": candidates(0.05 * bool(run), 4 * run + n)} for n in range(4)] for run in range(3)
+    )
+    for sample, gain in zip(actual, gains, strict=True):
+        sample["rows"][..., 9] *= gain
+    [finding] = compare(simulated, actual, AS_ACCURATE, exact=exact)
+    assert (finding.part, finding.passed) == ("[..., 9]", passes)
+
+
 def test_twice_the_expected_noise_is_found_only_beside_float():
     exact, expected, actual = ({"y": candidates(*each)} for each in ((0, 0), (0.05, 1), (0.15, 2)))
     assert failures(expected, actual, AS_ACCURATE, exact)

@@ -110,6 +110,30 @@ def test_scores_are_compared_where_the_known_image_gives_no_detection(project):
     assert "FAIL  decoder" in run_py(folder, "--check", status=1).stdout
 
 
+def test_an_int8_detector_is_held_to_its_own_rounding(project):
+    """Its scores are rounded and its boxes are not, so a shift by one pixel of 64 is no rounding."""
+    cells = np.stack(np.meshgrid(np.arange(8), np.arange(8))).reshape(2, 64) * 8 + 4
+    model = parse(
+        """g (float[1, 3, 64, 64] image) => (float[1, 6, 64] rows) {
+            maps = Conv <strides = [8, 8]> (image, weights)
+            flat = Reshape(maps, shape)
+            scores = Sigmoid(flat)
+            rows = Concat <axis = 1> (boxes, scores)
+        }""",
+        weights=np.random.default_rng(0).normal(0, 1, (2, 3, 8, 8)).astype(np.float32)
+        * np.float32([1, 9])[:, None, None, None],
+        shape=np.array([1, 2, 64]),
+        boxes=np.vstack([cells, np.full((2, 64), 40)])[None].astype(np.float32),
+    )
+    with Model(
+        exported(
+            tiny_project(project, "quantize", {"t": {"keep_float": ["Sigmoid_*", "Concat_*"]}}, model, task=YOLOV8), "t"
+        )
+    ) as export:
+        assert not failed(export)
+        assert failed(export, changing("rows", np.s_[:, 0], lambda x: x + 0.8))
+
+
 def test_the_known_image_is_drawn_until_the_model_finds_something(project):
     """This one finds a box only where a cell is very red, which the first drawing nowhere is."""
     model = parse(
