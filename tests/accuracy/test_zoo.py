@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pytest
 
 from stages.lib.graph import io
-from stages.lib.graph.saturation import can_saturate
+from stages.targets.quantize.optimizer_check import can_saturate
 from tests.coreml.building import run_stage, step_in_its_toolchain
 from tests.support.zoo import FLOAT_SCORES, add_zoo_model, model_path
 
