@@ -10,23 +10,18 @@ import os
 import shutil
 import subprocess
 import sys
-from concurrent.futures import Future
-from contextlib import chdir
 from pathlib import Path
 
 import onnx
 import pytest
 from ruamel.yaml import YAML
 
-from edgekiln.cli import main
-from edgekiln.errors import AlreadyReported
-from stages.lib.declare.errors import UserError
 from stages.lib.declare.plugins import task_names
+from tests.host.in_process import run_in_process
 from tests.host.team import at, command, copy_of
 from tests.review.labelled import edgekiln
 from tests.sabotage import subjects
 from tests.sabotage.subjects import HOLDOUT, Flaws
-from tests.support.project import step_in_process
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.accuracy]
 
@@ -37,22 +32,7 @@ LABELLED = ("classification", "text", "segmentation", *WITH_BOXES)
 
 def reproduce(project):
     """Whether `edgekiln build` succeeds, for every model."""
-
-    def start(executor, stage):
-        done = Future()
-        done.set_result(main([*stage.arguments, *stage.label.split("@")[1:]]) == 0)
-        return done
-
-    def run_step(label, module, toolchain, scratch, *_):
-        try:
-            step_in_process({"module": module}, scratch / "job.json", scratch)
-        except UserError as error:
-            raise AlreadyReported from error
-
-    with pytest.MonkeyPatch.context() as patch, chdir(project.root):
-        patch.setattr("edgekiln.parallel.executor.LocalExecutor.start", start)
-        patch.setattr("edgekiln.run.stage.run_step", run_step)
-        return main(["build", *project.params["models"]]) == 0
+    return edgekiln(project, "build", *project.params["models"])[0] == 0
 
 
 def verdicts(project):
@@ -96,6 +76,7 @@ def task(request):
 def changed(started, task, tmp_path, monkeypatch):
     """A copy to change."""
     monkeypatch.setenv("EDGEKILN_RUNTIME", "local")
+    run_in_process(monkeypatch)
     project = copy_of(started(task), tmp_path / "project")
     project.params = copy.deepcopy(project.params)
     project.task, project.model = task, project.params["models"]["net"]
