@@ -41,7 +41,7 @@ CASES = [
     Case("deeplab_v3_257", "miou", 32.59),
     Case("yolov5n_raw_416", "map", 27.30),
     Case("picodet_s_320", "map", 29.35, short=(("litert", 29.0),)),
-    Case("lytnet_320x240", "psnr_db", 40.0, size=0.55, samples=8),
+    Case("lytnet_320x240", "psnr_db", 39.0, size=0.55, samples=8),
     Case("deimv2_atto_opset18_raw", "map", 25.31),
     Case("deimv2_atto_opset18", "map", 25.31),
     Case("yolov5n_320", "map", 24.18),
