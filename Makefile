@@ -5,7 +5,9 @@ export DVC_NO_ANALYTICS := 1
 
 # Recipes name the environment's programs in full: some makes look up a plain command before they export PATH.
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal --durations 15
+PYTEST := $(BIN)/pytest --maxprocesses 4 --dist worksteal --durations 15
+# One more than the cores, since many tests wait for a download, a server or the container engine.
+WORKERS = $(shell $(PYTHON) -c 'import os; print(os.cpu_count() + 1)')
 LOCK := $(BIN)/uv pip compile --quiet --generate-hashes --no-header --no-annotate --python-version 3.11
 NOT_QUICK := hailo export quantize/test_operators.py quantize/test_pitfalls.py
 
@@ -18,13 +20,13 @@ demo: $(VENV)/installed base
 	$(BIN)/edgekiln check
 
 test: lint base
-	$(PYTEST)
+	$(PYTEST) --numprocesses $(WORKERS)
 
 test-quick: $(VENV)/installed
-	$(PYTEST) -m 'not (pipeline or docker or zoo or slow or accuracy)' $(addprefix --ignore tests/,$(NOT_QUICK))
+	$(PYTEST) --numprocesses auto -m 'not (pipeline or docker or zoo or slow or accuracy)' $(addprefix --ignore tests/,$(NOT_QUICK))
 
 test-accuracy: $(VENV)/installed base
-	$(PYTEST) -m accuracy
+	$(PYTEST) --numprocesses auto -m accuracy
 
 test-slow: $(VENV)/installed base
 	$(BIN)/pytest -m slow

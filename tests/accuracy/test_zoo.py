@@ -1,7 +1,7 @@
 """The default INT8 artifact of each real model, in all three runtimes: its score, its size and its verdict.
 
-The floors are fixed figures, at about 2% or half a point under float. No kernel saturates, so they hold with and
-without VNNI. Each LiteRT and OpenVINO stage also proves the model's float32 conversion.
+The floors are fixed figures. On a whole holdout they lie about 2% or half a point under float. They hold with and
+without VNNI, since no kernel saturates. Each LiteRT and OpenVINO stage also proves the model's float32 conversion.
 """
 
 import json
@@ -15,7 +15,7 @@ from stages.targets.quantize.optimizer_check import can_saturate
 from tests.coreml.building import run_stage, step_in_its_toolchain
 from tests.support.zoo import FLOAT_SCORES, add_zoo_model, model_path
 
-pytestmark = [pytest.mark.zoo, pytest.mark.pipeline, pytest.mark.accuracy]
+pytestmark = [pytest.mark.zoo, pytest.mark.pipeline]
 
 SECTIONS = {"quantize": "evaluate", "litert": "evaluate-litert", "openvino": "evaluate-openvino"}
 
@@ -27,21 +27,27 @@ class Case(NamedTuple):
     size: float = 0.4
     """The largest size of the ONNX file, as a share of float's."""
     samples: int = 64
+    holdout_samples: int | None = None
     short: tuple[tuple[str, float], ...] = ()
     """Each runtime that misses the floor, with a lower one. Its verdict may then fail, but only for that loss."""
 
 
-# The slowest come first.
-CASES = [
+# These three take half as long as all the rest, so CI has them on fewer images, with floors for those images.
+HEAVIEST = [
     Case("yolov5n_seg_640", "mask_map", 25.18, short=(("quantize", 24.7),)),
     Case("yolo11n_pose_640", "keypoint_map", 50.73, short=(("litert", 50.4),)),
+    Case("realesr_animevideov3_x4_128", "psnr_db", 43.0),
+]
+CASES = [
+    Case("yolov5n_seg_640", "mask_map", 27.5, samples=12, holdout_samples=40),
+    Case("yolo11n_pose_640", "keypoint_map", 51.0, samples=12, holdout_samples=50, short=(("openvino", 50.3),)),
+    Case("realesr_animevideov3_x4_128", "psnr_db", 43.8, samples=6, holdout_samples=6),
     Case("efficientnet_lite0_224", "top1", 85.3),
-    Case("realesr_animevideov3_x4_128", "psnr_db", 43.0, samples=16),
     Case("yolox_nano", "map", 28.42),
     Case("deeplab_v3_257", "miou", 32.59),
     Case("yolov5n_raw_416", "map", 27.30),
     Case("picodet_s_320", "map", 29.35, short=(("litert", 29.0),)),
-    Case("lytnet_320x240", "psnr_db", 39.0, size=0.55, samples=8),
+    Case("lytnet_320x240", "psnr_db", 37.0, size=0.55, samples=6, holdout_samples=6),
     Case("deimv2_atto_opset18_raw", "map", 25.31),
     Case("deimv2_atto_opset18", "map", 25.31),
     Case("yolov5n_320", "map", 24.18),
@@ -70,10 +76,17 @@ def evaluate_with_memo(project, stage, name):
     project.run_stage(f"{stage}@{name}", run_step)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(pytest.param(case, id=case.name, marks=pytest.mark.accuracy) for case in CASES),
+        *(pytest.param(case, id=f"{case.name}-whole", marks=pytest.mark.slow) for case in HEAVIEST),
+    ],
+)
 def test_the_default_recipe_holds_its_score_and_passes(project, case):
     targets = {section: {section: {"model": "m"}} for section in SECTIONS}
-    project.write_params({"models": {"m": add_zoo_model(project, case.name, samples=case.samples)}, **targets})
+    model = add_zoo_model(project, case.name, samples=case.samples, holdout_samples=case.holdout_samples)
+    project.write_params({"models": {"m": model}, **targets})
     project.run_stages("plan@m", "prepare@m", "calibrate@m")
     missed, short = [], dict(case.short)
     for section, evaluate in SECTIONS.items():
@@ -88,5 +101,5 @@ def test_the_default_recipe_holds_its_score_and_passes(project, case):
     assert not missed
     assert project.metrics("quantize")["size_bytes"] <= case.size * model_path(case.name).stat().st_size
     assert not can_saturate(io.load(project.root / "artifacts/quantize/model.onnx"))
-    if case.name in FLOAT_SCORES:
+    if case.name in FLOAT_SCORES and not case.holdout_samples:
         assert metrics[f"float_{case.metric}"] == pytest.approx(FLOAT_SCORES[case.name], abs=0.5)

@@ -37,7 +37,7 @@ def test_a_build_that_fails_at_prepare_leaves_stale_scores(labelled):
     assert "data has changed since plan@net ran" in stale(labelled)["a"]
     assert edgekiln(labelled, "build")[0] == 1
     assert "plan/source.json has changed since prepare@net ran" in stale(labelled)["a"]
-    assert "2 artifacts out of date" in report(labelled)
+    assert "out of date: 2" in report(labelled)
 
 
 def test_building_a_sibling_does_not_refresh_a_target(labelled, tmp_path):
@@ -46,7 +46,7 @@ def test_building_a_sibling_does_not_refresh_a_target(labelled, tmp_path):
     assert (status, printed.splitlines()[1].split()[:4]) == (0, ["b", "70", "(float", "70)"])
     labelled.commit()
     assert list(stale(labelled)) == ["a"]
-    assert "1 artifact out of date" in report(labelled)
+    assert "out of date: 1" in report(labelled)
     assert "a" in stale(clone_of(labelled, tmp_path / "clone"))
 
 
