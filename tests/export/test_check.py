@@ -9,6 +9,7 @@ from stages.export.device.check import findings
 from stages.export.device.model import Model
 from stages.lib.graph.session import OnnxPredictor
 from stages.lib.step.predictor import Decoded
+from stages.tasks.detection.results import distance
 from tests.export.building import edit_manifest, exported, run_py
 from tests.support.converted import tiny_project
 from tests.support.models import parse
@@ -132,6 +133,18 @@ def test_an_int8_detector_is_held_to_its_own_rounding(project):
     ) as export:
         assert not failed(export)
         assert failed(export, changing("rows", np.s_[:, 0], lambda x: x + 0.8))
+
+
+def test_boxes_that_all_move_one_way_are_far_off_though_the_best_is_large():
+    boxes = np.array([[0, 0, 900, 900], *([50 * place, 950, 50 * place + 40, 990] for place in range(30))])
+
+    def listed(moves):
+        rows = enumerate((boxes + moves).tolist())
+        return {"detections": [{"box": box, "score": 0.2 if at else 0.9, "class": 0, "name": "a"} for at, box in rows]}
+
+    at_random = np.random.default_rng(0).uniform(-1, 1, boxes.shape)
+    assert distance(listed(0), listed(at_random)) < 0.1
+    assert distance(listed(0), listed([3, 0, 3, 0])) > 0.7 < distance(listed(0), listed([-3, 0, 3, 0]))
 
 
 def test_the_known_image_is_drawn_until_the_model_finds_something(project):

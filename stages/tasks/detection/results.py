@@ -31,6 +31,9 @@ READERS = {
     "boxes": final_boxes,
 }
 MOST_COMPARED = 20
+FEWEST_PAIRS, MOST_PAIRED, PAIRED_IOU = 8, 100, 0.3
+# Boxes that all move by this share of their size count as wholly wrong: they miss COCO's strictest IoU thresholds.
+WHOLE_DRIFT = 0.1
 
 Listed = Sequence[Mapping[str, Any]]
 
@@ -111,7 +114,7 @@ def distance(expected: dict[str, Any], given: dict[str, Any]) -> float:
     if not (first and second):
         return float(bool(first or second))
     cut = max(first[0]["score"], second[0]["score"]) / 2
-    return max(_missed(first, second, cut), _missed(second, first, cut))
+    return max(_missed(first, second, cut), _missed(second, first, cut), _drift(first, second))
 
 
 def confidence(outputs: Arrays, decoding: Decoding[DetectionTask]) -> float:
@@ -129,6 +132,18 @@ def _missed(wanted: Listed, offered: Listed, cut: float) -> float:
         alike = row * [_same_answer(one, other) for other in offered]
         misses.append(1 - alike.max() * _same_shape(one, offered[int(alike.argmax())]))
     return float(np.average(misses, weights=[each["score"] - cut for each in counted]))
+
+
+def _drift(expected: Listed, given: Listed) -> float:
+    """How far the boxes have all moved or grown one way. Rounding moves each its own way, which leaves the median."""
+    first, second = (np.array([each["box"] for each in side[:MOST_PAIRED]], float) for side in (expected, given))
+    overlaps = iou(first, second)
+    paired = overlaps.max(axis=1) > PAIRED_IOU
+    if paired.sum() < FEWEST_PAIRS:
+        return 0.0
+    boxes, moves = first[paired], (second[overlaps.argmax(axis=1)] - first)[paired]
+    shares = moves / np.tile(boxes[:, 2:] - boxes[:, :2], 2)
+    return min(1.0, float(np.abs(np.median(shares, axis=0)).max()) / WHOLE_DRIFT)
 
 
 def _same_answer(one: Mapping[str, Any], other: Mapping[str, Any]) -> float:
