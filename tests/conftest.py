@@ -1,4 +1,5 @@
 import compileall
+import gc
 import os
 import py_compile
 import subprocess
@@ -22,6 +23,9 @@ os.environ["SHELL"] = "/bin/sh"
 os.environ.setdefault("DVC_NO_ANALYTICS", "1")
 for role in ("AUTHOR", "COMMITTER"):
     os.environ[f"GIT_{role}_NAME"], os.environ[f"GIT_{role}_EMAIL"] = "tests", "tests@example.invalid"
+
+# At the default threshold, a twentieth of the time goes to scanning the many libraries that a worker has loaded.
+gc.set_threshold(50_000)
 
 # As an install would. With PYTHONDONTWRITEBYTECODE set, each of the many commands would compile the host again.
 compileall.compile_dir(

@@ -1,6 +1,7 @@
 """Runs inside a Core ML toolchain, and calls functions for the tests. One start-up serves all of them."""
 
 import contextlib
+import gc
 import io
 import os
 import pickle
@@ -28,3 +29,6 @@ if __name__ == "__main__":
     while sys.stdin.buffer.peek():
         pickle.dump(answer(*pickle.load(sys.stdin.buffer)), answers)
         answers.flush()
+        # coremltools collects garbage in every conversion, and would scan each loaded library again.
+        gc.collect()
+        gc.freeze()

@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 from edgekiln.cli import main
-from edgekiln.packed import code_root
+from edgekiln.packed import ARCHIVE, code_root, is_packed
 from edgekiln.parallel.executor import LocalExecutor
 from edgekiln.run import step
 from edgekiln.run.job import IN_BUILD
@@ -84,7 +84,13 @@ def _sources(root):
 
 
 _OURS = _sources(REPOSITORY)
+_ARCHIVES = {}
 
 
 def _is_unedited(project):
-    return _sources(code_root(Path(project))) == _OURS
+    """The host keeps packed code the same as its archive, so each archive is compared only once."""
+    if not is_packed(project := Path(project)):
+        return _sources(code_root(project)) == _OURS
+    if (archive := (project / ARCHIVE).read_bytes()) not in _ARCHIVES:
+        _ARCHIVES[archive] = _sources(code_root(project)) == _OURS
+    return _ARCHIVES[archive]
