@@ -24,8 +24,8 @@ class Case(NamedTuple):
     name: str
     metric: str
     floor: float
-    size: float = 0.4
-    """The largest size of the ONNX file, as a share of float's."""
+    sizes: tuple[float, float, float] = (0.4, 0.4, 0.4)
+    """The largest size of the file in each of `SECTIONS`, as a share of the float ONNX file's."""
     samples: int = 64
     holdout_samples: int | None = None
     short: tuple[tuple[str, float], ...] = ()
@@ -42,22 +42,22 @@ CASES = [
     Case("yolov5n_seg_640", "mask_map", 27.5, samples=12, holdout_samples=40),
     Case("yolo11n_pose_640", "keypoint_map", 51.0, samples=12, holdout_samples=50, short=(("openvino", 50.3),)),
     Case("realesr_animevideov3_x4_128", "psnr_db", 43.8, samples=6, holdout_samples=6),
-    Case("efficientnet_lite0_224", "top1", 85.3),
-    Case("yolox_nano", "map", 28.42),
-    Case("deeplab_v3_257", "miou", 32.59),
+    Case("efficientnet_lite0_224", "top1", 85.3, sizes=(0.4, 0.55, 0.4)),
+    Case("yolox_nano", "map", 28.42, sizes=(0.4, 0.4, 0.5)),
+    Case("deeplab_v3_257", "miou", 32.59, sizes=(0.4, 0.4, 0.45)),
     Case("yolov5n_raw_416", "map", 27.30),
-    Case("picodet_s_320", "map", 29.35, short=(("litert", 29.0),)),
-    Case("lytnet_320x240", "psnr_db", 37.0, size=0.55, samples=6, holdout_samples=6),
-    Case("deimv2_atto_opset18_raw", "map", 25.31),
-    Case("deimv2_atto_opset18", "map", 25.31),
+    Case("picodet_s_320", "map", 29.35, sizes=(0.4, 0.55, 0.6), short=(("litert", 29.0),)),
+    Case("lytnet_320x240", "psnr_db", 37.0, sizes=(0.55, 0.4, 1.1), samples=6, holdout_samples=6),
+    Case("deimv2_atto_opset18_raw", "map", 25.31, sizes=(0.4, 0.55, 0.75)),
+    Case("deimv2_atto_opset18", "map", 25.31, sizes=(0.4, 0.55, 0.75)),
     Case("yolov5n_320", "map", 24.18),
-    Case("nanodet_m_320", "map", 21.87),
+    Case("nanodet_m_320", "map", 21.87, sizes=(0.4, 0.4, 0.45)),
     Case("mobilenetv3_small_224", "top1", 75.26),
     Case("espcn_x3_224", "psnr_db", 50.0),
-    Case("simplepose_nano_256x192", "keypoint_map", 51.42),
-    Case("reid_retail_0288", "cosine", 0.99, size=0.55),
-    Case("ultraface_rfb320", "sqnr_db", 45.0),
-    Case("selfie_seg_144x256", "miou", 60.90, size=0.45),
+    Case("simplepose_nano_256x192", "keypoint_map", 51.42, sizes=(0.4, 1.75, 0.45)),
+    Case("reid_retail_0288", "cosine", 0.99, sizes=(0.55, 0.75, 1.95)),
+    Case("ultraface_rfb320", "sqnr_db", 45.0, sizes=(0.4, 0.55, 0.65)),
+    Case("selfie_seg_144x256", "miou", 60.90, sizes=(0.45, 0.55, 1.2)),
     Case("mobilenetv1_025_128", "top1", 46.26),
 ]
 
@@ -89,17 +89,18 @@ def test_the_default_recipe_holds_its_score_and_passes(project, case):
     project.write_params({"models": {"m": model}, **targets})
     project.run_stages("plan@m", "prepare@m", "calibrate@m")
     missed, short = [], dict(case.short)
-    for section, evaluate in SECTIONS.items():
+    for (section, evaluate), size in zip(SECTIONS.items(), case.sizes, strict=True):
         run_stage(project, f"{section}@{section}")
         evaluate_with_memo(project, evaluate, section)
         print(case.name, section, metrics := project.metrics(section))
         if metrics[case.metric] < short.get(section, case.floor):
             missed.append((section, metrics[case.metric]))
+        if metrics["size_bytes"] > size * model_path(case.name).stat().st_size:
+            missed.append((section, "size_bytes", metrics["size_bytes"]))
         failing = (each for each in project.verdict(section).notices if each.fails)
         missed += [each for each in failing if not (section in short and each.kind == "loss")]
     shutil.rmtree(project.root / "build/memo")
     assert not missed
-    assert project.metrics("quantize")["size_bytes"] <= case.size * model_path(case.name).stat().st_size
     assert not can_saturate(io.load(project.root / "artifacts/quantize/model.onnx"))
     if case.name in FLOAT_SCORES and not case.holdout_samples:
         assert metrics[f"float_{case.metric}"] == pytest.approx(FLOAT_SCORES[case.name], abs=0.5)
