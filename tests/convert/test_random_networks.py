@@ -19,9 +19,9 @@ pytestmark = pytest.mark.pipeline
 SIDE, WIDTH, SAMPLES = 24, 16, 12
 # In this network the stem is rescaled, and `reach` then keeps it in float.
 STEM_SEED = 4
-# The first go through every runtime in CI, and the second through one each, in turn.
-QUICK_SEEDS, IN_ONE_RUNTIME = (1, STEM_SEED), (5, 6, 7)
 SECTIONS = ("quantize", "litert", "openvino")
+# By seed, the runtimes that CI tries. `make test-slow` has all the others.
+IN_CI = {1: SECTIONS, STEM_SEED: SECTIONS, 5: ("openvino",), 6: ("quantize",), 7: ("litert",)}
 
 
 class Blocks:
@@ -119,8 +119,7 @@ def random_project(project, seed):
 
 def cases():
     for seed in range(30):
-        quick = SECTIONS if seed in QUICK_SEEDS else SECTIONS[seed % 3 :][:1] if seed in IN_ONE_RUNTIME else ()
-        if quick:
+        if quick := IN_CI.get(seed, ()):
             yield pytest.param(seed, quick, id=f"{seed}-{'-'.join(quick)}")
         if rest := tuple(section for section in SECTIONS if section not in quick):
             yield pytest.param(seed, rest, id=f"{seed}-{'-'.join(rest)}", marks=pytest.mark.slow)
