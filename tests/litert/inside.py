@@ -20,6 +20,11 @@ def run(program, samples, xnnpack=True):
         return [predictor.predict(sample) for sample in samples]
 
 
+def outside_xnnpack(program):
+    with tempfile.TemporaryDirectory() as folder:
+        return save.save(program, Path(folder)).outside_xnnpack()
+
+
 def save_with_a_faulty_delegate(job):
     """As if XNNPACK doubled every result."""
     predict = LitertPredictor.predict

@@ -77,7 +77,72 @@ def test_a_folded_stem_gives_the_same_integers(monkeypatch, size, pads):
     net = Net([2, 3, 12, 16])
     model = net.model(net.conv(net.Relu(net.conv("x", 3, 8, size, 2, pads=pads)), 8, 4))
     folded = converted(model, "int8")
-    monkeypatch.setattr(convert, "fold_stems", lambda program: program)
+    monkeypatch.setattr(convert, "QUICKENING", ())
     plain = converted(model, "int8")
-    assert "SPACE_TO_DEPTH" in set(folded.codes) - set(plain.codes)
+    first = (next(each for each in result.program.operators if each.code == "CONV_2D") for result in (folded, plain))
+    assert [conv.inputs[0].shape[3] for conv in first] == [6, 3]
     np.testing.assert_equal(*(inside("run", each.program, each.samples) for each in (folded, plain)))
+
+
+def wide_depthwise(net, x):
+    return net.conv(x, 8, 8, 7, group=8)
+
+
+def lone_relu(net, x):
+    return net.Add(x, net.conv(net.Relu(x), 8, 8, 3))
+
+
+def gelu(net, x):
+    return net.Mul(net.Mul(x, net.Add(net.Erf(net.Div(x, 2**0.5)), 1.0)), 0.5)
+
+
+def nan_guard(net, x):
+    weights = net.Softmax(net.MatMul(x, x), axis=-1)
+    return net.MatMul(net.Where(net.IsNaN(weights), 0.0, weights), x)
+
+
+def border_of_ones(net, x):
+    return net.conv(net.Pad(x, [0, 0, 0, 0, 0, 1, 0, 0], 1.0), 9, 8)
+
+
+def patch_merging(net, x):
+    parts = (net.Slice(x, [row, column], [12, 12], [2, 3], [2, 2]) for row in (0, 1) for column in (0, 1))
+    return net.conv(net.Concat(*parts, axis=1), 32, 8)
+
+
+def expanded_gate(net, x):
+    return net.Mul(x, net.Expand(net.Sigmoid(net.GlobalAveragePool(x)), [1, 8, 12, 12]))
+
+
+def depthwise_upsampling(net, x):
+    return net.ConvTranspose(x, net.normal(8, 1, 4, 4, scale=0.4), group=8, strides=[2, 2], pads=[1] * 4)
+
+
+def channel_multiplier(net, x):
+    return net.conv(net.conv(x, 8, 16, 3, 2, group=8), 16, 8)
+
+
+SLOW_PATTERNS = (
+    *(wide_depthwise, lone_relu, gelu, nan_guard, border_of_ones, patch_merging, expanded_gate),
+    *(depthwise_upsampling, channel_multiplier),
+)
+
+
+@pytest.mark.parametrize("pattern", SLOW_PATTERNS)
+def test_a_common_pattern_stays_on_xnnpacks_quick_kernels(pattern):
+    net = Net([1, 3, 12, 12])
+    result = converted(net.model(net.conv(pattern(net, net.conv("x", 3, 8, 3)), 8, 8, 3)), "int8")
+    assert not inside("outside_xnnpack", result.program)
+    for operator in (each for each in result.program.operators if each.code == "DEPTHWISE_CONV_2D"):
+        assert operator.options["depthMultiplier"] == 1 and np.prod(operator.inputs[1].shape[1:3]) <= 25
+    assert sqnr_db(result) > 25 and passes_its_proof(result)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_depthwise_conv_transpose_keeps_its_few_weights(precision):
+    net = Net([1, 8, 12, 12])
+    result = converted(net.model(depthwise_upsampling(net, "x")), precision)
+    assert (
+        sum(each.data.size for each in tensors(result.program) if len(each.shape) == 4 and each.data is not None) == 128
+    )
+    assert sqnr_db(result) > (80 if precision == "fp32" else 30)

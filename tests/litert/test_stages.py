@@ -13,7 +13,7 @@ from stages.targets.litert.program import Quantization
 from stages.verdict.verdict import stated_warnings
 from tests.coreml.toolchains import call
 from tests.litert.building import inside
-from tests.support.converted import artifacts, build, check_verify, tiny_project
+from tests.support.converted import artifacts, build, check_slowest_operators, check_verify, tiny_project
 from tests.support.models import parse
 from tests.support.project import Project
 
@@ -230,3 +230,7 @@ def test_settings_that_do_not_fit_are_refused(project, target, message):
 
 def test_verify_rebuilds_it_and_finds_a_changed_byte(project):
     check_verify(project, "litert", "model.tflite")
+
+
+def test_a_slower_artifact_is_called_out_with_its_operators(project):
+    check_slowest_operators(project, "litert", "CONV_2D")

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from stages.targets.openvino.benchmark import operator_times
 from stages.targets.openvino.predictor import MODEL, OpenvinoPredictor, openvino
 from stages.targets.openvino.save import write_ir
 
@@ -19,6 +20,14 @@ def run(onnx_bytes, tensors, samples):
         kernels = [node.get_rt_info() for node in predictor.compiled.get_runtime_model().get_ordered_ops()]
         layers = [each for each in kernels if each["layerType"].astype(str) in ("Convolution", "FullyConnected")]
         return results, [each["runtimePrecision"].astype(str) for each in layers]
+
+
+def operators(onnx_bytes, tensors, sample):
+    """As the CPU device runs them."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "source.onnx").write_bytes(onnx_bytes)
+        write_ir(Path(folder, "source.onnx"), Path(folder, MODEL))
+        return [name for name, _ in operator_times(OpenvinoPredictor(Path(folder), {"tensors": tensors}), sample)]
 
 
 def read(folder):

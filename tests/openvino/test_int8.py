@@ -12,9 +12,9 @@ from stages.lib.graph.runtime import Session
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.quantize import quantize
 from stages.lib.int8.recipe import Recipe
-from stages.targets.openvino.backend import OPENVINO, add_quantizers
+from stages.targets.openvino.backend import OPENVINO
 from tests.coreml.toolchains import call
-from tests.quantize.building import Noise
+from tests.quantize.building import Noise, calibrated
 from tests.quantize.networks import FAMILIES, Net, tangle
 from tests.support.models import prepared
 
@@ -28,9 +28,9 @@ def converted(proto, scored_on=None, **recipe):
     samples = Noise(source)
     calibration = Calibration(samples, lambda: Calibrator(source).gather(samples))
     result = quantize(source.clone(), Recipe(**recipe), calibration, OPENVINO)
-    add_quantizers(result.float_model, result.plan)
+    finished = result.finished()
     tensors = {side: [value.name for value in getattr(source.graph, side)] for side in ("inputs", "outputs")}
-    content, samples = ir.to_proto(result.float_model).SerializeToString(), scored_on or list(samples)
+    content, samples = ir.to_proto(finished).SerializeToString(), scored_on or list(samples)
     outputs, kernels = call("tests.openvino.inside:run", content, tensors, samples, toolchain="openvino", **NO_VNNI)
 
     def sqnr_db(model, results=outputs):
@@ -44,7 +44,7 @@ def converted(proto, scored_on=None, **recipe):
     return SimpleNamespace(
         kernels=kernels,
         against_float=sqnr_db(source),
-        against_its_qdq=sqnr_db(result.float_model),
+        against_its_qdq=sqnr_db(finished),
         of_the_recipe=sqnr_db(source, simulated),
     )
 
@@ -77,3 +77,16 @@ def test_no_kernel_saturates_without_vnni(channels):
     brightest = [{"x": np.ones((1, channels, 8, 8), "f4")}]
     result = converted(net.model(net.Conv("x", weights)), brightest)
     assert result.kernels == ["u8"] and result.against_its_qdq > 80
+
+
+def test_a_hard_swish_and_the_scaling_of_its_channels_run_inside_the_conv():
+    net, gains = Net([1, 16, 8, 8]), np.where(np.arange(16) % 2, 12, 0.24).reshape(-1, 1, 1, 1)
+    x = net.HardSwish(net.Conv("x", net.normal(16, 16, 1, 1, scale=0.3) * gains))
+    model = net.model(net.Conv(x, net.normal(16, 1, 3, 3, scale=0.4) / gains, group=16, pads=[1] * 4))
+    source = prepared(model).model
+    result = quantize(source, Recipe(), calibration := calibrated(source, 32), OPENVINO)
+    assert result.explanation["integer_share"] == 1 and result.explanation["check"]["sqnr_db"] > 28
+    tensors = {side: [value.name for value in getattr(source.graph, side)] for side in ("inputs", "outputs")}
+    arguments = ir.to_proto(result.finished()).SerializeToString(), tensors, calibration.samples[0]
+    run = call("tests.openvino.inside:operators", *arguments, toolchain="openvino")
+    assert run[run.index("Convolution") :][:2] == ["Convolution"] * 2

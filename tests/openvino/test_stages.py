@@ -1,16 +1,18 @@
 """The stages, from params.yaml to metrics, with the real OpenVINO."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from stages.lib.declare.errors import UserError
 from stages.lib.graph import io
 from stages.targets.openvino import convert
-from stages.targets.openvino.backend import add_quantizers
+from stages.targets.openvino.backend import OPENVINO
 from stages.targets.openvino.deployment import OpenvinoDeployment
 from tests.coreml.toolchains import call
 from tests.quantize.networks import Net
-from tests.support.converted import artifacts, build, check_verify, tiny_project
+from tests.support.converted import artifacts, build, check_slowest_operators, check_verify, tiny_project
 from tests.support.models import parse
 from tests.support.project import Project
 
@@ -89,13 +91,12 @@ def test_a_wrong_conversion_is_not_published(project, monkeypatch):
     assert not (project.root / "artifacts/a").exists()
 
 
-def test_a_fault_in_placing_the_quantizers_is_named(project, monkeypatch):
-    def faulty(model, plan):
-        add_quantizers(model, plan)
-        next(node for node in model.graph if node.op_type == "Relu").op_type = "Abs"
+def test_a_fault_in_a_last_pass_is_named(project, monkeypatch):
+    def faulty(editor):
+        next(node for node in editor.graph if node.op_type == "Relu").op_type = "Abs"
 
-    monkeypatch.setattr(convert, "add_quantizers", faulty)
-    with pytest.raises(UserError, match="first differ after the pass add_quantizers"):
+    monkeypatch.setattr(convert, "OPENVINO", replace(OPENVINO, finishing=[faulty]))
+    with pytest.raises(UserError, match="first differ after the pass faulty"):
         build(tiny_project(project, "openvino", {"a": {}}), "openvino")
 
 
@@ -160,3 +161,7 @@ def test_only_int8_needs_images(project):
 @pytest.mark.slow
 def test_verify_rebuilds_it_and_finds_a_changed_byte(project):
     check_verify(project, "openvino", "model.bin")
+
+
+def test_a_slower_artifact_is_called_out_with_its_operators(project):
+    check_slowest_operators(project, "openvino", "Convolution")

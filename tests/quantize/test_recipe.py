@@ -98,9 +98,11 @@ def test_a_tensor_with_one_huge_channel_is_repaired():
     gains = np.array([200.0, *[1] * 7])
     x = net.silu(net.Conv(net.silu(net.conv("x", 8, 8, 3)), net.normal(8, 8, 1, 1) * gains.reshape(8, 1, 1, 1)))
     x = net.silu(net.Conv(x, net.normal(8, 8, 1, 1) / gains.reshape(8, 1, 1)))
-    result = quantized(net.model(net.conv(x, 8, 8, 3)))
-    assert result.explanation["repairs"][0]["nodes"] == ["Conv_3", "Conv_6"]
-    assert sqnr_db(result.source, result.model, result.samples) > 28
+    model = net.model(net.conv(x, 8, 8, 3))
+    for settings, least_db in (({}, 22), ({"loss_budget": 0.1}, 28)):
+        result = quantized(model, **settings)
+        assert result.explanation["repairs"][0]["nodes"] == ["Conv_3", "Conv_6"]
+        assert sqnr_db(result.source, result.model, result.samples) > least_db
 
 
 def test_a_layers_error_is_its_own():

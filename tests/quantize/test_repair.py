@@ -1,7 +1,6 @@
 """The default recipe finds and mends faults that were planted in generated networks."""
 
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,16 +11,16 @@ from stages.lib.graph.builder import Editor
 from stages.lib.graph.runtime import Session
 from stages.lib.int8 import mixed_precision
 from stages.lib.int8.calibration import Calibration, measure_channels
-from stages.lib.int8.check import Check, Outcome
-from stages.lib.int8.draft import Draft
-from stages.lib.int8.equalization import gated_factors, gated_spans, scale_across_gates
-from stages.lib.int8.quantize import quantize
-from stages.lib.int8.recipe import Drafting, Recipe
+from stages.lib.int8.draft import Floats
+from stages.lib.int8.equalization import scale
+from stages.lib.int8.factors import best_factors, guessed_noise, watched
+from stages.lib.int8.quantize import drafted, quantize
+from stages.lib.int8.recipe import Recipe
+from stages.lib.int8.spans import find_spans
 from stages.lib.int8.tradeoff import SINK, SOURCE, Network
-from stages.lib.rewrite.passes import run_passes
-from stages.targets.litert.backend import INTEGER_ONLY, XNNPACK
+from stages.targets.litert.backend import INTEGER_ONLY
 from stages.targets.quantize.backend import ONNX_RUNTIME
-from tests.quantize.building import Noise, build_targets, calibrated, quantized, sqnr_db
+from tests.quantize.building import Noise, calibrated, quantized, sqnr_db
 from tests.quantize.networks import FAMILIES, Net
 from tests.support.models import prepared
 
@@ -103,7 +102,7 @@ def test_where_no_layer_may_stay_float_channels_are_rescaled_across_the_gate(act
     source, result = for_backend(model, INTEGER_ONLY, 48)
     assert not floats(result) and {row["action"] for row in result.explanation["repairs"]} == {"rescaled"}
     assert sqnr_db(source, result.float_model, Noise(source, 2)) > 90
-    monkeypatch.setattr(mixed_precision, "rescale", lambda *_: [])
+    monkeypatch.setattr(mixed_precision, "offers", lambda *_: [])
     unrepaired = for_backend(model, INTEGER_ONLY, 48)[1]
     assert centred_sqnr_db(source, result.simulation) > centred_sqnr_db(source, unrepaired.simulation) + 8
 
@@ -114,14 +113,13 @@ def test_a_stem_that_was_repaired_and_then_kept_in_float_is_saved_as_it_was_simu
     x = net.Conv(x, net.normal(WIDTH, 1, 3, 3, scale=0.4) / gains, group=WIDTH, pads=[1] * 4)
     source = prepared(net.model(net.conv(net.Relu(net.conv(x, WIDTH, WIDTH, 3)), WIDTH, WIDTH))).model
     calibration = calibrated(source)
-    drafted = run_passes(Drafting(source.clone(), Recipe(), calibration), ONNX_RUNTIME.passes)
-    draft = Draft(drafted.model, Recipe(), calibration, ONNX_RUNTIME, drafted.reasons)
+    draft = drafted(source, Recipe(), calibration, ONNX_RUNTIME)
     editor = Editor(draft.model)
-    (span,) = gated_spans(editor)
-    channels = measure_channels(draft.model, [node.inputs[0] for node in (*span.readers, *span.gates)], calibration)
-    scale_across_gates(editor, span, gated_factors(span, channels)[0], channels)
+    (span,) = (span for span in find_spans(editor) if span.gates)
+    channels = measure_channels(draft.model, watched([span]), calibration)
+    scale(editor, span, best_factors(span, guessed_noise(span, channels), channels), channels)
     draft.refresh()
-    kept = [node.name for node in span.writers]
+    kept = Floats(frozenset(value.producer().name for value in span.starts))
     assert sqnr_db(draft.simulation(kept), draft.finished(kept), calibration.samples) > 30
 
 
@@ -156,19 +154,6 @@ def test_no_weight_is_rounded_on_a_sample_that_checks(monkeypatch):
     assert (used["weights"], used["check"]) == ({0, 1, 2, 3, 4, 5}, {6, 7})
 
 
-@pytest.mark.parametrize("agreement", [40, 95])
-def test_a_poor_agreement_buys_more_float_layers(project, monkeypatch, agreement):
-    run = Check.run
-    monkeypatch.setattr(Check, "run", lambda *args: Outcome(run(*args).noise, {"agreement": agreement}))
-    net, x = Net([1, 3, 16, 16]), "x"
-    for inputs in (3, *[WIDTH] * 5):
-        x = net.Relu(net.conv(x, inputs, WIDTH, 3))
-    build_targets(project, net.model(net.classify(x, WIDTH)), settings={"task": {"type": "classification"}}, t={})
-    explanation = project.read_json("artifacts/t/layers.json")
-    assert explanation["check"]["metrics"] == {"agreement": agreement}
-    assert any(row["action"] == "kept float" for row in explanation["repairs"]) == (agreement < 70)
-
-
 def test_a_region_that_is_slower_in_integers_stays_float():
     """A lone depthwise Conv between two float nodes gains less than its conversions cost."""
     net = Net([1, 64, 32, 32])
@@ -177,18 +162,6 @@ def test_a_region_that_is_slower_in_integers_stays_float():
     reasons = {row["node"]: row["reason"] for row in result.explanation["layers"] if row["reason"]}
     assert reasons == {"Conv_2": "it and its neighbours run quicker in float"}
     assert not result.explanation["repairs"]
-
-
-def test_spare_time_buys_less_noise_and_leaves_most_of_the_arithmetic_in_integers(monkeypatch):
-    """The first layers are a small share of the work, and none of them stands out."""
-    monkeypatch.setattr(mixed_precision, "FAINT_NOISE", 0)
-    net, x = Net([1, WIDTH, 12, 12]), "x"
-    for inputs, outputs in itertools.pairwise([WIDTH] * 7 + [128] * 4):
-        x = net.Relu(net.conv(x, inputs, outputs, 3))
-    model = net.model(net.conv(x, 128, WIDTH))
-    without, ours = (for_backend(model, replace(XNNPACK, spare_time=share))[1].explanation for share in (0, 1 / 8))
-    assert ours["check"]["expected_sqnr_db"] > without["check"]["expected_sqnr_db"]
-    assert without["integer_share"] > ours["integer_share"] > 0.8
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -5,17 +5,23 @@ import pytest
 
 from stages.lib.graph import layers
 from stages.lib.graph.builder import Editor
-from stages.lib.graph.nodes import source
+from stages.lib.graph.nodes import constant, source
 from stages.lib.graph.runtime import Session
 from stages.lib.int8.calibration import Calibration, measure_channels
-from stages.lib.int8.equalization import equalize, smooth
+from stages.lib.int8.equalization import equalize, scale, smooth
+from stages.lib.int8.factors import watched
 from stages.lib.int8.recipe import Drafting, Finishing, Recipe
+from stages.lib.int8.spans import find_spans
+from stages.lib.rewrite.convolutions import split_channel_multipliers, split_wide_depthwise, transposed_convs_to_convs
 from stages.lib.rewrite.fold import (
     FOLDS,
+    drop_expands,
     drop_identities,
+    drop_nan_guards,
     flush_tiny_weights,
     fold_into_layers,
     fold_padding,
+    merge_reshapes,
     plain_gemms,
 )
 from stages.lib.rewrite.integer_forms import (
@@ -31,10 +37,11 @@ from stages.lib.rewrite.integer_forms import (
     split_hard_swishes,
 )
 from stages.lib.rewrite.passes import each_node, run_passes
+from stages.targets.quantize.backend import ONNX_RUNTIME
 from stages.targets.quantize.finishing import lengthen_constants, lengthen_gates, spell_out_softmaxes, unfold_stems
 from stages.targets.quantize.layout import fold_stems, pad_channels, resize_to_gathers, shuffles_to_gathers
 from tests.quantize.building import Noise, quantized, sqnr_db, without_pass
-from tests.quantize.networks import Net
+from tests.quantize.networks import Net, tangle
 from tests.support.models import prepared
 
 SHAPE = [2, 4, 6, 8]
@@ -216,7 +223,7 @@ def spread_after(rewrite, make, shape=SHAPE):
             values = [source(node) for node in layers.layers(editor.graph)]
             channels = measure_channels(editor.model, values, calibration)
             spreads.append(np.ptp(np.log2(channels[values[-1]].widths)))
-            drafting = Drafting(editor.model, Recipe(), calibration)
+            drafting = Drafting(editor.model, Recipe(), calibration, ONNX_RUNTIME)
             drafting.channels = channels
             step(drafting)
 
@@ -230,6 +237,10 @@ def spread_after(rewrite, make, shape=SHAPE):
         (lambda n, x: n.MaxPool(n.Relu(x), kernel_shape=[2, 2]), True),
         (lambda n, x: n.Add(x, n.Conv(n.LeakyRelu(x), n.normal(4, 4, 1, 1) * UNEVEN)), True),
         (lambda n, x: n.Mul(x, n.Sigmoid(conv(n))), True),
+        (lambda n, x: n.Concat(*n.Split(n.Relu(x), axis=1, results=2)[::-1], axis=1), True),
+        (lambda n, x: n.Reshape(n.Transpose(n.Reshape(x, [2, 2, 2, 6, 8]), perm=[0, 2, 1, 3, 4]), SHAPE), True),
+        (lambda n, x: n.Reshape(n.Transpose(x, perm=[0, 2, 1, 3]), SHAPE), False),
+        (lambda n, x: n.Concat(*n.Split(n.Add(x, 0.001), axis=1, results=2), axis=1), False),
         (lambda n, x: n.silu(x), False),
         (lambda n, x: n.Clip(x, 0.0, 6.0), False),
     ],
@@ -237,6 +248,112 @@ def spread_after(rewrite, make, shape=SHAPE):
 def test_channels_are_evened_out_only_across_what_scales_with_them(between, narrowed):
     share = spread_after(equalize, lambda n: conv(n, between(n, n.Conv("x", n.normal(4, 4, 1, 1) * UNEVEN))))
     assert share < 0.7 if narrowed else share == 1
+
+
+@pytest.mark.parametrize("anywhere", [False, True])
+@pytest.mark.parametrize("seed", range(25))
+def test_any_factors_on_any_span_keep_the_outputs(seed, anywhere):
+    before = prepared(tangle(seed)).model
+    editor, random = Editor(before.clone()), np.random.default_rng(seed)
+    for _ in range(2):
+        spans = find_spans(editor, anywhere)
+        channels = measure_channels(editor.model, watched(spans), Calibration(Noise(before, 1), dict))
+        for span in spans:
+            scale(editor, span, random.uniform(1, 8, span.size), channels)
+    assert sqnr_db(before, editor.model, Noise(before, 1), optimize=False) > 90
+
+
+@pytest.mark.parametrize("groups", [1, 2, 4])
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [
+        (2, {"strides": [2, 2]}),
+        (4, {"strides": [2, 2], "pads": [1] * 4}),
+        (3, {"strides": [2, 2], "pads": [1] * 4, "output_padding": [1, 1]}),
+        (3, {"strides": [2, 2], "auto_pad": "SAME_UPPER"}),
+        (8, {"strides": [4, 4], "pads": [2, 5, 0, 7]}),
+        (1, {"strides": [3, 3]}),
+        (3, {"pads": [1, 0, 2, 1]}),
+    ],
+)
+def test_a_conv_transpose_becomes_convs_with_what_follows_it(size, settings, groups):
+    def make(net):
+        x = net.ConvTranspose("x", net.normal(4, 2, size, size), net.normal(2 * groups), group=groups, **settings)
+        return net.Relu(net.norm(x, 2 * groups))
+
+    found = ops(rewritten(transposed_convs_to_convs, make))
+    assert found.startswith("Conv ") and "ConvTranspose" not in found and "Batch" not in found
+    assert found.rindex("Relu") < (found + " DepthToSpace").index("DepthToSpace")
+
+
+@pytest.mark.parametrize("settings", [{"strides": [2, 1]}, {"dilations": [2, 2]}])
+def test_an_uneven_conv_transpose_stays(settings):
+    graph = rewritten(transposed_convs_to_convs, lambda n: n.ConvTranspose("x", n.normal(4, 2, 3, 3), **settings))
+    assert ops(graph) == "ConvTranspose"
+
+
+@pytest.mark.parametrize(
+    ("after", "shuffled"),
+    [
+        (lambda n, x: n.conv(n.silu(x), 8, 4, 3), False),
+        (lambda n, x: n.conv(n.Relu(x), 8, 8, 3, group=8), True),
+        (lambda n, x: n.conv(n.Mul(x, n.normal(8, 1, 1)), 8, 4), True),
+        (lambda n, x: x, True),
+    ],
+)
+def test_a_channel_multiplier_becomes_plain_depthwise_convs(after, shuffled):
+    net = Net(SHAPE)
+    before = prepared(net.model(after(net, net.conv("x", 4, 8, 3, 2, group=4)))).model
+    split_channel_multipliers(editor := Editor(before.clone()))
+    assert all(map(layers.is_depthwise, editor.nodes("Conv")[:2])) and ("Transpose" in ops(editor.graph)) == shuffled
+    assert sqnr_db(before, editor.model, Noise(before, 1)) > 100
+
+
+@pytest.mark.parametrize(("size", "settings", "parts"), [(5, {}, 1), (7, {}, 3), (7, {"stride": 2}, 3), (9, {}, 4)])
+def test_a_wide_depthwise_conv_becomes_a_sum_of_narrow_ones(size, settings, parts):
+    graph = rewritten(split_wide_depthwise(25), lambda n: n.conv("x", 4, 4, size, group=4, **settings))
+    taps = [layers.weights(node)[0].size for node in layers.layers(graph)]
+    assert len(taps) == parts and max(taps) <= 25 and sum(taps) == size**2
+
+
+@pytest.mark.parametrize(("mask", "dropped"), [(0.0, True), (-1e9, True), (-np.inf, False)])
+def test_a_guard_against_nan_goes_unless_a_mask_can_cover_a_row(mask, dropped):
+    def make(net):
+        rows = np.where(np.arange(6)[:, None] == 2, mask, 0.5)
+        weights = net.Softmax(net.Add(net.MatMul("x", net.Transpose("x", perm=[0, 1, 3, 2])), rows), axis=-1)
+        return net.MatMul(net.Where(net.IsNaN(weights), 0.0, weights), "x")
+
+    assert ("Where" not in ops(rewritten(drop_nan_guards, make))) == dropped
+
+
+def test_an_expand_goes_only_where_the_other_operand_has_the_whole_shape():
+    def make(net):
+        wide = [net.Expand(net.ReduceMean("x", axes=[axis]), SHAPE) for axis in (2, 3)]
+        return net.Div("x", net.Add(net.Mul(*wide), 2.0)), net.Sub(wide[0], "x")
+
+    assert ops(rewritten(drop_expands, make)).count("Expand") == 1
+
+
+def test_a_normalisation_between_reshapes_is_folded_into_its_gemm():
+    def passes(editor):
+        run_passes(editor, [matmuls_to_gemms, merge_reshapes, fold_into_layers])
+
+    graph = rewritten(passes, lambda n: n.Relu(n.norm(n.Flatten(n.Mul(n.linear("x", 8, 5), n.normal(5)), axis=3), 5)))
+    assert ops(graph) == "Reshape Gemm Relu"
+
+
+def test_a_layer_normalisation_takes_the_smoothing_into_its_gain():
+    gains = np.array([50.0, *[1] * 7])
+    net = Net([60, 8])
+    before = prepared(
+        net.model(net.Gemm(net.LayerNormalization("x", gains, gains), net.normal(8, 3) / gains[:, None]))
+    ).model
+    editor = run_passes(
+        Drafting(before.clone(), Recipe(), Calibration(Noise(before), dict), ONNX_RUNTIME), [equalize, smooth]
+    )
+    gain = constant(editor.graph[0].inputs[1])
+    assert ops(editor.graph) == "LayerNormalization Gemm" and gain.max() / gain.min() < 8
+    assert sqnr_db(before, editor.model, Noise(before, 1)) > 100
 
 
 def test_a_gemms_input_is_smoothed():
@@ -249,7 +366,7 @@ def test_a_gemms_input_is_smoothed():
     ("between", "channels"),
     [
         (lambda n, x: n.silu(x), 56),
-        (lambda n, x: n.conv(n.Relu(x), 51, 51, 3, group=51), 56),
+        (lambda n, x: n.conv(n.Relu(x), 51, 51, 3, group=51), 64),
         (lambda n, x: n.Mul(x, n.normal(51, 1, 1)), 51),
         (lambda n, x: n.Softmax(x, axis=1), 51),
     ],

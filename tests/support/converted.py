@@ -1,6 +1,10 @@
 """Builds targets that convert in a toolchain of their own, without DVC or a container."""
 
+from stages.lib.declare.notices import speed_notices
+from stages.lib.step.job import Job
 from tests.coreml.building import run_stage
+from tests.coreml.toolchains import call
+from tests.quantize.networks import Net
 from tests.support.models import classifier
 
 
@@ -31,6 +35,25 @@ def tiny_project(project, section, targets, model=None, gates=None, **settings):
 def artifacts(project):
     folder = project.root / "artifacts"
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def check_slowest_operators(project, section, convolution):
+    """The benchmark stage is told that the artifact is slower than float. Nearly all of its work is two Convs."""
+    net = Net([1, 3, 48, 48])
+    model = net.model(net.classify(net.conv(net.Relu(net.conv("x", 3, 32, 3)), 32, 64, 5), 64))
+    build(tiny_project(project, section, {"a": {}}, model), section, stages=["{}"])
+
+    def slowed(step, job_file, scratch):
+        job = Job.load(job_file, scratch)
+        call("tests.support.slowed:run", step["module"], job, toolchain=section, cwd=project.root)
+
+    project.run_stage(f"benchmark-{section}@a", slowed)
+    speed = project.read_json("metrics/a.speed.json")
+    shares = dict(each.split() for each in speed["slowest_ops"].split(", "))
+    assert len(shares) == 3 and 0 < sum(int(share[:-1]) for share in shares.values()) <= 101
+    assert convolution in shares
+    (notice,) = speed_notices("a", speed)
+    assert f"slower than float in {speed['timed_in']} on" in notice.message and speed["slowest_ops"] in notice.message
 
 
 def check_verify(project, section, file):

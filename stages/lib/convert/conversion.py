@@ -50,7 +50,8 @@ class Conversion:
         self.proof = body_proof(self.parts.body, self.calibration, settings.precision == "int8")
 
     def quantize(self, backend: Backend) -> Quantized:
-        recipe = Recipe(kept=frozenset(self.prepared.match_nodes(self._settings.keep_float or [], "keep_float")))
+        kept = self.prepared.match_nodes(self._settings.keep_float or [], "keep_float")
+        recipe = Recipe(kept=frozenset(kept), loss_budget=self._settings.loss_budget)
         result = quantize(self.parts.body, recipe, self.calibration, backend)
         prove_recipe(self.proof, result)
         return result

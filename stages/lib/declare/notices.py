@@ -133,7 +133,8 @@ def speed_notices(target: str, metrics: dict[str, Any]) -> list[Notice]:
     # A report is read on other machines, so "this CPU" would mislead.
     cpu = metrics.get("cpu", "the CPU that ran it")
     if "slowest_ops" in metrics:
-        message = f"slower than float on {cpu} ({metrics['speedup']:g}x). The time went to {metrics['slowest_ops']}."
+        where = f"in {metrics['timed_in']} on {cpu}" if "timed_in" in metrics else f"on {cpu}"
+        message = f"slower than float {where} ({metrics['speedup']:g}x). The time went to {metrics['slowest_ops']}."
         found.append(Notice(target, "slow", message))
     if metrics.get("int8_saturates"):
         message = (

@@ -157,17 +157,23 @@ class Target(ABC, Generic[S]):
         return task
 
 
+LossBudget = Annotated[float, Limits(ge=0.01, le=100)]
+DEFAULT_LOSS_BUDGET = 0.5
+
+
 class PrecisionSettings(TargetSettings):
     precision: Literal["int8", "fp16", "fp32"] = "int8"
     """`int8` calibrates on images. `fp16` halves the stored weights, and is scored in float32."""
     keep_float: list[str] | None = None
     """Names or globs of nodes that stay float with `int8`, besides those that edgekiln's recipe chooses."""
+    loss_budget: LossBudget = DEFAULT_LOSS_BUDGET
+    """The percent of its score that `int8` may be expected to lose. A larger one keeps less in float."""
 
     @property
     def advice(self) -> str:
         """What to try if the artifact has lost accuracy."""
         return {
-            "int8": "List the nodes at the top of `tensors` in layers.json in `keep_float`, or use `precision: fp16`.",
+            "int8": "Lower `loss_budget`, so that more stays float, or use `precision: fp16`.",
             "fp16": "Use `precision: fp32`.",
             "fp32": "Run `edgekiln verify` on it.",
         }[self.precision]

@@ -11,6 +11,8 @@ from stages.lib.declare.errors import UserError
 
 # Protobuf stops at 2 GiB; the margin is for the graph itself.
 MAX_EMBEDDED_BYTES = 1_900_000_000
+# From here on, a copy of the weights is a notable part of a stage's memory.
+HEAVY_BYTES = 32_000_000
 # The version that goes with opset 13. Older ones also require every weight to be listed as an input.
 LOWEST_IR_VERSION = 7
 _EXPORT = "Export it to ONNX first."
@@ -39,9 +41,14 @@ def load(path: Path) -> ir.Model:
     for tensor in _external_tensors(proto):
         _embed(tensor, path)
     try:
-        return ir.from_proto(proto)
+        model = ir.from_proto(proto)
+        # A protobuf gives a new copy of a tensor each time that it is read, and arrays can be shared.
+        for value in model.graph.initializers.values() if weight_bytes(model) > HEAVY_BYTES else ():
+            if (stored := value.const_value) is not None and stored.dtype != ir.DataType.STRING:
+                value.const_value = ir.Tensor(stored.numpy(), stored.dtype, name=stored.name)
     except (ir.serde.SerdeError, ValueError) as error:
         raise UserError(f"{path} is not a valid ONNX graph: {error.__cause__ or error}") from None
+    return model
 
 
 def save(model: ir.Model, path: Path) -> None:
@@ -64,8 +71,12 @@ def lowest_ir_version(model: ir.Model) -> int:
 
 
 def is_large(model: ir.Model) -> bool:
+    return weight_bytes(model) > MAX_EMBEDDED_BYTES
+
+
+def weight_bytes(model: ir.Model) -> int:
     weights = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
-    return sum(tensor.nbytes for tensor in weights if tensor is not None) > MAX_EMBEDDED_BYTES
+    return sum(tensor.nbytes for tensor in weights if tensor is not None)
 
 
 def external_files(path: Path) -> list[Path]:

@@ -4,10 +4,12 @@ Its inner tensors are fetched a segment at a time, so that they need not all be 
 """
 
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
@@ -24,6 +26,9 @@ Runner = Callable[[Arrays], Arrays]
 SEGMENT_BYTES = 280_000_000
 # Besides the fetched tensors, a run holds one kernel's input and result, and the caller holds a copy or two.
 _WORKING_TENSORS = 4
+# A stage holds the source, the rewritten graph, rounded weights and their samples, beside what its workers need.
+_COPIES_OF_WEIGHTS = 5
+_LENT_VALUES = 1 << 14
 
 
 class Session(BaseSession):
@@ -53,22 +58,51 @@ class Session(BaseSession):
             options.enable_profiling = True
             options.profile_file_prefix = str(profile)
         label = str(model) if isinstance(model, Path) else "the model"
-        super().__init__(label, lambda: _open(model, fetch, options))
+        self._lent = {} if optimize or isinstance(model, Path) else _heavy_weights(model)
+        super().__init__(label, lambda: _open(model, fetch, options, self._lent))
+        self.inputs = [name for name in self.inputs if name not in self._lent]
+
+    def feeds(self, values: Mapping[str, np.ndarray]) -> Arrays:
+        return super().feeds(values) | self._lent
 
 
-def _open(model: ir.Model | Path, fetch: Sequence[str] | None, options: ort.SessionOptions) -> ort.InferenceSession:
+def _heavy_weights(model: ir.Model) -> Arrays:
+    """A session holds copies of its weights. With no optimizer to need them, they can be inputs of each run."""
+    if io.weight_bytes(model) <= io.HEAVY_BYTES:
+        return {}
+    stored = ((name, value.const_value) for name, value in model.graph.initializers.items() if value.uses())
+    return {
+        name: tensor.numpy()
+        for name, tensor in stored
+        if tensor is not None and tensor.dtype == ir.DataType.FLOAT and tensor.size >= _LENT_VALUES
+    }
+
+
+def _without(model: ir.Model, lent: Arrays) -> onnx.ModelProto:
+    graph = model.graph
+    kept = [value for name, value in graph.initializers.items() if name not in lent]
+    inputs = [value for value in graph.inputs if value.name not in lent]
+    inputs += [ir.val(name, ir.DataType.FLOAT, array.shape) for name, array in lent.items()]
+    view = ir.GraphView(inputs, graph.outputs, nodes=graph, initializers=kept, opset_imports=model.opset_imports)
+    return ir.to_proto(ir.Model(view, ir_version=model.ir_version, functions=list(model.functions.values())))  # type: ignore[arg-type]
+
+
+def _open(
+    model: ir.Model | Path, fetch: Sequence[str] | None, options: ort.SessionOptions, lent: Arrays
+) -> ort.InferenceSession:
     if isinstance(model, Path):
         if fetch is None and not io.external_files(model):
             return create_session(str(model), options)
         model = io.load(model)
     values = {} if fetch is None else ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
-    if not io.is_large(model):
-        proto = ir.to_proto(model)
+    if io.weight_bytes(model) - sum(array.nbytes for array in lent.values()) <= io.MAX_EMBEDDED_BYTES:
+        proto = _without(model, lent) if lent else ir.to_proto(model)
         if fetch is not None:
             proto.graph.value_info.extend(proto.graph.output)
             del proto.graph.output[:]
             proto.graph.output.extend(ir.serde.serialize_value(values[name]) for name in dict.fromkeys(fetch))
         return create_session(proto.SerializeToString(), options)
+    lent.clear()
     if fetch is not None:
         model = extract(model, set(model.graph), model.graph.inputs, [values[name] for name in dict.fromkeys(fetch)])
     with tempfile.TemporaryDirectory() as folder:
@@ -110,7 +144,8 @@ class Fetcher:
             self._segments.append(_Segment(run, session, [*map(name_of, passed_on)]))
         sizes = [size_in_bytes(value) for node in nodes for value in (*reads(node), *node.outputs)]
         fetched = min(sum(map(size_in_bytes, wanted)), SEGMENT_BYTES)
-        self.workers = workers_within_budget(fetched + _WORKING_TENSORS * max(sizes, default=0))
+        each = fetched + _WORKING_TENSORS * max(sizes, default=0)
+        self.workers = workers_within_budget(each, held=_COPIES_OF_WEIGHTS * io.weight_bytes(model))
         """How many samples may run at once."""
 
     def batches(self, feeds: Arrays) -> Iterator[Arrays]:

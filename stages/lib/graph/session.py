@@ -51,10 +51,13 @@ class BaseSession:
     def run(self, values: Mapping[str, np.ndarray]) -> Arrays:
         """Takes the inputs that it needs from `values`. Safe to call from several threads."""
         try:
-            results = self.ort.run(self.outputs, {name: values[name] for name in self.inputs})
+            results = self.ort.run(self.outputs, self.feeds(values))
         except _RUNTIME_ERRORS as error:
             raise self._refusal("run", error) from None
         return dict(zip(self.outputs, results, strict=True))
+
+    def feeds(self, values: Mapping[str, np.ndarray]) -> Arrays:
+        return {name: values[name] for name in self.inputs}
 
     def _refusal(self, action: str, error: Exception) -> Exception:
         if re.search(r"bad_alloc|Failed to allocate memory", str(error)):

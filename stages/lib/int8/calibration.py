@@ -1,7 +1,7 @@
 """What a recipe may learn from: the calibration samples and their statistics. The holdout is out of its reach."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
@@ -42,6 +42,9 @@ class Calibration:
     chain: Chain = field(default_factory=Chain)
     task: Task | None = None
     picks_rows: bool = False
+    layouts: Mapping[str, str] = field(default_factory=dict)
+    """Of each input that takes a picture, by name."""
+    batch: int = 1
 
     @classmethod
     def of(cls, job: Job, parts: Parts) -> "Calibration":
@@ -54,6 +57,8 @@ class Calibration:
             chain,
             job.task if job.has_task else None,
             picks_rows,
+            {image["name"]: image["layout"] for image in samples.interface["images"]},
+            samples.interface["batch"],
         )
 
     @cached_property

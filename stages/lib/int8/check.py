@@ -1,8 +1,6 @@
 """Compares a simulated INT8 model with float, end to end, on calibration samples that no weight was rounded on.
 
-The error is measured at the endpoints, which are the results of the last layers. A decoder's outputs would mislead,
-since box coordinates in pixels swamp scores below 1. For the same reason each channel's error is taken relative to that
-channel's own spread. The simulation runs on float kernels, since integer ones differ from CPU to CPU.
+The simulation runs on float kernels, since integer ones differ from CPU to CPU.
 """
 
 from collections.abc import Sequence
@@ -11,104 +9,34 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.graph import layers
 from stages.lib.graph.builder import redirect
-from stages.lib.graph.nodes import ancestors, descendants, is_activation, kind, name_of, reads, sole_reader, source
+from stages.lib.graph.nodes import ancestors, kind, name_of
 from stages.lib.graph.runtime import Arrays, Session, size_in_bytes
 from stages.lib.int8.calibration import Calibration, portable_session
+from stages.lib.int8.yardstick import SELECTING, Yardstick, contrasts, endpoints, moments, moved, planes
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.comparison import Comparison, Measurement
 from stages.lib.step.console import progress
 from stages.lib.step.parallel import ordered_map, workers_within_budget
 
-SELECTING = ("TopK", "NonMaxSuppression", "NonZero", "ArgMax", "ArgMin")
-# A channel that hardly varies in a few samples must not count for much more than the others.
-_SHARE_OF_MEAN_VARIANCE = 0.25
 # Float results are kept for later trials up to this size, and computed again beyond it.
 HELD_BYTES = 200_000_000
 _WORKING_TENSORS = 8
 
 
-def is_float_tensor(value: ir.Value) -> bool:
-    """As opposed to a sequence of them."""
-    return is_activation(value) and isinstance(value.type, ir.TensorType)
-
-
-def real_layers(graph: ir.Graph) -> list[ir.Node]:
-    """Without the weighted sums of probabilities that box decoders take."""
-
-    def decodes(node: ir.Node) -> bool:
-        before = source(node).producer()
-        while before is not None and kind(before) in ("Reshape", "Transpose"):
-            before = source(before).producer()
-        return kind(before) == "Softmax" and layers.has_weights(node) and len(layers.weights(node)) == 1
-
-    return [node for node in layers.layers(graph) if not decodes(node)]
-
-
-def endpoints(graph: ir.Graph) -> list[ir.Value]:
-    """What the network hands to its float tail or to the caller, and the scores that it selects rows by."""
-    ending = real_layers(graph)
-    # Pooling averages noise away, so what it gives is nearer to the answer than what it reads.
-    pools = [node for node in graph if kind(node) in ("GlobalAveragePool", "AveragePool")]
-    body = ancestors(node.outputs[0] for node in (*ending, *pools))
-    computed = descendants(graph, (node.outputs[0] for node in ending)).union(ending) & body
-    outside = [node for node in graph if node not in body or kind(node) in SELECTING]
-    found = [*graph.outputs, *(value for node in outside for value in _values_read(node))]
-    return list(dict.fromkeys(_clipped(v) for v in found if is_float_tensor(v) and v.producer() in computed))
-
-
-def _values_read(node: ir.Node) -> list[ir.Value]:
-    return [] if kind(node) in ("Shape", "Size") else reads(node)
-
-
-def _clipped(value: ir.Value) -> ir.Value:
-    """An integer Conv clips as it rounds, so its result exists only after a Relu that follows it."""
-    reader = sole_reader(value)
-    return _clipped(reader.outputs[0]) if reader is not None and kind(reader) in ("Relu", "Clip") else value
-
-
-def planes(array: np.ndarray) -> np.ndarray:
-    """As batch x channels x places, taking axis 1 for the channels."""
-    if array.ndim < 2:
-        return array.reshape(1, 1, array.size)
-    return array.reshape(*array.shape[:2], int(np.prod(array.shape[2:])))
-
-
-def moments(array: np.ndarray) -> np.ndarray:
-    """For each channel: the count, the sum and the sum of squares of a share of its finite values."""
-    some = planes(array)
-    some = some[:, :, :: some.shape[2] // 2048 * 2 + 1].astype(np.float64)
-    finite = np.isfinite(some)
-    some = np.where(finite, some, 0)
-    return np.stack([finite.sum(axis=(0, 2)), some.sum(axis=(0, 2)), np.einsum("ncp,ncp->c", some, some)])
-
-
-def spreads(by_sample: Sequence[np.ndarray]) -> np.ndarray:
-    """Each channel's standard deviation from its `moments`, or one for all where a channel has too few values."""
-    alike = len({each.shape for each in by_sample}) == 1
-    if alike and (totals := np.sum(by_sample, axis=0)).size and totals[0].min() > 2 * len(by_sample):
-        count, first, second = totals
-    else:
-        count, first, second = np.sum([each.sum(axis=1, keepdims=True) for each in by_sample], axis=0)
-    count = np.maximum(count, 1)
-    variance = np.maximum(second / count - (first / count) ** 2, 0)
-    # A constant has no spread, so its size stands in.
-    floor = max(_SHARE_OF_MEAN_VARIANCE * variance.mean(), 1e-4 * (second / count).mean()) or 1.0
-    return np.sqrt((variance + floor) / (1 + _SHARE_OF_MEAN_VARIANCE)).astype(np.float32)
-
-
 @dataclass(frozen=True)
 class Outcome:
     noise: float
-    """At the endpoints, in the units of `Sensitivity`."""
+    """By the yardstick."""
+    plain_noise: float
+    """As a share of each channel's variance, over all the endpoints."""
     metrics: dict[str, float]
     """The task's, if there is one."""
 
 
 class Check:
-    def __init__(self, model: ir.Model, calibration: Calibration, indices: Sequence[int], spread_from: int) -> None:
-        """`model` is the float graph. The first `spread_from` of the samples give the endpoints' spreads."""
+    def __init__(self, model: ir.Model, calibration: Calibration, indices: Sequence[int]) -> None:
+        """`model` is the float graph, which gives the yardstick."""
         self._calibration, self.indices = calibration, indices
         ends = endpoints(model.graph)
         self._ends, self._outputs = [*map(name_of, ends)], [*map(name_of, model.graph.outputs)]
@@ -119,13 +47,28 @@ class Check:
         self._arena = _WORKING_TENSORS * largest < HELD_BYTES * 2
         self._exact = portable_session(model, [*self._ends, *self._picks, *self._outputs], self._arena)
         self._held: dict[int, tuple[Sample, Arrays, Arrays]] = {}
+        self.yardstick = self._measure_jitter(self._following(model) if self._picks else self._exact)
 
-        def summarise(index: int) -> list[np.ndarray]:
-            results = self._case(index)[2]
-            return [moments(results[name]) for name in self._ends]
+    def _measure_jitter(self, session: Session) -> Yardstick:
+        calibration = self._calibration
 
-        summaries = list(ordered_map(summarise, indices[:spread_from], self._workers))
-        self.spreads = {name: spreads([each[row] for each in summaries]) for row, name in enumerate(self._ends)}
+        def summarise(index: int) -> tuple[Arrays, Arrays]:
+            sample, _, results = self._case(index)
+            jitters = {}
+            if calibration.layouts:
+                inputs = calibration.chain.before(moved(sample.feeds, calibration.layouts))
+                other = session.run(inputs | self._given(results))
+                with np.errstate(all="ignore"):
+                    for name in (name for name in self._ends if other[name].shape == results[name].shape):
+                        jitters[name] = moments(contrasts(planes(other[name] - results[name]), calibration.batch))
+            return {name: moments(results[name]) for name in self._ends}, jitters
+
+        found = list(progress(ordered_map(summarise, self.indices, self._workers), len(self.indices), "jitter"))
+        results, jitters = (
+            {name: [each[name] for each in column if name in each] for name in self._ends}
+            for column in zip(*found, strict=True)
+        )
+        return Yardstick(results, jitters, calibration.batch)
 
     def _case(self, index: int) -> tuple[Sample, Arrays, Arrays]:
         """The sample, the body's inputs, and the float results."""
@@ -144,7 +87,7 @@ class Check:
         free = portable_session(simulation, [*self._ends, *self._outputs], self._arena)
         following = self._following(simulation) if self._picks else None
 
-        def compare(index: int) -> tuple[float, Measurement | None]:
+        def compare(index: int) -> tuple[list[np.ndarray], Measurement | None]:
             sample, inputs, expected = self._case(index)
             given = free.run(inputs) if comparison or not following else {}
             measured = None
@@ -152,15 +95,18 @@ class Check:
                 both = ({name: results[name] for name in self._outputs} for results in (expected, given))
                 measured = comparison.measure(sample, *(calibration.chain.after(inputs, each) for each in both))
             if following:
-                given = following.run(inputs | {f"given/{name}": expected[name] for name in self._picks})
-            return self._noise(expected, given), measured
+                given = following.run(inputs | self._given(expected))
+            return [self.yardstick.noise(name, expected[name], given[name]) for name in self._ends], measured
 
-        total = 0.0
+        totals = np.zeros((max(len(self._ends), 1), 2))
         for noise, measured in progress(ordered_map(compare, self.indices, self._workers), len(self.indices), "check"):
-            total += noise / len(self.indices)
+            totals += np.array(noise or 0) / len(self.indices)
             if comparison and measured:
                 comparison.record(measured)
-        return Outcome(total, comparison.metrics() if comparison else {})
+        return Outcome(totals[:, 0].max(), totals[:, 1].mean(), comparison.metrics() if comparison else {})
+
+    def _given(self, expected: Arrays) -> Arrays:
+        return {f"given/{name}": expected[name] for name in self._picks}
 
     def _following(self, simulation: ir.Model) -> Session:
         """It selects the rows that the float model selected, so that the two line up."""
@@ -171,16 +117,3 @@ class Check:
             model.graph.inputs.append(given)
             redirect(values[name], given)
         return portable_session(model, self._ends, self._arena)
-
-    def _noise(self, expected: Arrays, given: Arrays) -> float:
-        total = 0.0
-        for name, spread in self.spreads.items():
-            if expected[name].shape != given[name].shape:
-                total += 1
-            elif expected[name].size:
-                with np.errstate(all="ignore"):
-                    errors = planes(given[name] - expected[name])
-                    errors /= spread[:, None]
-                    errors[~np.isfinite(planes(expected[name]))] = 0
-                    total += float(np.nan_to_num(np.square(errors, out=errors).mean(dtype=np.float64), nan=1, posinf=1))
-        return total / max(len(self.spreads), 1)

@@ -1,32 +1,44 @@
 """The default recipe up to the point where only the choice of float nodes is open, and the passes that settle some."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph import layers
 from stages.lib.graph.builder import Watch
 from stages.lib.graph.calibrator import Statistics
-from stages.lib.graph.nodes import ancestors, kind, name_of, operands, source
+from stages.lib.graph.nodes import ancestors, float_inputs, kind, name_of, operands, source
 from stages.lib.int8.calibration import Calibration
-from stages.lib.int8.check import real_layers
-from stages.lib.int8.parameters import choose_params, place, rounded_tensors
-from stages.lib.int8.qdq import Plan, strip, write_qdq
-from stages.lib.int8.ranges import Range, choose_range, range_of
-from stages.lib.int8.recipe import Backend, Drafting, Finishing, Recipe
-from stages.lib.int8.weights import Rounded, round_weights, sample_patches
+from stages.lib.int8.parameters import CLIPPING, Rounded, choose_params, place, rounded_tensors
+from stages.lib.int8.qdq import strip
+from stages.lib.int8.ranges import Range, choose_range, function_after, range_of
+from stages.lib.int8.recipe import Backend, Drafting, Finishing, Plan, Recipe
+from stages.lib.int8.weights import round_weights, sample_patches
+from stages.lib.int8.yardstick import real_layers
 from stages.lib.rewrite.integer_forms import pointwise_conv_to_gemm
 from stages.lib.rewrite.passes import Pass, apply_rule, run_passes
 from stages.lib.step.parallel import ordered_map
 
 RANGE_SAMPLES = 64
-SMALL = "too small to gain from integers; its weights are stored in 8 bits"
 SLOWER = "it and its neighbours run quicker in float"
+FUNCTION = "it is part of an activation function with no integer form"
 LAST = "it writes an output, which rounding would blur"
-# Rounding a Gemm's input and scaling its result cost about as much as this many multiplications a value.
-BREAK_EVEN = 56
 LAST_LAYERS_SHARE = 0.12
+
+
+@dataclass(frozen=True)
+class Floats:
+    """The nodes that stay float by choice, by name."""
+
+    kept: frozenset[str] = frozenset()
+    compact: frozenset[str] = frozenset()
+    exact: frozenset[str] = frozenset()
+    """Of those, the layers whose weights are stored in 8 bits, and in float32. The others' may be in fp16."""
+
+
+NO_FLOATS = Floats()
 
 
 class Draft:
@@ -52,27 +64,26 @@ class Draft:
         """Measures the tensors, and rounds the weights, that are new or were rescaled."""
         model, recipe, graph = self.model, self.recipe, self.model.graph
         integer = self.integer_nodes()
-        rounding = integer | {node for node in graph if self.reasons.get(name_of(node)) == SMALL}
-        new = [name for name in map(name_of, rounded_tensors(graph, rounding)) if name not in self._statistics]
+        new = [name for name in map(name_of, rounded_tensors(graph, integer)) if name not in self._statistics]
         self._statistics.update(self._calibration.measure(model, new, RANGE_SAMPLES))
 
-        params_of = choose_params(graph, rounding, self._range_of, recipe.symmetric)
-        inputs = {node: [*map(name_of, operands(node))] for node in layers.layers(graph) if node in rounding}
+        params_of = choose_params(graph, integer, self._range_of, recipe.symmetric)
+        inputs = {node: [*map(name_of, operands(node))] for node in layers.layers(graph) if node in integer}
         stale = [node for node in inputs if self._rounded_for.get(node) != inputs[node]]
         patches = sample_patches(model, stale, params_of, self._calibration)
         rounded = ordered_map(
             lambda node: round_weights(
                 node,
-                patches.pop(node),
+                np.concatenate(patches.pop(node)),
                 params_of[source(node)],
                 replace(recipe, reduce_range=True) if self.backend.needs_7_bits(node) else recipe,
-                self.backend.adds_pairs and node in integer,
+                self.backend.adds_pairs,
             ),
             stale,
         )
         self._weights.update(zip(stale, rounded, strict=True))
         self._rounded_for = inputs
-        self._simulated: tuple[set[str], ir.Model] | None = None
+        self._simulated: tuple[Floats, ir.Model] | None = None
 
     def _range_of(self, value: ir.Value) -> Range:
         key = name_of(value), value in self.unclipped
@@ -89,40 +100,50 @@ class Draft:
     def integer_nodes(self, kept: Collection[str] = ()) -> set[ir.Node]:
         return place(self.model.graph, {*self.reasons, *kept})
 
-    def plan(self, kept: Collection[str] = ()) -> Plan:
-        integer, kept = self.integer_nodes(kept), set(kept)
+    def plan(self, floats: Floats = NO_FLOATS) -> Plan:
+        integer = self.integer_nodes(floats.kept)
         params_of = choose_params(self.model.graph, integer, self._range_of, self.recipe.symmetric)
-        return Plan(
-            integer, params_of, {node: rounded for node, rounded in self._weights.items() if node.name not in kept}
-        )
+        weights = {node: each for node, each in self._weights.items() if node in integer or node.name in floats.compact}
+        return Plan(integer, params_of, weights)
 
-    def simulation(self, kept: Collection[str] = ()) -> ir.Model:
+    def simulation(self, floats: Floats = NO_FLOATS) -> ir.Model:
         """All QDQ, so that with no optimization it runs on float kernels alone. The caller must not change it."""
-        if self._simulated is None or self._simulated[0] != set(kept):
-            self._simulated = set(kept), self._written(kept, (), (), None)
+        if self._simulated is None or self._simulated[0] != floats:
+            self._simulated = None
+            self._simulated = floats, self._written(floats, (), None)
         return self._simulated[1]
 
-    def finished(self, kept: Collection[str] = (), exact: Collection[str] = (), watch: Watch | None = None) -> ir.Model:
-        """The simulation after the back end's last passes. The weights of the layers in `exact` stay in float32."""
-        return self._written(kept, self.backend.finishing, {*self.reasons, *kept} - self._listed - set(exact), watch)
+    def finished(self, floats: Floats = NO_FLOATS, watch: Watch | None = None) -> ir.Model:
+        """The simulation after the back end's last passes."""
+        return self._written(floats, self.backend.finishing, watch)
 
-    def _written(
-        self, kept: Collection[str], passes: Sequence[Pass[Finishing]], halved: Collection[str], watch: Watch | None
-    ) -> ir.Model:
-        plan = self.plan(kept)
-        floats = [name_of(node) for node in self.model.graph if node not in plan.integer]
-        editor = Finishing(self.model.clone(), self.recipe, floats, [*map(name_of, plan.integer)], halved, watch)
-        write_qdq(editor, self.model, plan, self.backend.rounds_results)
+    def halved(self, floats: Floats) -> set[str]:
+        """The float layers whose weights may be stored in fp16."""
+        return {*self.reasons, *floats.kept} - self._listed - floats.exact
+
+    def _written(self, floats: Floats, passes: Sequence[Pass[Finishing]], watch: Watch | None) -> ir.Model:
+        plan = self.plan(floats)
+        others = [name_of(node) for node in self.model.graph if node not in plan.integer]
+        editor = Finishing(
+            self.model.clone(), self.recipe, others, [*map(name_of, plan.integer)], self.halved(floats), watch
+        )
+        self.backend.writer(editor, self.model, plan)
         return run_passes(editor, [*passes, strip]).model
 
 
-def keep_small_layers_float(editor: Drafting) -> None:
-    """Unless they are most of the model."""
-    weighted = [node for node in editor.graph if layers.has_weights(node)]
-    products = (node for node in weighted if kind(node) != "Conv")
-    small = [node for node in products if layers.weights(node).size < BREAK_EVEN * sum(layers.weights(node).shape)]
-    if layers.work(small) < layers.work(weighted) / 2:
-        editor.keep_float(dict.fromkeys(map(name_of, small), SMALL))
+def keep_functions_whole(editor: Drafting) -> None:
+    """A GELU or a Mish that is spelt out stays float as a whole, so that its parts are not rounded and still fuse."""
+    for node in editor.nodes("Erf", "Softplus", "Tanh"):
+        start = source(node)
+        while (before := start.producer()) is not None and (earlier := _function_input(before)) is not None:
+            start = earlier
+        editor.keep_float(dict.fromkeys(map(name_of, function_after(start)), FUNCTION))
+
+
+def _function_input(node: ir.Node) -> ir.Value | None:
+    """The tensor that it is a part of a function of, unless it clips, which a layer does in integers."""
+    inputs = () if kind(node) in CLIPPING else float_inputs(node)
+    return next((value for value in inputs if node in function_after(value)), None)
 
 
 def last_convs_to_gemms(editor: Drafting) -> None:

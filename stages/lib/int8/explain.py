@@ -16,12 +16,12 @@ from stages.lib.graph.nodes import (
     kind,
     name_of,
     operand,
-    producer,
     source,
 )
 from stages.lib.graph.one_node import run_node
 from stages.lib.graph.runtime import Arrays, Fetcher
 from stages.lib.int8.calibration import Calibration, portable
+from stages.lib.int8.parameters import ROUNDED_BEFORE
 
 INTEGER_OPERATORS = {"QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger"}
 INTEGER_OPERATORS |= {"DynamicQuantizeLSTM", "QAttention"}
@@ -36,7 +36,7 @@ def integer_nodes(quantized: ir.Model) -> set[str]:
     """Read off the result, not off what was asked for."""
     names: set[str] = set()
     for node in quantized.graph.all_nodes():
-        dequantized = [value is not None and kind(value.producer()) == "DequantizeLinear" for value in node.inputs[:2]]
+        dequantized = [kind(_origin(value)) == "DequantizeLinear" for value in node.inputs[:2]]
         requantized = any(kind(reader) == "QuantizeLinear" for reader in node.successors())
         if (
             node.op_type in INTEGER_OPERATORS
@@ -46,6 +46,14 @@ def integer_nodes(quantized: ir.Model) -> set[str]:
         ):
             names.update(name_of(node).removesuffix(suffix) for suffix in SUFFIXES)
     return names
+
+
+def _origin(value: ir.Value | None) -> ir.Node | None:
+    """The node that gave its values. A back end may round them before they are moved or joined."""
+    node = None if value is None else value.producer()
+    while node is not None and ROUNDED_BEFORE.of(node):
+        node = source(node).producer()
+    return node
 
 
 def explain(
@@ -119,7 +127,7 @@ def quantized_twins(model: ir.Model, qdq: ir.Model) -> dict[ir.Node, ir.Node]:
     quantized = {
         node.name: node
         for node in layers.layers(qdq.graph)
-        if all(value and kind(value.producer()) == "DequantizeLinear" for value in node.inputs[:2])
+        if all(kind(_origin(value)) == "DequantizeLinear" for value in node.inputs[:2])
     }
     return {node: quantized[node.name] for node in layers.layers(model.graph) if node.name in quantized}
 
@@ -143,9 +151,8 @@ def _own_error(node: ir.Node, twin: ir.Node, arrays: Arrays) -> Difference:
 
 def as_quantized(exact: np.ndarray | None, quantized: ir.Value | None) -> np.ndarray | None:
     """An operand of a layer, as the layer's twin in the QDQ graph receives it."""
-    if quantized is None or kind(quantized.producer()) != "DequantizeLinear":
+    if (node := _origin(quantized)) is None or kind(node) != "DequantizeLinear":
         return exact if (stored := constant(quantized)) is None else stored
-    node = producer(quantized)
     levels, scale, zero = (constant(operand(node, index)) for index in range(3))
     assert scale is not None
     if levels is None:

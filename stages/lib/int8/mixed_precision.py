@@ -1,16 +1,11 @@
-"""Chooses the nodes that stay float: the least `time + WORTH * error`, by Lagrangian relaxation.
+"""Chooses the nodes that stay float: the quickest choice whose expected loss of score is within the budget.
 
-The error is the square root of the noise, which sensitivity estimates for any choice. `Tradeoff` gives the best choice
-at a fixed price of noise, so the search is over that one number:
+The yardstick turns the budget into a limit on noise, and sensitivity estimates the noise of any choice. `Tradeoff`
+gives the best choice at a fixed price of noise, so the search is over that one number (Lagrangian relaxation):
 
-1. Start from the quickest choice. Set the price to the slope of the error at the present noise, choose again, and
-   repeat until the price stops rising.
-2. While the noise is above `TOLERATED_NOISE`, double the price, for as long as the model stays quicker than float.
-3. Keep in float any few layers that cause most of what is left, and spend the back end's spare time on less noise.
-4. Check the choice by simulation. If that shows far more noise than was estimated, or a poor agreement, choose again
-   with a lower limit.
-
-Before the first step, the repairs that only rescale are made wherever they beat this search's own result.
+1. Raise the price until the noise is under the limit, and for as long as less noise is cheap by `WORTH`.
+2. Make the repairs that keep nodes in integers wherever that choice takes them up, and measure again.
+3. Simulate the choice. The estimate is of first order, so correct it by what the simulation shows, and choose again.
 """
 
 import math
@@ -21,53 +16,51 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from stages.lib.declare.metrics import Metric, headline
+from stages.lib.declare.metrics import headline
 from stages.lib.graph import layers
-from stages.lib.graph.nodes import kind, name_of, source
+from stages.lib.graph.nodes import kind, name_of
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.check import Check, Outcome
-from stages.lib.int8.draft import SLOWER, Draft
-from stages.lib.int8.parameters import MOVING
-from stages.lib.int8.repairs import Repair, named, rescale
+from stages.lib.int8.draft import SLOWER, Draft, Floats
+from stages.lib.int8.parameters import MOVING, Rounded
+from stages.lib.int8.repairs import Repair, even_out, named, offers, widen
 from stages.lib.int8.sensitivity import Ledger, coarse, decibels, estimate_sensitivity, ranking, worth_measuring
 from stages.lib.int8.tradeoff import Choice, Tradeoff, causes_around, regions
-from stages.lib.int8.weights import Rounded
 
-# The time is a share of float's, and the error a share of the endpoints' spread.
-WORTH = 1.0
-# Above this noise, which is about 8 dB, it pays more, for as long as the model stays under this share of float's time.
-TOLERATED_NOISE, SLOWEST = 1 / 6, 0.9
-# Noise above this, 3 dB, is worth any time.
-RUINOUS_NOISE = 0.5
-# A check that finds this many times the noise that the tensors add up to shows that the sum cannot be trusted.
-SURPRISE = 4
+# The share of float's time that it is worth to go from the whole budget to no noise. Error counts, and not its power.
+WORTH = 0.05
 MOST_CHECKS = 3
-# Layers stand out if there are few, each adds this many times the others' noise, and the noise is above 30 dB.
-FEW_LAYERS, STANDOUT, FAINT_NOISE = 3, 6, 0.001
-# Weights in fp16 add at most about this share of the noise that rounding the layer's input does.
-HALF_NOISE = 0.01
-HIGHEST_PRICE = 2.0**24
+# The price is searched in octaves, and the last octave is halved this often.
+HIGHEST_PRICE, HALVINGS = 2.0**24, 3
+# The stored weights of float layers may add this share of the limit.
+STORAGE_SHARE = 1 / 8
+# Weights in fp16 have at most about this share of the noise that they have in 8 bits.
+HALF_NOISE = 1 / 128
 
 
-def price_at(noise: float) -> float:
+def price_at(noise: float, limit: float) -> float:
     """What a unit of noise is worth in time, as a power of two."""
-    return 2.0 ** round(math.log2(WORTH / 2 / math.sqrt(max(noise, 1e-8))))
+    return 2.0 ** round(math.log2(WORTH / 2 / math.sqrt(max(noise / limit, 1e-6)) / limit))
 
 
 class Search:
     def __init__(self, draft: Draft, calibration: Calibration) -> None:
-        """Ranks the draft's tensors and rescales where that helps."""
+        """Ranks the draft's tensors, and makes the repairs that keep nodes in integers."""
         self._draft, self._calibration = draft, calibration
         indices = calibration.held_back(draft.model)
         self._ranked_on = indices[: max(3, len(indices) * 3 // 8)]
-        self.check = Check(draft.model, calibration, indices, len(self._ranked_on))
+        self.check = Check(draft.model, calibration, indices)
+        self.limit = coarse(draft.recipe.loss_budget / self.check.yardstick.loss_per_noise)
         self.tradeoff = self._measure()
         self._first_noise = self.tradeoff.everything.noise
-        rival = self._choose(TOLERATED_NOISE, RUINOUS_NOISE)
-        price = price_at(rival.noise)
-        repairs = rescale(draft, self.tradeoff, rival, price, calibration)
-        self._rescaled = [repair.row(self._first_noise) for repair in repairs]
+        rival = self._choose(self.limit)
+        repairs = widen(draft, self.tradeoff, rival)
+        if found := offers(draft, self.tradeoff, rival, calibration):
+            self.tradeoff = Tradeoff(draft, self.tradeoff.ledger, found)
+            repairs += even_out(draft, self.tradeoff, self._choose(self.limit))
+        self._repaired = [repair.row(self._first_noise) for repair in repairs]
         if repairs:
+            draft.refresh()
             self.tradeoff = self._measure()
 
     def _measure(self) -> Tradeoff:
@@ -80,94 +73,54 @@ class Search:
                 value: params for value, params in params_of.items() if rounding & set(map(kind, value.consumers()))
             }
         sensitivity = estimate_sensitivity(
-            model, self.check.spreads, params_of, errors, self._calibration, self._ranked_on
+            model, self.check.yardstick, params_of, errors, self._calibration, self._ranked_on
         )
-        return Tradeoff(self._draft, Ledger(model.graph, sensitivity, plan.params_of))
+        ledger = Ledger(model.graph, sensitivity, plan.params_of, self._draft.backend.rounds_results)
+        return Tradeoff(self._draft, ledger)
 
     def settle(self) -> tuple[Choice, Outcome]:
-        """The nodes to keep in float, and how the result compares with the float model."""
-        choice = self._with_margin(self._choose(TOLERATED_NOISE, RUINOUS_NOISE))
-        outcome = self.run(choice)
-        for _ in range(MOST_CHECKS - 1):
-            # Quantized runs differ with the last bit of a kernel, so only a gross finding may change the choice.
-            excess = outcome.noise / max(choice.noise, 1e-12)
-            if excess > SURPRISE and outcome.noise > TOLERATED_NOISE / SURPRISE:
-                factor = SURPRISE ** math.floor(math.log(excess, SURPRISE))
-                stricter = self._choose(min(TOLERATED_NOISE / factor, choice.noise / 2), RUINOUS_NOISE / factor)
-            elif self._is_poor(outcome):
-                stricter = self._choose(choice.noise / SURPRISE, RUINOUS_NOISE)
-            else:
-                break
-            if stricter.noise >= choice.noise:
-                break
-            second = self.run(stricter)
-            if second.noise > outcome.noise / math.sqrt(2):
-                break
-            choice, outcome = stricter, second
-        return choice, outcome
+        """The quickest choice that was simulated within the limit, or else the one that came nearest."""
+        tried: list[tuple[Choice, Outcome]] = []
+        choice = self._choose(self.limit)
+        while len(tried) < MOST_CHECKS and all(choice.kept != other.kept for other, _ in tried):
+            tried.append((choice, outcome := self.run(choice)))
+            share = coarse(outcome.noise) / self.limit
+            # A choice that is a little too strict is not worth another simulation.
+            if share > 1 or (share < 0.7 and choice.price > price_at(choice.noise, self.limit)):
+                choice = self._choose(coarse(choice.noise) / max(share, 1 / 4) * 0.9)
+        return min(tried, key=lambda each: (max(coarse(each[1].noise), self.limit), each[0].time))
 
     def run(self, choice: Choice) -> Outcome:
-        return self.check.run(self._draft.simulation(choice.names))
+        return self.check.run(self._draft.simulation(self.floats(choice)))
 
-    def _choose(self, tolerated: float, ruinous: float) -> Choice:
-        if self._draft.backend.all_integer:
-            return self.tradeoff.everything
-        choice, price = self.tradeoff.quickest, 0.0
-        while choice.noise and price < HIGHEST_PRICE:
-            worth_it = price_at(choice.noise) > price
-            if not worth_it and coarse(choice.noise) <= tolerated:
-                break
-            price = price_at(choice.noise) if worth_it else 2 * price
-            other = self.tradeoff.at(price)
-            too_slow = other.time > max(SLOWEST, choice.time) and coarse(choice.noise) <= ruinous
-            if not other.has_integer_layer or (too_slow and not (worth_it and other.noise < choice.noise / 2)):
-                break
-            choice = other
-        return self._without_standouts(choice, price)
+    def _choose(self, limit: float) -> Choice:
+        """`limit` is for the estimated noise."""
+        at, choice = self.tradeoff.at, self.tradeoff.quickest
+        while choice.noise and (price := price_at(choice.noise, self.limit)) > choice.price:
+            choice = at(price)
+        failing = choice
+        while choice.noise > limit and choice.price < HIGHEST_PRICE:
+            failing, choice = choice, at(2 * choice.price)
+        for _ in range(HALVINGS if choice.noise <= limit < failing.noise else 0):
+            middle = at(math.sqrt(failing.price * choice.price))
+            failing, choice = (middle, choice) if middle.noise > limit else (failing, middle)
+        steps = self.tradeoff.between(failing, choice) if choice.noise <= limit < failing.noise else []
+        return min([choice, *(each for each in steps if each.noise <= limit)], key=lambda each: each.time)
 
-    def _without_standouts(self, choice: Choice, price: float) -> Choice:
-        """A few layers that cause most of the noise are a fault, even where they are a large share of the time."""
-        for step in range(1, 7):
-            if coarse(choice.noise) <= FAINT_NOISE:
-                break
-            other = self.tradeoff.at(price * 2**step)
-            before, after = (sum(map(layers.has_weights, each.integer)) for each in (choice, other))
-            slow = self.tradeoff.costs.knows_kernels and other.time > max(SLOWEST, choice.time)
-            if not after or before - after > FEW_LAYERS or slow:
-                break
-            spared = choice.noise - other.noise
-            if spared > 2 * other.noise and spared * after > STANDOUT * other.noise * (before - after):
-                return other
-        return choice
-
-    def _with_margin(self, choice: Choice) -> Choice:
-        """Noise predicts a score only roughly, so the back end's spare time goes to less of it."""
-        backend = self._draft.backend
-        if backend.all_integer or not backend.spare_time or coarse(choice.noise) <= FAINT_NOISE:
-            return choice
-        longest = choice.time + backend.spare_time * (1 - choice.time)
-        for factor in (4, 2):
-            other = self.tradeoff.at(price_at(choice.noise) * factor)
-            if other.has_integer_layer and other.time <= longest and other.noise < choice.noise:
-                return other
-        return choice
-
-    def _judged_by(self, outcome: Outcome) -> Metric | None:
-        task = self._calibration.task
-        return headline((each for each in task.metrics if not each.needs_labels), outcome.metrics) if task else None
-
-    def _is_poor(self, outcome: Outcome) -> bool:
-        metric = self._judged_by(outcome)
-        return bool(metric and metric.poor_below is not None and outcome.metrics[metric.name] < metric.poor_below)
-
-    def too_fine_for_half(self, choice: Choice) -> list[str]:
-        """The float layers in which fp16 weights would add a tenth or more to the noise."""
-        ledger = self.tradeoff.ledger
-        return [
-            name_of(node)
-            for node in filter(layers.has_weights, choice.kept)
-            if ledger.of_tensor(source(node)) * HALF_NOISE > choice.noise / 10
+    def floats(self, choice: Choice) -> Floats:
+        """Each float layer's weights are stored in the fewest bits that its share of all the weights can afford."""
+        sizes = {node: layers.weights(node).size for node in self._draft.model.graph if layers.has_weights(node)}
+        noise = min(self.limit, choice.noise) * STORAGE_SHARE / max(sum(sizes.values()), 1)
+        excess = {
+            node: self.tradeoff.ledger.of_weights(node) / (noise * sizes[node] or 1e-30)
+            for node in choice.kept
+            if node in sizes
+        }
+        compact = [
+            name_of(node) for node, each in excess.items() if each <= 1 and self._draft.backend.stores_8_bits(node)
         ]
+        exact = [name_of(node) for node, each in excess.items() if each * HALF_NOISE > len(sizes)]
+        return Floats(frozenset(choice.names), frozenset(compact), frozenset(exact))
 
     def reasons(self, choice: Choice) -> dict[str, str]:
         """Why each node that could run in integers does not."""
@@ -188,16 +141,28 @@ class Search:
     def findings(self, choice: Choice, outcome: Outcome) -> dict[str, Any]:
         """For layers.json."""
         kept = [repair.row(self.tradeoff.everything.noise) for _, repair in self._kept_for_accuracy(choice)]
-        metric = self._judged_by(outcome)
+        task, quickest = self._calibration.task, self.tradeoff.quickest
+        metric = task and headline((each for each in task.metrics if not each.needs_labels), outcome.metrics)
         check = {
             "samples": len(self.check.indices),
             "unrepaired_sqnr_db": round(decibels(self._first_noise), 1),
             "expected_sqnr_db": round(decibels(choice.noise), 1),
-            "sqnr_db": round(decibels(outcome.noise)),
+            "sqnr_db": round(decibels(outcome.plain_noise)),
             "metrics": {metric.name: round(outcome.metrics[metric.name])} if metric else {},
         }
-        repairs = sorted(self._rescaled + kept, key=lambda row: -row["share"])
-        return {"check": check, "repairs": repairs, "tensors": ranking(choice.causes)}
+        loss = coarse(outcome.noise) / self.limit * self._draft.recipe.loss_budget
+        budget = {
+            "loss_budget": self._draft.recipe.loss_budget,
+            "expected_loss": _percent(loss),
+            "quickest_loss": _percent(loss * quickest.noise / choice.noise if choice.noise else loss),
+            "extra_time": round(max(100 * (choice.time / quickest.time - 1), 0)),
+        }
+        repairs = sorted(self._repaired + kept, key=lambda row: -row["share"])
+        return {"check": check, "budget": budget, "repairs": repairs, "tensors": ranking(choice.causes)}
+
+
+def _percent(loss: float) -> float:
+    return float(f"{min(loss, 100):.2g}")
 
 
 def _weight_errors(node: ir.Node, rounded: Rounded) -> Sequence[np.ndarray]:

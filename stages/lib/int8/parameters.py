@@ -4,14 +4,25 @@ The layers run in integers, and so does what lies between two of them and has an
 only moves, clips or joins share one scale and zero point, so that they are rounded once.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph import layers
-from stages.lib.graph.nodes import attribute, float_inputs, is_activation, kind, operand, scalar, sole_reader, source
+from stages.lib.graph.builder import Note
+from stages.lib.graph.nodes import (
+    attribute,
+    escapes,
+    float_inputs,
+    is_activation,
+    kind,
+    operand,
+    scalar,
+    sole_reader,
+    source,
+)
 from stages.lib.int8.ranges import Range
 
 # These pick or move values, so their results keep their input's parameters.
@@ -21,9 +32,17 @@ MOVING = {
 }
 CLIPPING = {"Relu", "Clip"}
 COMPUTING = {"Add", "Mul", "Sigmoid", "HardSigmoid", "LeakyRelu", "GlobalAveragePool", "AveragePool", "Concat"}
+FUSED_SCALE = Note[bool]("fused scale")
+"""On a Mul by a constant for each channel, which the runtime does as it rounds."""
+UNSCALING = Note[np.ndarray]("unscaling")
+"""On the depthwise Conv that undoes the scaling of a gate's input: its weight for each channel."""
+ROUNDED_BEFORE = Note[bool]("rounded before")
+"""In a QDQ graph, on a node that moves or joins values which already have its result's parameters."""
 TOP, MIDDLE = 255, 128
 # An input of Concat that others read too takes its scale, sparing a pass, if that is at most this much coarser.
 SHARING_LOSS = 1.5
+# A scale may become this much coarser, to spare a HardSigmoid its own rounding and most of its time.
+ALIGNING_LOSS = 1.2
 
 
 def place(graph: ir.Graph, excluded: Collection[str]) -> set[ir.Node]:
@@ -55,6 +74,8 @@ def _has_integer_form(node: ir.Node) -> bool:
     op, inputs = kind(node), float_inputs(node)
     if not all(is_activation(value) for value in node.outputs) or any(value.shape is None for value in inputs):
         return False
+    if FUSED_SCALE.of(node):
+        return True
     if op in ("Add", "Mul"):
         return all(is_activation(value) or 0 < abs(scalar(value) or 0) < 1e30 for value in node.inputs)
     if op in ("Concat", "Max"):
@@ -102,6 +123,16 @@ class QuantParams:
 
     def levels(self, values: np.ndarray | float) -> np.ndarray:
         return np.clip(np.rint(np.float32(values) / np.float32(self.scale)) + self.zero, 0, TOP).astype(np.uint8)
+
+
+@dataclass(frozen=True)
+class Rounded:
+    levels: np.ndarray
+    """int8, symmetric, output channels first."""
+    scales: np.ndarray
+    """One an output channel."""
+    bias: np.ndarray
+    """In float, with the mean error of the rounding taken out."""
 
 
 @dataclass(eq=False)
@@ -171,8 +202,55 @@ def choose_params(
             if symmetric
             else QuantParams.over(min(floors) if exact else low, high, exact)
         )
+        gates = [node for value in group.members for node in value.consumers() if _is_even_gate(node, integer)]
+        if gates and not symmetric:
+            params = _aligned_with(gates[0], params, len(group.members) == 1)
         params_of.update(dict.fromkeys(group.members, params))
+    for node in (node for node in graph if _is_even_gate(node, integer) and not symmetric):
+        if len(groups[node.outputs[0]].members) == 1 and (exactly := _of_gate(node, params_of[source(node)])):
+            params_of[node.outputs[0]] = exactly
     return params_of
+
+
+def _is_even_gate(node: ir.Node, integer: Collection[ir.Node]) -> bool:
+    return kind(node) == "HardSigmoid" and node in integer and attribute(node, "beta", 0.5) == 0.5
+
+
+def _aligned_with(gate: ir.Node, params: QuantParams, alone: bool) -> QuantParams:
+    """A little coarser, so that the gate shuts on a level. It then only clips its input's levels, with no rounding."""
+    (low, high), shut = params.bounds, 0.5 / attribute(gate, "alpha", 0.2)
+    for steps in range(int(shut / params.scale), 0, -1):
+        scale = shut / steps
+        if scale > params.scale * ALIGNING_LOSS:
+            break
+        # Below the level where a hard-swish shuts, all values are alike.
+        zero = steps if alone and _is_hard_swish_input(source(gate)) else max(steps, round(-low / scale))
+        if (TOP - zero + 0.5) * scale >= high and zero <= TOP:
+            return QuantParams(float(np.float32(scale)), zero)
+    return params
+
+
+def _is_hard_swish_input(value: ir.Value) -> bool:
+    """Whether only a HardSigmoid reads it, and the product of the two."""
+    readers = {kind(node): node for node in value.consumers()}
+    if len(value.uses()) != 2 or set(readers) != {"HardSigmoid", "Mul"} or escapes(value):
+        return False
+    return sole_reader(readers["HardSigmoid"].outputs[0]) is readers["Mul"]
+
+
+def _of_gate(gate: ir.Node, before: QuantParams) -> QuantParams | None:
+    """The parameters by which the input's levels, once clipped, are the gate's result."""
+    slope = attribute(gate, "alpha", 0.2)
+    steps = 0.5 / slope / before.scale
+    if abs(steps - round(steps)) > 1e-3 or not 0 < round(steps) <= before.zero:
+        return None
+    return QuantParams(float(np.float32(before.scale * slope)), before.zero - round(steps))
+
+
+def is_exact_gate(node: ir.Node, params_of: Mapping[ir.Value, QuantParams]) -> bool:
+    if not _is_even_gate(node, [node]) or source(node) not in params_of or node.outputs[0] not in params_of:
+        return False
+    return _of_gate(node, params_of[source(node)]) == params_of[node.outputs[0]]
 
 
 def _floor(value: ir.Value) -> float | None:

@@ -1,7 +1,5 @@
 """Puts QuantizeLinear and DequantizeLinear around the integer nodes of a copy of the float graph."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import onnx_ir as ir
 
@@ -19,32 +17,22 @@ from stages.lib.graph.nodes import (
     scalar,
     source,
 )
-from stages.lib.int8.parameters import CLIPPING, MIDDLE, TOP, QuantParams, gives_integers
-from stages.lib.int8.recipe import Finishing
-from stages.lib.int8.weights import Rounded
+from stages.lib.int8.parameters import CLIPPING, MIDDLE, TOP, QuantParams, Rounded, gives_integers, is_exact_gate
+from stages.lib.int8.recipe import Finishing, Plan
 
 
-@dataclass(frozen=True)
-class Plan:
-    """How each node and tensor of the rewritten float graph is quantized."""
-
-    integer: set[ir.Node]
-    params_of: dict[ir.Value, QuantParams]
-    weights: dict[ir.Node, Rounded]
-    """A layer that is here but not in `integer` runs in float, with its weights stored in 8 bits."""
-
-
-def write_qdq(editor: Finishing, model: ir.Model, plan: Plan, rounds_results: bool) -> None:
+def write_qdq(editor: Finishing, model: ir.Model, plan: Plan) -> None:
     """`editor` holds a copy of `model`, which `plan` refers to."""
     writer = _Writer(editor, {name_of(value): params for value, params in plan.params_of.items()})
     weights, copies = plan.weights, list(editor.graph)
-    integer = plan.integer if rounds_results else plan.integer & set(weights)
     for original, node, following in zip(model.graph, copies, [*copies[1:], None], strict=True):
-        if original in integer:
+        if original in plan.integer:
             writer.round_inputs(node)
             if original in weights:
                 writer.round_weights(node, weights[original])
-            if rounds_results and gives_integers(original, integer):
+            if is_exact_gate(original, plan.params_of):
+                writer.clip_levels(node)
+            elif gives_integers(original, plan.integer):
                 writer.round_results(node, following)
         elif original in weights:
             writer.store_compactly(node, weights[original])
@@ -115,6 +103,15 @@ class _Writer:
         node.replace_input_with(1, self.editor.before(node)("Mul", widened, scales, name="w"))
         if kind(node) != "MatMul":
             self.editor.set_input(node, 2, weights.bias)
+
+    def clip_levels(self, gate: ir.Node) -> None:
+        """A HardSigmoid becomes a Clip of its input's levels, which are then read with the result's parameters."""
+        params, build = self.params_of[name_of(gate.outputs[0])], self.editor.before(gate)
+        ends = (self._shared(self._signed(params.levels(end))) for end in (0.0, 1.0))
+        levels = build("Clip", source(producer(source(gate))), *ends, name="c")
+        result = build("DequantizeLinear", levels, *self._parameters(params), name="d")
+        self.editor.replace(gate.outputs[0], result)
+        self.rounded[result] = result
 
     def _as_saturating_add(self, node: ir.Node) -> None:
         """The slope goes into the input's scale, and the ends of the result's range do the clipping."""

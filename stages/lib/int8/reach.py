@@ -16,7 +16,7 @@ from stages.lib.graph import layers
 from stages.lib.graph.runtime import Arrays
 from stages.lib.int8.calibration import Calibration, portable_session
 from stages.lib.int8.draft import Draft
-from stages.lib.int8.mixed_precision import HIGHEST_PRICE, price_at
+from stages.lib.int8.mixed_precision import HIGHEST_PRICE, Search, price_at
 from stages.lib.int8.tradeoff import Choice, Tradeoff, causes_around, regions
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.comparison import Comparison
@@ -39,9 +39,9 @@ class Reached:
     samples: int
 
 
-def reach(draft: Draft, tradeoff: Tradeoff, goals: Mapping[str, float], calibration: Calibration) -> Reached:
+def reach(draft: Draft, search: Search, goals: Mapping[str, float], calibration: Calibration) -> Reached:
     """Keeps the most sensitive regions first, finds by bisection how many it takes, then drops those it can spare."""
-    trials = _Trials(draft, goals, calibration)
+    trials, tradeoff = _Trials(draft, search, goals, calibration), search.tradeoff
     say(f"reach: tuning for {figures(goals)} on {len(trials.cases)} calibration samples")
 
     def keeping(some: Sequence[list[ir.Node]]) -> Choice:
@@ -49,7 +49,7 @@ def reach(draft: Draft, tradeoff: Tradeoff, goals: Mapping[str, float], calibrat
 
     kept: list[list[ir.Node]] = []
     if not trials.passes(keeping(kept)):
-        ranked = _ranked_regions(tradeoff)
+        ranked = _ranked_regions(tradeoff, price_at(tradeoff.quickest.noise, search.limit) / 16)
         failing, passing = 0, 0
         while not trials.passes(keeping(ranked[:passing])):
             if passing >= len(ranked) - 1:
@@ -66,10 +66,9 @@ def reach(draft: Draft, tradeoff: Tradeoff, goals: Mapping[str, float], calibrat
     return Reached(choice, trials.results[frozenset(choice.kept)], len(trials.cases))
 
 
-def _ranked_regions(tradeoff: Tradeoff) -> list[list[ir.Node]]:
+def _ranked_regions(tradeoff: Tradeoff, price: float) -> list[list[ir.Node]]:
     """In the order in which they go to float as the price of noise rises. The last is the last integer layer."""
     choice, ranked = tradeoff.quickest, []
-    price = price_at(choice.noise) / 16
     while price < HIGHEST_PRICE:
         stricter = tradeoff.keeping([*choice.kept, *tradeoff.at(price).kept])
         if not stricter.has_integer_layer:
@@ -87,8 +86,8 @@ def figures(metrics: Mapping[str, float]) -> str:
 
 
 class _Trials:
-    def __init__(self, draft: Draft, goals: Mapping[str, float], calibration: Calibration) -> None:
-        self._draft, self._goals, self._calibration = draft, goals, calibration
+    def __init__(self, draft: Draft, search: Search, goals: Mapping[str, float], calibration: Calibration) -> None:
+        self._draft, self._search, self._goals, self._calibration = draft, search, goals, calibration
         self._layers = set(filter(layers.has_weights, draft.integer_nodes()))
         declared = (*DIFFERENCES, *(calibration.task.metrics if calibration.task else ()))
         self._lower_is_better = {metric.name for metric in declared if metric.lower_is_better}
@@ -120,7 +119,7 @@ class _Trials:
 
     def passes(self, choice: Choice) -> bool:
         if (kept := frozenset(choice.kept)) not in self.results:
-            metrics = self._score(self._draft.simulation(choice.names), self.cases)
+            metrics = self._score(self._draft.simulation(self._search.floats(choice)), self.cases)
             if missing := [name for name in self._goals if name not in metrics]:
                 raise UserError(
                     f"reach: {missing[0]} cannot be measured, since the float model finds nothing in the calibration "

@@ -9,6 +9,7 @@ from stages.lib.graph.builder import Editor, Watch
 from stages.lib.graph.nodes import name_of
 from stages.lib.int8.calibration import Calibration, Channels
 from stages.lib.int8.costs import Costs
+from stages.lib.int8.parameters import QuantParams, Rounded
 from stages.lib.int8.settings import RecipeSettings
 from stages.lib.rewrite.passes import Pass
 
@@ -38,17 +39,29 @@ class Recipe(RecipeSettings):
 class Drafting(Editor):
     """What a back end's passes over the float graph work on."""
 
-    def __init__(self, model: ir.Model, recipe: Recipe, calibration: Calibration, watch: Watch | None = None) -> None:
+    def __init__(
+        self, model: ir.Model, recipe: Recipe, calibration: Calibration, backend: "Backend", watch: Watch | None = None
+    ) -> None:
         self.reasons = recipe.exclusions(model)
         """Why nodes stay float, by name. They are frozen."""
         super().__init__(model, self.reasons, watch)
-        self.recipe, self.calibration = recipe, calibration
+        self.recipe, self.calibration, self.backend = recipe, calibration, backend
         self.channels: dict[ir.Value, Channels] = {}
         """Of the layers' inputs, once `equalize` has measured them."""
 
     def keep_float(self, reasons: Mapping[str, str]) -> None:
         self.reasons = {**reasons, **self.reasons}
         self.frozen.update(reasons)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How each node and tensor of the rewritten float graph is quantized."""
+
+    integer: set[ir.Node]
+    params_of: dict[ir.Value, QuantParams]
+    weights: dict[ir.Node, Rounded]
+    """A layer that is here but not in `integer` runs in float, with its weights stored in 8 bits."""
 
 
 class Finishing(Editor):
@@ -75,9 +88,11 @@ class Backend:
 
     passes: Sequence[Pass[Drafting]]
     """They bring the float graph into the forms that its integer kernels run best."""
+    costs: Callable[[ir.Graph], Costs]
+    writer: Callable[[Finishing, ir.Model, Plan], None]
+    """Turns a copy of the float graph into the QDQ graph that is simulated."""
     finishing: Sequence[Pass[Finishing]] = ()
-    """They turn the QDQ graph that was simulated into the one that is saved."""
-    costs: Callable[[ir.Graph], Costs] = Costs
+    """They turn that into the one that is saved."""
     rounds_results: bool = True
     """Whether an integer Conv must round its result. If not, only what layers read is rounded."""
     adds_pairs: bool = True
@@ -86,5 +101,7 @@ class Backend:
     """Whether it adds other pairs of a layer's products than those that are limited."""
     all_integer: bool = False
     """Whether every layer that has an integer form must take it. Repairs then only rescale."""
-    spare_time: float = 0
-    """The share of the time that integers save which may be given back for a margin of accuracy."""
+    scales_anywhere: bool = False
+    """Whether it scales each channel for nothing as it rounds, after any activation."""
+    stores_8_bits: Callable[[ir.Node], bool] = lambda node: True
+    """Whether a float layer is as quick if its weights are stored in 8 bits."""

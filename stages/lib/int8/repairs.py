@@ -1,11 +1,10 @@
 """Repairs that keep every node in integers, and how any repair is described.
 
 A range is widened where its clipping is found to do more damage than coarser rounding would. Channels are equalized
-across a SiLU or a hard-swish, at the price of a depthwise Conv, where that costs less than keeping the layers in float.
+by their measured noise, also across a SiLU or a hard-swish. That takes time, so the search weighs each such offer.
 """
 
-import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,17 +12,21 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph.builder import Editor
-from stages.lib.graph.nodes import name_of, source
-from stages.lib.int8.calibration import Calibration, measure_channels
+from stages.lib.graph.nodes import name_of, producer
+from stages.lib.int8.calibration import Calibration, Channels, measure_channels
 from stages.lib.int8.draft import Draft
-from stages.lib.int8.equalization import Span, gated_factors, gated_spans, scale_across_gates
+from stages.lib.int8.equalization import scale
+from stages.lib.int8.factors import Noise, best_factors, noise_after, watched
 from stages.lib.int8.parameters import QuantParams
 from stages.lib.int8.sensitivity import Cause, Ledger, coarse, describe
-from stages.lib.int8.tradeoff import Choice, Tradeoff
+from stages.lib.int8.spans import Span, find_spans
+from stages.lib.int8.tradeoff import Choice, Offer, Tradeoff
 
 # Measuring again takes a while, so a repair must take at least this share of the noise away.
 LEAST_SHARE = 1 / 12
-MOST_LINES = 5
+# For the same reason, a rescaling that costs no time is charged this share of float's.
+LEAST_TIME = 1 / 1000
+MOST_LINES, NOTICEABLE_PERCENT = 5, 3
 _DONE = {"rescaled": "evened out the channels", "widened": "widened the range", "kept float": "kept it in float"}
 
 
@@ -40,24 +43,14 @@ class Repair:
         return describe(worst) | {"share": share, "action": self.action, "nodes": self.nodes}
 
 
-def rescale(draft: Draft, tradeoff: Tradeoff, rival: Choice, price: float, calibration: Calibration) -> list[Repair]:
-    """Makes the repairs that do better than `rival`, which only keeps nodes in float, at this price of noise.
-
-    If there are any, the draft has changed, and must be measured again.
-    """
-    repairs = _widen(draft, tradeoff, LEAST_SHARE * rival.noise) + _even_out(draft, tradeoff, rival, price, calibration)
-    if repairs:
-        draft.refresh()
-    return repairs
-
-
-def _among(values: list[ir.Value], choice: Choice) -> dict[Cause, float]:
+def _among(values: Iterable[ir.Value], choice: Choice) -> dict[Cause, float]:
     return {value: choice.causes[value] for value in values if value in choice.causes}
 
 
-def _widen(draft: Draft, tradeoff: Tradeoff, least: float) -> list[Repair]:
+def widen(draft: Draft, tradeoff: Tradeoff, rival: Choice) -> list[Repair]:
     """Ranges are chosen for the least error in the tensor itself, but its rare large values may matter far more."""
     sharing: dict[int, list[ir.Value]] = {}
+    least = LEAST_SHARE * rival.noise
     params_of, ledger, repairs = draft.plan().params_of, tradeoff.ledger, []
     for value, params in params_of.items():
         sharing.setdefault(id(params), []).append(value)
@@ -76,39 +69,52 @@ def _widen(draft: Draft, tradeoff: Tradeoff, least: float) -> list[Repair]:
     return repairs
 
 
-def _even_out(draft: Draft, tradeoff: Tradeoff, rival: Choice, price: float, calibration: Calibration) -> list[Repair]:
-    editor, everything = Editor(draft.model, draft.reasons), tradeoff.quickest
+@dataclass(frozen=True, eq=False)
+class Rescaling(Offer):
+    span: Span
+    factors: np.ndarray
+    channels: dict[ir.Value, Channels]
 
-    def most_worth_paying(span: Span) -> float:
-        """In time, for an end to the span's noise. No more than keeping it in float costs."""
-        noise = sum(_among(span.tensors, everything).values())
-        if noise <= LEAST_SHARE * rival.noise or noise * price <= tradeoff.costs.of_unscaling(span.gates):
-            return 0.0
-        in_float = tradeoff.keeping([*everything.kept, *span.writers, *span.readers])
-        possible = in_float.has_integer_layer and not draft.backend.all_integer
-        also_spared = everything.noise - in_float.noise - noise
-        return min(noise * price, in_float.time - everything.time - also_spared * price if possible else math.inf)
 
-    budgets = (
-        (span, most_worth_paying(span) - tradeoff.costs.of_unscaling(span.gates)) for span in gated_spans(editor)
-    )
-    hopeful = [(span, budget) for span, budget in budgets if budget > 0]
-    watched = (source(node) for span, _ in hopeful for node in (*span.readers, *span.gates))
-    channels, repairs = measure_channels(draft.model, watched, calibration), []
-    for span, budget in hopeful:
-        if (found := gated_factors(span, channels)) is None:
-            continue
-        own = _among(span.tensors, everything)
-        left = coarse(sum(own[v] * _share_left(tradeoff.ledger, v, *found) for v in span.tensors if v in own))
-        if left < min(sum(own.values()) / 2, rival.noise) and left * price < budget:
-            repairs.append(Repair("rescaled", own, [*map(name_of, (*span.writers, *span.readers))]))
-            draft.floors |= scale_across_gates(editor, span, found[0], channels)
+def offers(draft: Draft, tradeoff: Tradeoff, rival: Choice, calibration: Calibration) -> list[Rescaling]:
+    """For the spans where it could pay at the price of `rival`, which only keeps nodes in float."""
+    costs, hopeful = tradeoff.costs, {}
+    for span in find_spans(Editor(draft.model, draft.reasons), draft.backend.scales_anywhere):
+        time = max(costs.of_unscaling(span.gates), round(LEAST_TIME * costs.float_time))
+        if sum(_among(span.tensors, tradeoff.everything).values()) * rival.price * costs.float_time > time:
+            hopeful[span] = time
+    channels, found = measure_channels(draft.model, watched(hopeful), calibration), []
+    for span in (span for span in hopeful if all(value in channels for value in watched([span]))):
+        noise, nodes = _measured_noise(span, tradeoff.ledger), [*map(producer, span.starts), *span.readers]
+        if (factors := best_factors(span, noise, channels)) is not None:
+            left = noise_after(span, noise, factors, channels).tensors
+            shares = {value: _coarse_share(left[value].sum() / each.sum()) for value, each in noise.tensors.items()}
+            found.append(Rescaling(nodes, hopeful[span], shares, span, factors, channels))
+    return found
+
+
+def _measured_noise(span: Span, ledger: Ledger) -> Noise:
+    found = {value: ledger.sensitivity.rounding.get(ledger.measured_at.get(value, value)) for value in span.tensors}
+    tensors = {
+        v: each for v, each in found.items() if each is not None and each.shape == span.tensors[v].shape and each.any()
+    }
+    return Noise(tensors, {node: ledger.of_weights(node) for node in span.readers})
+
+
+def _coarse_share(share: float) -> float:
+    """Near 1 it is what is taken away that counts."""
+    return coarse(share) if share < 0.5 else round(share * 32) / 32
+
+
+def even_out(draft: Draft, tradeoff: Tradeoff, choice: Choice) -> list[Repair]:
+    """Makes the repairs that `choice` has taken up. The draft must then be measured again."""
+    editor, repairs = Editor(draft.model, draft.reasons), []
+    for offer in choice.taken:
+        assert isinstance(offer, Rescaling)
+        nodes = [*map(name_of, offer.nodes)]
+        repairs.append(Repair("rescaled", _among(offer.span.tensors, tradeoff.everything), nodes))
+        draft.floors |= scale(editor, offer.span, offer.factors, offer.channels)
     return repairs
-
-
-def _share_left(ledger: Ledger, value: ir.Value, factors: np.ndarray, coarsening: float) -> float:
-    by_channel = ledger.sensitivity.rounding[ledger.measured_at[value]]
-    return float(np.sum(by_channel * (coarsening / factors) ** 2) / (by_channel.sum() or 1))
 
 
 def named(row: dict[str, Any]) -> str:
@@ -119,7 +125,18 @@ def summary(findings: dict[str, Any]) -> list[str]:
     """The lines that the build prints. Its figures of accuracy come from the saved file, and not from here."""
     repairs = findings["repairs"]
     rest = [f"repair: layers.json lists {len(repairs) - MOST_LINES} more"] if len(repairs) > MOST_LINES else []
-    return [*map(_repair_line, repairs[:MOST_LINES]), *rest] or ["repair: nothing to repair"]
+    lines = [*map(_repair_line, repairs[:MOST_LINES]), *rest] or ["repair: nothing to repair"]
+    return lines + ([_budget_line(**findings["budget"])] if "budget" in findings else [])
+
+
+def _budget_line(loss_budget: float, expected_loss: float, quickest_loss: float, extra_time: int) -> str:
+    line = f"budget: the expected loss is {expected_loss:g}% of the score, and `loss_budget` is {loss_budget:g}%"
+    if extra_time < NOTICEABLE_PERCENT or quickest_loss <= loss_budget:
+        return line
+    return (
+        f"{line}. What stays float for that adds about {extra_time}% to the time. A larger `loss_budget` trades it "
+        f"back, and the quickest model would lose about {quickest_loss:g}%"
+    )
 
 
 def _repair_line(row: dict[str, Any]) -> str:

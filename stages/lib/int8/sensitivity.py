@@ -31,9 +31,9 @@ from stages.lib.graph.nodes import (
 from stages.lib.graph.one_node import run_node
 from stages.lib.graph.runtime import Arrays, Fetcher
 from stages.lib.int8.calibration import SUMMED_IN_LANES, Calibration, portable
-from stages.lib.int8.check import is_float_tensor, planes
 from stages.lib.int8.gradients import Backward, input_gradient, signs
-from stages.lib.int8.parameters import CLIPPING, MOVING, QuantParams, rounded_tensors
+from stages.lib.int8.parameters import CLIPPING, MOVING, QuantParams, is_exact_gate, rounded_tensors
+from stages.lib.int8.yardstick import Yardstick, is_float_tensor, planes
 from stages.lib.step.console import progress
 from stages.lib.step.parallel import ordered_map
 
@@ -50,7 +50,7 @@ _MOST_LISTED = 200
 
 @dataclass
 class Sensitivity:
-    """Noise power as a share of the endpoints' own variance, so that 0.01 is an SQNR of 20 dB. All of it adds up."""
+    """Noise power by the yardstick, as the mean over the endpoints. All of it adds up."""
 
     rounding: dict[ir.Value, np.ndarray] = field(default_factory=dict)
     """For each channel."""
@@ -70,14 +70,14 @@ class Sensitivity:
 
 def estimate_sensitivity(
     model: ir.Model,
-    spreads: Mapping[str, np.ndarray],
+    yardstick: Yardstick,
     params_of: Mapping[ir.Value, QuantParams],
     weights: Mapping[ir.Node, WeightErrors],
     calibration: Calibration,
     indices: Sequence[int],
 ) -> Sensitivity:
-    """`spreads` names the endpoints, and `indices` the calibration samples."""
-    sweep = _Sweep(model, spreads, params_of, weights)
+    """`indices` names the calibration samples."""
+    sweep = _Sweep(model, yardstick, params_of, weights)
 
     def measure(index: int) -> Sensitivity:
         with np.errstate(all="ignore"):
@@ -93,16 +93,16 @@ class _Sweep:
     def __init__(
         self,
         model: ir.Model,
-        spreads: Mapping[str, np.ndarray],
+        yardstick: Yardstick,
         params_of: Mapping[ir.Value, QuantParams],
         weights: Mapping[ir.Node, WeightErrors],
     ) -> None:
-        self._graph, self._spreads, self._params_of, self._weights = model.graph, spreads, params_of, weights
+        self._graph, self._yardstick, self._params_of, self._weights = model.graph, yardstick, params_of, weights
         self._values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
         rounded = [*params_of, *(node.outputs[0] for node in weights)]
         after = descendants(model.graph, rounded)
         self._affected = {*rounded, *(value for node in after for value in node.outputs)}
-        self._nodes = ancestors(self._values[name] for name in spreads)
+        self._nodes = ancestors(self._values[name] for name in yardstick.units)
         names = [name_of(v) for node in model.graph if node in self._nodes for v in node.outputs if v.name]
         self._fetcher = Fetcher(portable(model), names)
         self.workers = self._fetcher.workers
@@ -150,10 +150,8 @@ class _Sweep:
     ) -> np.ndarray | None:
         """The whole gradient of a tensor whose readers are all done. Its noise is recorded."""
         gradient = pending.pop(value, None)
-        if value.name in self._spreads and (array := arrays[name_of(value)]).size:
-            weight = 1 / self._spreads[name_of(value)][:, None] / np.float32(np.sqrt(array.size * len(self._spreads)))
-            seed = signs(random, planes(array).shape)
-            seed = np.multiply(seed, weight, out=seed).reshape(array.shape)
+        if value.name in self._yardstick.units and (array := arrays[name_of(value)]).size:
+            seed = self._yardstick.gradient(name_of(value), signs(random, array.shape))
             gradient = seed if gradient is None else gradient + seed
         if gradient is not None and value in self._params_of:
             found = _tensor_noise(planes(arrays[name_of(value)]), planes(gradient), self._params_of[value])
@@ -214,8 +212,11 @@ def _measured_at(value: ir.Value, params_of: Mapping[ir.Value, QuantParams]) -> 
 class Ledger:
     """Adds up the noise for any choice of integer nodes. A tensor that only moves or clips others adds none."""
 
-    def __init__(self, graph: ir.Graph, sensitivity: Sensitivity, params_of: Mapping[ir.Value, QuantParams]) -> None:
+    def __init__(
+        self, graph: ir.Graph, sensitivity: Sensitivity, params_of: Mapping[ir.Value, QuantParams], rounds_results: bool
+    ) -> None:
         self._graph, self._params_of, self.sensitivity = graph, params_of, sensitivity
+        self.rounds_results = rounds_results
         self._own = {
             value: coarse(noise.sum() + sensitivity.clipping[value]) for value, noise in sensitivity.rounding.items()
         }
@@ -233,6 +234,8 @@ class Ledger:
         """The noise from each rounding that happens when these nodes run in integers."""
         found: dict[Cause, float] = {}
         for value in rounded_tensors(self._graph, integer):
+            if not self.rounds_results and not any(reader in integer for reader in value.consumers()):
+                continue
             if noise := self.of_tensor(value) * (self.new_share[value] if value.producer() in integer else 1):
                 found[value] = noise
         return found | {node: noise for node, noise in self._weights.items() if node in integer and noise}
@@ -240,6 +243,8 @@ class Ledger:
     def _share_rounded_anew(self, value: ir.Value) -> float:
         """Of a tensor's noise, when an integer node writes it."""
         node = value.producer()
+        if node is not None and is_exact_gate(node, self._params_of):
+            return 0.0
         if node is None or kind(node) not in {*MOVING, *CLIPPING, "Max", "Concat"}:
             return 1.0
         moved = [self._params_of.get(each) == self._params_of[value] for each in float_inputs(node)]

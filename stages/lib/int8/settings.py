@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from stages.lib.declare.settings import Expecting, Limits, Section
+from stages.lib.declare.target import DEFAULT_LOSS_BUDGET, LossBudget
 
 
 class RecipeSettings(Section):
@@ -27,6 +28,8 @@ class RecipeSettings(Section):
     keep_float: Annotated[Literal["auto"] | list[str], Expecting("`auto`, or a list of node names or globs")] = "auto"
     """Nodes that stay float. `auto` is edgekiln's recipe, and `[auto, NAME]` adds to it. A list of names and globs
     alone goes to ONNX Runtime's quantizer, and `[]` keeps none."""
+    loss_budget: LossBudget = DEFAULT_LOSS_BUDGET
+    """The percent of its score that edgekiln's recipe may expect to lose. A larger one keeps less in float."""
     reach: Annotated[dict[str, float], Limits(min_length=1)] | None = None
     """Keep as little in float as reaches these figures, such as `{agreement: 95}`. Any metric that needs no labels."""
 

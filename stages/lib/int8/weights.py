@@ -7,7 +7,6 @@ any order, so the result does not depend on how a linear algebra library splits 
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -17,7 +16,7 @@ from stages.lib.graph import layers
 from stages.lib.graph.nodes import attribute, kind, name_of, source
 from stages.lib.graph.runtime import Arrays, Fetcher
 from stages.lib.int8.calibration import Calibration, portable
-from stages.lib.int8.parameters import QuantParams
+from stages.lib.int8.parameters import QuantParams, Rounded
 from stages.lib.int8.recipe import Recipe
 
 # Errors pass only within a block of inputs, which keeps the time linear in a layer's size.
@@ -33,16 +32,6 @@ SAMPLES = 64
 TOTAL_BYTES = 250_000_000
 MOST_ROWS = 16384
 ROWS_PER_WEIGHT = 32
-
-
-@dataclass(frozen=True)
-class Rounded:
-    levels: np.ndarray
-    """int8, symmetric, output channels first."""
-    scales: np.ndarray
-    """One an output channel."""
-    bias: np.ndarray
-    """In float, with the mean error of the rounding taken out."""
 
 
 def round_weights(
@@ -150,8 +139,8 @@ def _round_block(exact: np.ndarray, covariance: np.ndarray, count: int, levels: 
 
 def sample_patches(
     model: ir.Model, nodes: Sequence[ir.Node], params_of: Mapping[ir.Value, QuantParams], calibration: Calibration
-) -> dict[ir.Node, np.ndarray]:
-    """For each layer, rows of inputs in the order of one output channel's weights, group after group."""
+) -> dict[ir.Node, list[np.ndarray]]:
+    """For each layer and sample, rows of inputs in the order of one output channel's weights, group after group."""
     if not nodes:
         return {}
     count = max(1, min(calibration.affordable(model, SAMPLES), min(calibration.held_back(model))))
@@ -172,7 +161,7 @@ def sample_patches(
         }
 
     found = list(calibration.each(read, count, "weights", fetcher.workers))
-    return {node: np.concatenate([sample.pop(node) for sample in found]) for node in nodes}
+    return {node: [sample.pop(node) for sample in found] for node in nodes}
 
 
 def _spread(total: int, wanted: int) -> np.ndarray:

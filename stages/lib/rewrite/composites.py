@@ -35,6 +35,14 @@ def activation(node: ir.Node, build: Builder) -> ir.Value:
             return build("Mul", x, build("HardSigmoid", x, alpha=1 / 6, beta=0.5))
 
 
+def hard_sigmoid(node: ir.Node, build: Builder) -> ir.Value:
+    """Through a clip to 6, which LiteRT fuses into the Add, and OpenVINO into the layer before."""
+    x, slope = source(node), 6 * attribute(node, "alpha", 0.2)
+    if not math.isclose(slope, 1, rel_tol=1e-6):
+        x = build("Mul", x, slope)
+    return build("Mul", build("Clip", build("Add", x, 6 * attribute(node, "beta", 0.5)), 0.0, 6.0), 1 / 6)
+
+
 def batch_norm(node: ir.Node, build: Builder) -> ir.Value | None:
     """A variance can overflow fp16 where the factor that it leads to does not."""
     dims = shape(source(node))

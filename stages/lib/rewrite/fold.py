@@ -15,6 +15,8 @@ from stages.lib.graph.nodes import (
     is_used,
     kind,
     operand,
+    operands,
+    producer,
     scalar,
     sole_reader,
     source,
@@ -24,6 +26,7 @@ from stages.lib.rewrite.passes import Pass, tidy
 
 NEWEST_QUANTIZED_OPSET = 27
 _TINY = 1e-25
+_RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 def flush_tiny_weights(editor: Editor) -> None:
@@ -88,6 +91,54 @@ def spell_out_axes(editor: Editor) -> None:
             elif after is not None and attribute(node, "keep_aspect_ratio_policy", "stretch") == "stretch":
                 node.replace_input_with(3, editor.store(np.array(after, np.int64)))
                 set_attributes(node, axes=None)
+
+
+def drop_nan_guards(editor: Editor) -> None:
+    """Where(IsNaN(Softmax), 0, Softmax), which PyTorch writes for rows that a mask covers, if there is no mask."""
+    for node in editor.nodes("Where"):
+        test, softmax = source(node).producer(), source(node, 2).producer()
+        if test is None or softmax is None or (kind(test), kind(softmax)) != ("IsNaN", "Softmax"):
+            continue
+        alike = dims(node.outputs[0]) == dims(source(test)) and not escapes(node.outputs[0])
+        if source(test) is source(node, 2) and alike and _is_unmasked(source(softmax)):
+            node.outputs[0].replace_all_uses_with(source(test))
+            editor.drop_unread(node)
+
+
+def _is_unmasked(scores: ir.Value) -> bool:
+    """Whether they are products of matrices, with no more than finite constants added or multiplied."""
+    if (array := constant(scores)) is not None:
+        return bool(np.isfinite(array).all())
+    node = scores.producer()
+    if node is not None and kind(node) in ("Add", "Mul", "Reshape", "Transpose"):
+        return all(map(_is_unmasked, operands(node)))
+    return kind(node) in ("MatMul", "Einsum")
+
+
+def drop_expands(editor: Editor) -> None:
+    """Arithmetic broadcasts by itself, with no copy."""
+    for node in editor.nodes("Add", "Sub", "Mul", "Div"):
+        for index in (0, 1):
+            expand, whole = source(node, index).producer(), dims(node.outputs[0])
+            if (
+                expand is not None
+                and editor.is_free(expand, "Expand")
+                and whole
+                and whole == dims(node.inputs[1 - index])
+            ):
+                node.replace_input_with(index, source(expand))
+                editor.drop_unread(expand)
+
+
+def merge_reshapes(editor: Editor) -> None:
+    """Those that undo each other go, and so no longer part a layer from what can be folded into it."""
+    for node in editor.nodes(*_RESHAPING):
+        x, result = source(node), node.outputs[0]
+        while dims(x) != dims(result) and editor.is_free(x.producer(), *_RESHAPING):
+            x = source(producer(x))
+        if dims(result) is not None and dims(x) == dims(result) and not escapes(result):
+            result.replace_all_uses_with(x)
+            editor.drop_unread(node)
 
 
 def fold_padding(editor: Editor) -> None:
@@ -178,4 +229,13 @@ def per_channel(array: np.ndarray, rank: int, channels: int, axis: int = 1) -> n
     return np.broadcast_to(array.ravel(), channels).astype(np.float64) if np.isfinite(array).all() else None
 
 
-FOLDS: list[Pass[Editor]] = [drop_identities, spell_out_axes, fold_padding, plain_gemms, fold_into_layers, tidy]
+FOLDS: list[Pass[Editor]] = [
+    drop_identities,
+    drop_nan_guards,
+    drop_expands,
+    spell_out_axes,
+    fold_padding,
+    plain_gemms,
+    fold_into_layers,
+    tidy,
+]

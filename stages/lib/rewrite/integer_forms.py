@@ -22,8 +22,17 @@ from stages.lib.graph.nodes import (
     source,
     split_constant,
 )
-from stages.lib.rewrite.fold import as_affine, flush_tiny_weights, per_channel, scale_inputs, scale_outputs
-from stages.lib.rewrite.passes import Pass, each_node
+from stages.lib.rewrite.convolutions import split_channel_multipliers, transposed_convs_to_convs
+from stages.lib.rewrite.fold import (
+    as_affine,
+    flush_tiny_weights,
+    fold_into_layers,
+    merge_reshapes,
+    per_channel,
+    scale_inputs,
+    scale_outputs,
+)
+from stages.lib.rewrite.passes import Pass, each_node, tidy
 
 # The depthwise kernel's cost grows with the window, and the pooling kernel's hardly does.
 _LARGEST_WINDOW = 9
@@ -177,15 +186,18 @@ def matmuls_to_gemms(editor: Editor) -> None:
         if not layers.has_weights(node) or not x.shape or (len(x.shape) != 2 and not (dims(x) and dims(end))):
             continue
         outputs, inputs = layers.weights(node).shape
-        bias, add = np.zeros(outputs), sole_reader(end)
-        if add is not None and editor.is_free(add, "Add") and (parts := split_constant(add)):
-            found = per_channel(parts[1], len(x.shape), outputs, axis=-1)
-            if found is not None:
-                bias, end = found, add.outputs[0]
+        factor, bias = np.ones(outputs), np.zeros(outputs)
+        while (reader := sole_reader(end)) is not None and editor.is_free(reader, "Add", "Mul"):
+            parts = split_constant(reader)
+            if (found := parts and per_channel(parts[1], len(x.shape), outputs, axis=-1)) is None:
+                break
+            factor, bias = (factor, bias + found) if kind(reader) == "Add" else (factor * found, bias * found)
+            end = reader.outputs[0]
+        weights = (layers.weights(node).T * factor).astype(np.float32) if (factor != 1).any() else node.inputs[1]
         build = editor.before(node)
         if len(x.shape) != 2 and x not in rows:
             rows[x] = build("Reshape", x, [math.prod(shape(x)) // inputs, inputs])
-        result = build("Gemm", rows.get(x, x), node.inputs[1], bias.astype(np.float32))
+        result = build("Gemm", rows.get(x, x), weights, bias.astype(np.float32))
         producer(result).name, node.name = node.name, None
         editor.replace(end, build("Reshape", result, shape(node.outputs[0])) if x in rows else result)
 
@@ -208,9 +220,16 @@ def pointwise_conv_to_gemm(node: ir.Node, build: Builder) -> ir.Value | None:
 COMMON_FORMS: list[Pass[Editor]] = [
     flush_tiny_weights,
     fold_affine_after_relu,
+    split_channel_multipliers,
+    transposed_convs_to_convs,
     split_hard_swishes,
     expose_hard_sigmoids,
     flip_steep_prelus,  # Before `prelus_to_max`, which takes no slope above 1.
     means_to_pools,
+    batch_norms_to_convs,
+    matmuls_to_gemms,
+    merge_reshapes,
+    fold_into_layers,
+    tidy,
 ]
 """The passes that suit the integer kernels of every runtime. A back end's list starts with them."""

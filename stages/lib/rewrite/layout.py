@@ -62,8 +62,8 @@ def gather(node: ir.Node, build: Builder) -> ir.Value | None:
     return build(node.op_type, x, np.asarray(indices % shape(x)[axis]), axis=axis)
 
 
-def pad(node: ir.Node, build: Builder, kept_modes: Sequence[str] = ("reflect", "edge")) -> ir.Value | None:
-    """Leaves a Pad of floats that does not crop: with a constant, or in `kept_modes` along the last two axes."""
+def pad(node: ir.Node, build: Builder, kept_modes: Sequence[str] = ("constant", "reflect", "edge")) -> ir.Value | None:
+    """Leaves a Pad of floats that does not crop, in `kept_modes`. Only a constant may pad before the last two axes."""
     if not has_constants(node):
         return None
     x, mode, fill = source(node), attribute(node, "mode", "constant"), constant(operand(node, 2))
@@ -71,7 +71,7 @@ def pad(node: ir.Node, build: Builder, kept_modes: Sequence[str] = ("reflect", "
     axes = [axis % rank for axis in integers(node, 3, range(rank))]
     widths = {axis: (amounts[index], amounts[index + len(axes)]) for index, axis in enumerate(axes)}
     widths = {axis: width for axis, width in widths.items() if any(width)}
-    native = mode == "constant" or (mode in kept_modes and rank >= 3 and all(axis >= rank - 2 for axis in widths))
+    native = mode in kept_modes and (mode == "constant" or (rank >= 3 and all(axis >= rank - 2 for axis in widths)))
     if widths and native and dtype(x).kind == "f" and min(amounts) >= 0 and operand(node, 3) is None:
         return None
     for axis, (before, after) in widths.items():

@@ -19,9 +19,9 @@ def worker_count() -> int:
     return min(cores, MAX_WORKERS)
 
 
-def workers_within_budget(bytes_each: int) -> int:
-    """As many workers as fit in the memory budget, and at least one. No result may depend on their number."""
-    return max(1, min(worker_count(), MEMORY_BUDGET // max(bytes_each, 1)))
+def workers_within_budget(bytes_each: int, held: int = 0) -> int:
+    """As many as fit in the budget beside what is `held`, and at least one. No result may depend on their number."""
+    return max(1, min(worker_count(), (MEMORY_BUDGET - held) // max(bytes_each, 1)))
 
 
 def ordered_map(function: Callable[[T], R], items: Iterable[T], workers: int | None = None) -> Iterator[R]:

@@ -26,13 +26,14 @@ from stages.lib.int8.recipe import Backend
 from stages.lib.rewrite.passes import run_passes
 from stages.lib.step.job import Job
 from stages.targets.litert.backend import INTEGER_ONLY, XNNPACK
-from stages.targets.litert.finish import FINISHING, fold_stems, fuse_activations, halve_weights
+from stages.targets.litert.finish import FINISHING, fuse_activations, halve_weights
 from stages.targets.litert.lowering import lower
 from stages.targets.litert.program import FLOAT, PROGRAMS, Program, Tensor
 from stages.targets.litert.quantizing import ON_THE_INPUTS_SCALE, Choices, has_integer_form
 from stages.targets.litert.rules import PASSES
 from stages.targets.litert.settings import LitertSettings
 from stages.targets.litert.simulation import simulation
+from stages.targets.litert.xnnpack import QUICKENING
 
 # A decoder's Concat is refused if one of its inputs would keep fewer of the 256 levels than this.
 FEWEST_LEVELS = 8
@@ -101,7 +102,7 @@ def to_int8(
         _refuse_float_operators(plain, converter)
     result = run_recipe(INTEGER_ONLY if integer_only else XNNPACK)
     model, program = converter.lowered(result.float_model, like=plain)
-    plan = result.plan
+    plan = result.draft.plan(result.floats)
     choices = Choices(
         {name_of(node) for node in plan.integer},
         {name_of(node): rounded for node, rounded in plan.weights.items()},
@@ -118,8 +119,11 @@ def to_int8(
     if integer_only and (proof := converter.proof):
         rounded = simulation(model, fuse_activations(program), choices)
         proof.simulated = [*map(dict, map(runner(rounded, [*proof.expected[0]]), proof.inputs))]
-    # Ethos-U55 has no SPACE_TO_DEPTH.
-    passes = (choices.quantize, *(() if integer_only else (fold_stems,)), *FINISHING)
+
+    def halve_float_layers(program: Program) -> Program:
+        return halve_weights(program, result.draft.halved(result.floats))
+
+    passes = (choices.quantize, *FINISHING, *(() if integer_only else (halve_float_layers, *QUICKENING)))
     return program.after(*passes), program.after(*FINISHING), explanation
 
 

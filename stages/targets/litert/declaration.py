@@ -61,7 +61,7 @@ class LitertTarget(PrecisionTarget[LitertSettings]):
         return [
             Work(CONVERT, convert, self.settings.to_json(), preprocess=True, task=task),
             self.scoring(EVALUATE, scoring_steps(Step("stages.lib.scoring.predict", "litert"))),
-            Work(BENCHMARK, [Step("stages.lib.convert.benchmark", "litert")], self.settings.to_json("precision")),
+            Work(BENCHMARK, [Step("stages.targets.litert.benchmark", "litert")], self.settings.to_json("precision")),
         ]
 
     def metrics(self) -> list[Metric]:

@@ -187,12 +187,27 @@ def _sliced(view: View, begin: list[int], lengths: list[int], strides: list[int]
     if (steps == 1).all():
         whole = tuple(sizes) == view.tensor.shape
         return view if whole else View(lowering.add("SLICE", [view.tensor, starts, sizes], sizes.tolist()), view.axes)
+    if ((steps == 1) | ((sizes * steps == view.tensor.shape) & (starts < steps))).all():
+        return View(_every_nth(view.tensor, starts, sizes, steps, lowering), view.axes)
     stops = starts + (sizes - 1) * steps + np.sign(steps)
     # A stop of -1 would count from the end.
     mask = sum(1 << axis for axis, stop in enumerate(stops) if stop < 0)
     return View(
         lowering.add("STRIDED_SLICE", [view.tensor, starts, stops, steps], sizes.tolist(), endMask=mask), view.axes
     )
+
+
+def _every_nth(tensor: Tensor, starts: np.ndarray, sizes: np.ndarray, steps: np.ndarray, lowering: Lowering) -> Tensor:
+    """XNNPACK has no STRIDED_SLICE. So each stride's worth becomes a row, of which a plain SLICE takes a part."""
+    for axis, (start, size, step) in enumerate(zip(starts.tolist(), sizes.tolist(), steps.tolist(), strict=True)):
+        before, after = tensor.shape[:axis], tensor.shape[axis + 1 :]
+        if size != tensor.shape[axis]:
+            count, inner = math.prod(before) * (size if step > 1 else 1), math.prod(after)
+            rows = lowering.reshaped(tensor, (count, math.prod(tensor.shape) // count))
+            kept = [count, inner * (1 if step > 1 else size)]
+            part = lowering.add("SLICE", [rows, np.array([0, start * inner]), np.array(kept)], kept)
+            tensor = lowering.reshaped(part, (*before, size, *after))
+    return tensor
 
 
 def split(node: ir.Node, lowering: Lowering) -> list[View]:

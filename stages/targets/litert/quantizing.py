@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stages.lib.int8.parameters import QuantParams
-from stages.lib.int8.weights import Rounded
+from stages.lib.int8.parameters import QuantParams, Rounded
 from stages.targets.litert.finish import FUSED_ACTIVATIONS, WEIGHTED
 from stages.targets.litert.layers import stored_weights
 from stages.targets.litert.program import FLOAT, INT8, INT32, Operator, Program, Quantization, Tensor
@@ -46,8 +45,8 @@ class Choices:
         if self.integer_only:
             return has_integer_form(operator)
         # A dense layer gives floats. A change of layout may serve a float layer too, so it follows its input.
-        # XNNPACK takes HARD_SWISH only in float, which is quicker than LiteRT's own int8 kernel, conversions included.
-        exempt = operator.code in ("FULLY_CONNECTED", "RESHAPE", "TRANSPOSE", "HARD_SWISH")
+        # XNNPACK takes HARD_SWISH and GELU only in float, and makes one table lookup of them and their conversions.
+        exempt = operator.code in ("FULLY_CONNECTED", "RESHAPE", "TRANSPOSE", "HARD_SWISH", "GELU")
         return operator.node in self.integer and not exempt and has_integer_form(operator)
 
     def quantize(self, program: Program) -> Program:

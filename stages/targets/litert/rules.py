@@ -4,7 +4,6 @@ An activation that exporters write as several nodes is marked, where LiteRT has 
 normalisations that LiteRT lacks are written out, and whatever reads at computed places becomes one Gather from a table.
 """
 
-import functools
 import math
 
 import numpy as np
@@ -17,6 +16,7 @@ from stages.lib.graph.nodes import (
     constant,
     dims,
     dtype,
+    elements,
     has_constants,
     is_used,
     kind,
@@ -28,8 +28,9 @@ from stages.lib.graph.nodes import (
     sole_reader,
     source,
 )
-from stages.lib.rewrite import arithmetic, layout, windows
+from stages.lib.rewrite import arithmetic, composites, convolutions, layout, windows
 from stages.lib.rewrite.decompose import SHARED_RULES, decomposition, has_too_many_axes
+from stages.lib.rewrite.fold import drop_expands, drop_nan_guards
 from stages.lib.rewrite.passes import Pass, Rule
 from stages.lib.rewrite.sampling import SAME_WEIGHT, apply_maps, axis_maps
 from stages.lib.rewrite.windows import Window
@@ -39,6 +40,7 @@ from stages.targets.litert.views import ABSORBED, ACTIVATION, INDICES_IN_RANGE, 
 # Abramowitz and Stegun, formula 7.1.26. Its error is under 1.5e-7.
 _ERF_STRETCH = 0.3275911
 _ERF_COEFFICIENTS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+_LARGEST_BORDER = 1 << 13
 _SAMPLINGS: tuple[dict[str, bool], ...] = ({}, {"halfPixelCenters": True}, {"alignCorners": True})
 
 
@@ -130,14 +132,6 @@ def elu(node: ir.Node, build: Builder) -> ir.Value | None:
     if alpha == 1:
         return None
     return build("Add", build("Relu", x), build("Mul", build("Elu", build("Min", x, 0.0)), alpha))
-
-
-def hard_sigmoid(node: ir.Node, build: Builder) -> ir.Value:
-    """Through a clip to 6, which LiteRT fuses into the Add."""
-    x, slope = source(node), 6 * attribute(node, "alpha", 0.2)
-    if not math.isclose(slope, 1, rel_tol=1e-6):
-        x = build("Mul", x, slope)
-    return build("Mul", build("Clip", build("Add", x, 6 * attribute(node, "beta", 0.5)), 0.0, 6.0), 1 / 6)
 
 
 def clip(node: ir.Node, build: Builder) -> ir.Value | None:
@@ -291,6 +285,13 @@ def _pixel_positions(node: ir.Node, grid: ir.Value, size: tuple[int, int], build
     return build("Min", build("Max", points, -outside), sizes - 1 + outside)
 
 
+def pad(node: ir.Node, build: Builder) -> ir.Value | None:
+    """XNNPACK pads only with zeros, so a narrow border of another value is joined on as a constant."""
+    added = elements(node.outputs[0]) - elements(source(node))
+    joined = bool(scalar(operand(node, 2))) and added <= _LARGEST_BORDER
+    return layout.pad(node, build, ("reflect",) if joined else ("reflect", "constant"))
+
+
 def space_to_depth(node: ir.Node, build: Builder) -> ir.Value | None:
     return layout.space_to_depth(node, build) if attribute(node, "mode") == "CRD" else None
 
@@ -310,9 +311,11 @@ def pool(node: ir.Node, build: Builder) -> ir.Value | list[ir.Value] | None:
 
 
 def conv_transpose(node: ir.Node, build: Builder) -> ir.Value | None:
-    """Groups and dilation are written into the weights, as zeros."""
+    """With groups it becomes Convs. Where it cannot, groups and dilation are written into the weights, as zeros."""
     if (weights := constant(node.inputs[1])) is None:
         return None
+    if layers.groups(node) > 1 and convolutions.can_be_conv(node):
+        return convolutions.as_convs(node, build)
     window, groups = Window.of(node), layers.groups(node)
     if groups > 1 or (window.span != window.kernel).any():
         inputs, outputs = len(weights) // groups, weights.shape[1]
@@ -370,14 +373,14 @@ RULES: dict[str, Rule] = {
     "Elu": elu,
     "Erf": erf,
     "Gemm": gemm,
-    "HardSigmoid": hard_sigmoid,
+    "HardSigmoid": composites.hard_sigmoid,
     "Pow": power,
     "TopK": smallest_k,
     "Gather": gather,
     "GatherElements": gather_elements,
     "GatherND": gather_nd,
     "GridSample": grid_sample,
-    "Pad": functools.partial(layout.pad, kept_modes=("reflect",)),
+    "Pad": pad,
     "SpaceToDepth": space_to_depth,
     "AveragePool": pool,
     "MaxPool": pool,
@@ -386,6 +389,8 @@ RULES: dict[str, Rule] = {
 }
 
 PASSES: list[Pass[Editor]] = [
-    mark_activations,  # First, since the rules would take a HardSigmoid or an Erf apart.
+    drop_nan_guards,
+    drop_expands,
+    mark_activations,  # Before the rules, since they would take a HardSigmoid or an Erf apart.
     decomposition(RULES),
 ]

@@ -4,25 +4,24 @@ OpenVINO fuses a layer, its activation and the rounding of their result into one
 break that up and add error, so only what a layer reads is rounded, as early as the operators that move data allow.
 """
 
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph import layers
 from stages.lib.graph.builder import Editor
-from stages.lib.graph.nodes import float_inputs, kind, name_of
-from stages.lib.int8.draft import keep_small_layers_float
+from stages.lib.graph.nodes import float_inputs, kind, name_of, source
+from stages.lib.int8.costs import Costs
+from stages.lib.int8.draft import keep_functions_whole
 from stages.lib.int8.equalization import equalize, smooth
-from stages.lib.int8.parameters import MOVING, QuantParams
-from stages.lib.int8.qdq import Plan
-from stages.lib.int8.recipe import Backend
-from stages.lib.int8.weights import Rounded
-from stages.lib.rewrite.integer_forms import (
-    COMMON_FORMS,
-    batch_norms_to_convs,
-    matmuls_to_gemms,
-    pools_to_convs,
-)
-from stages.lib.rewrite.passes import tidy
+from stages.lib.int8.parameters import MOVING, ROUNDED_BEFORE, QuantParams, Rounded
+from stages.lib.int8.recipe import Backend, Finishing, Plan
+from stages.lib.rewrite.composites import hard_sigmoid
+from stages.lib.rewrite.integer_forms import COMMON_FORMS, pools_to_convs
+from stages.lib.rewrite.passes import apply_rule, tidy
+from stages.lib.step.files import read_json
 
 
 def _has_other_pairs(node: ir.Node) -> bool:
@@ -31,26 +30,9 @@ def _has_other_pairs(node: ir.Node) -> bool:
     return not layers.is_depthwise(node) and weights.shape[1] % 2 == 1 and weights[0, 0].size > 1
 
 
-OPENVINO = Backend(
-    passes=[
-        *COMMON_FORMS,
-        batch_norms_to_convs,
-        keep_small_layers_float,  # Before `matmuls_to_gemms`, so that these stay as they are.
-        matmuls_to_gemms,
-        tidy,
-        equalize,  # After the passes that make Convs and Gemms, and while PRelu and the pools are still whole.
-        smooth,
-        pools_to_convs,
-        tidy,
-    ],
-    rounds_results=False,
-    needs_7_bits=_has_other_pairs,
-)
-
-
-def add_quantizers(model: ir.Model, plan: Plan) -> None:
-    """Turns the float graph that `plan` refers to into a QDQ graph, in place."""
-    editor, (rounded, passing) = Editor(model), _rounded_tensors(model.graph, plan)
+def add_quantizers(editor: Finishing, model: ir.Model, plan: Plan) -> None:
+    """`editor` holds a copy of `model`, which `plan` refers to."""
+    rounded, passing = _rounded_tensors(model.graph, plan)
     pairs: dict[tuple[ir.Value, QuantParams], ir.Value] = {}
 
     def rounded_with(before: ir.Node, value: ir.Value, params: QuantParams) -> ir.Value:
@@ -61,17 +43,23 @@ def add_quantizers(model: ir.Model, plan: Plan) -> None:
             pairs[value, params] = editor.before(before)("DequantizeLinear", levels, *parameters)
         return pairs[value, params]
 
-    for node in list(model.graph):
+    for node, copy in zip(model.graph, list(editor.graph), strict=True):
         for index, value in enumerate(node.inputs):
             if node in plan.integer and value is not None and value in rounded:
-                params = plan.params_of[value]
-                read = value if value.producer() in passing else rounded_with(node, value, params)
+                params, read = plan.params_of[value], source(copy, index)
+                read = read if value.producer() in passing else rounded_with(copy, read, params)
                 if node in passing and (joined := plan.params_of[node.outputs[0]]) != params:
-                    read = rounded_with(node, read, joined)
-                node.replace_input_with(index, read)
+                    read = rounded_with(copy, read, joined)
+                copy.replace_input_with(index, read)
+        ROUNDED_BEFORE.set(copy, node in passing)
         if node in plan.weights:
-            _store_weights(editor, node, plan.weights[node])
-    editor.tidy()
+            _store_weights(editor, copy, plan.weights[node])
+
+
+def spell_out_hard_sigmoids(editor: Editor) -> None:
+    """OpenVINO runs HardSigmoid in a reference kernel. It fuses this form into a layer, also in a hard-swish."""
+    for node in [node for node in editor.graph if kind(node) == "HardSigmoid"]:
+        apply_rule(editor, hard_sigmoid, node)
 
 
 def _rounded_tensors(graph: ir.Graph, plan: Plan) -> tuple[set[ir.Value], set[ir.Node]]:
@@ -83,7 +71,7 @@ def _rounded_tensors(graph: ir.Graph, plan: Plan) -> tuple[set[ir.Value], set[ir
             continue
         if kind(node) in (*MOVING, "Concat") and not rounded.isdisjoint(node.outputs):
             passing.add(node)
-        if node in passing or node in plan.weights:
+        if node in passing or layers.has_weights(node):
             rounded.update(float_inputs(node))
     return rounded, passing
 
@@ -94,3 +82,23 @@ def _store_weights(editor: Editor, node: ir.Node, weights: Rounded) -> None:
     node.replace_input_with(1, editor.before(node)("DequantizeLinear", *stored, name=f"{node.name}/weights", axis=axis))
     if kind(node) != "MatMul":
         editor.set_input(node, 2, weights.bias)
+
+
+OPENVINO = Backend(
+    passes=[
+        *COMMON_FORMS,
+        keep_functions_whole,
+        equalize,  # After the passes that make Convs and Gemms, and while PRelu and the pools are still whole.
+        smooth,
+        pools_to_convs,
+        tidy,
+    ],
+    costs=partial(Costs, table=read_json(Path(__file__).with_name("costs.json"))),
+    writer=add_quantizers,
+    finishing=[spell_out_hard_sigmoids],
+    rounds_results=False,
+    needs_7_bits=_has_other_pairs,
+    scales_anywhere=True,
+    # It widens the weights of a matrix product anew in each run, which doubles its time.
+    stores_8_bits=lambda node: kind(node) == "Conv",
+)

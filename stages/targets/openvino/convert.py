@@ -1,12 +1,14 @@
 """`openvino`, first step: cuts and quantizes the graph, and leaves ONNX files for the openvino toolchain."""
 
+from functools import partial
+
 from stages.lib.convert.conversion import Conversion
 from stages.lib.convert.proof import AS_SIMULATED
-from stages.lib.convert.reference import runner
+from stages.lib.convert.reference import first_fault, runner
 from stages.lib.graph import io
 from stages.lib.step.files import write_json
 from stages.lib.step.job import Job
-from stages.targets.openvino.backend import OPENVINO, add_quantizers
+from stages.targets.openvino.backend import OPENVINO
 from stages.targets.openvino.settings import OpenvinoSettings
 
 
@@ -17,10 +19,10 @@ def main(job: Job) -> None:
     if settings.precision == "int8":
         result = conversion.quantize(OPENVINO)
         io.save(result.float_model, job.work / "rewritten.onnx")
-        add_quantizers(result.float_model, result.plan)
-        run, blame = runner(result.float_model), "The outputs first differ after the pass add_quantizers."
-        conversion.proof.require("the QDQ graph for OpenVINO", run, AS_SIMULATED, settings.advice, lambda: blame)
-        io.save(result.float_model, job.work / "artifact.onnx")
+        finished = result.finished()
+        blame = partial(first_fault, conversion.proof, AS_SIMULATED, result.finished)
+        conversion.proof.require("the QDQ graph for OpenVINO", runner(finished), AS_SIMULATED, settings.advice, blame)
+        io.save(finished, job.work / "artifact.onnx")
         explanation = result.explanation
     conversion.hand_over(explanation)
     write_json(job.work / "tensors.json", {"inputs": conversion.parts.inputs, "outputs": conversion.parts.outputs})

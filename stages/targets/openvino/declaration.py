@@ -36,7 +36,7 @@ class OpenvinoTarget(PrecisionTarget[OpenvinoSettings]):
 
     def jobs(self) -> list[Work]:
         convert = [Step("stages.targets.openvino.convert"), Step("stages.targets.openvino.save", "openvino")]
-        benchmark = [Step("stages.lib.convert.benchmark", "openvino")]
+        benchmark = [Step("stages.targets.openvino.benchmark", "openvino")]
         task = self.model.task.for_building() if self.needs_statistics() else None
         return [
             Work(CONVERT, convert, self.settings.to_json(), preprocess=True, task=task),

@@ -1,37 +1,32 @@
 """ONNX Runtime as a back end of the default recipe."""
 
-from stages.lib.int8.draft import keep_output_layers_float, keep_small_layers_float, last_convs_to_gemms
+from stages.lib.int8.draft import keep_functions_whole, keep_output_layers_float, last_convs_to_gemms
 from stages.lib.int8.equalization import equalize, smooth
+from stages.lib.int8.qdq import write_qdq
 from stages.lib.int8.recipe import Backend
-from stages.lib.rewrite.integer_forms import (
-    COMMON_FORMS,
-    batch_norms_to_convs,
-    matmuls_to_gemms,
-    pools_to_convs,
-    prelus_to_max,
-)
+from stages.lib.rewrite.integer_forms import COMMON_FORMS, pools_to_convs, prelus_to_max
 from stages.lib.rewrite.passes import tidy
 from stages.targets.quantize.costs import OnnxRuntimeCosts
 from stages.targets.quantize.finishing import (
+    compute_silus_in_float,
+    dequantize_once,
     lengthen_constants,
     lengthen_gates,
     lower_to_integer_operators,
+    part_products_from_rounding,
     pin_layouts,
     shield_float_nodes,
     spell_out_softmaxes,
     store_in_half,
     unfold_stems,
 )
-from stages.targets.quantize.layout import fold_stems, pad_channels, resizes_to_gathers, shuffles_to_gathers
+from stages.targets.quantize.layout import enlarge_channels_last, fold_stems, pad_channels, shuffles_to_gathers
 
 ONNX_RUNTIME = Backend(
     passes=[
         *COMMON_FORMS,
         shuffles_to_gathers,
-        batch_norms_to_convs,
-        keep_small_layers_float,  # Before `matmuls_to_gemms`, so that these stay as they are.
-        matmuls_to_gemms,
-        tidy,
+        keep_functions_whole,
         equalize,  # After the passes that make Convs and Gemms, and while PRelu and the pools are still whole.
         smooth,
         pad_channels,  # After the passes that measure channels, since the new ones are empty.
@@ -40,18 +35,22 @@ ONNX_RUNTIME = Backend(
         prelus_to_max,
         pools_to_convs,
         fold_stems,
-        resizes_to_gathers,  # Last, since it must know which nodes run in integers.
+        enlarge_channels_last,  # Last, since it must know which nodes run in integers.
         tidy,
     ],
     finishing=[
         unfold_stems,  # Before their weights are halved.
         store_in_half,
         pin_layouts,
+        dequantize_once,  # Before the shields, which it makes needless.
+        part_products_from_rounding,
         shield_float_nodes,
         lengthen_constants,
         spell_out_softmaxes,
         lengthen_gates,
+        compute_silus_in_float,  # After the shields, which would part its nodes.
         lower_to_integer_operators,  # Last, since the others look for DequantizeLinear.
     ],
     costs=OnnxRuntimeCosts,
+    writer=write_qdq,
 )

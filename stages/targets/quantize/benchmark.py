@@ -1,9 +1,8 @@
 """benchmark@NAME"""
 
-from collections import Counter
 from pathlib import Path
 
-from stages.lib.convert.benchmark import interleaved_medians, speed_figures
+from stages.lib.convert.benchmark import interleaved_medians, slowest_operators, speed_figures
 from stages.lib.declare.notices import speed_notices
 from stages.lib.graph.interface import probe_feeds
 from stages.lib.graph.io import load
@@ -27,7 +26,7 @@ def main(job: Job) -> None:
     latency, float_latency = interleaved_medians(lambda: chain.run(body, feeds), lambda: source.run(feeds))
     speed = speed_figures(latency, float_latency)
     if speed["speedup"] < 1:
-        speed["slowest_ops"] = slowest_operators(path, chain.before(feeds), job.work)
+        speed["slowest_ops"] = slowest_operators(profile(path, chain.before(feeds), job.work))
     model = load(path)
     if int8_kernels_saturate() and can_saturate(model):
         speed["int8_saturates"] = True
@@ -40,8 +39,8 @@ def main(job: Job) -> None:
         warn(f"{job.name}: {notice.message}")
 
 
-def slowest_operators(model: Path, values: Arrays, scratch: Path) -> str:
-    """Such as 'ConvInteger 81%, Mul 6%': the operators as ONNX Runtime runs them, after its own fusions."""
+def profile(model: Path, values: Arrays, scratch: Path) -> list[tuple[str, float]]:
+    """The operators as ONNX Runtime runs them, after its own fusions."""
     session = Session(model, profile=scratch / "profile")
     for _ in range(PROFILED_RUNS):
         session.run(values)
@@ -50,7 +49,4 @@ def slowest_operators(model: Path, values: Arrays, scratch: Path) -> str:
         if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
             node = event["args"]["op_name"], event["name"]
             fastest[node] = min(event["dur"], fastest.get(node, event["dur"]))
-    totals: Counter[str] = Counter()
-    for (operator, _), microseconds in fastest.items():
-        totals[operator] += microseconds
-    return ", ".join(f"{operator} {taken / max(1, totals.total()):.0%}" for operator, taken in totals.most_common(3))
+    return [(operator, microseconds) for (operator, _), microseconds in fastest.items()]

@@ -24,9 +24,10 @@ from stages.lib.graph.nodes import (
     source,
 )
 from stages.lib.graph.runtime import size_in_bytes
-from stages.lib.int8.parameters import CLIPPING, MOVING
+from stages.lib.int8.parameters import CLIPPING, MOVING, UNSCALING
 from stages.lib.int8.qdq import bounds
 from stages.lib.int8.recipe import Finishing
+from stages.lib.rewrite.integer_forms import CHANNELS_FIRST, CHANNELS_LAST
 from stages.lib.rewrite.passes import each_node
 from stages.targets.quantize.costs import FOLDED
 
@@ -53,6 +54,28 @@ def unfold_stems(editor: Finishing) -> None:
             editor.set_input(node, 1, stem.fold.unfolded(layers.weights(node)))
             node.attributes.clear()
             node.attributes.update(stem.attributes)
+
+
+def dequantize_once(editor: Finishing) -> None:
+    """The runtime repeats a DequantizeLinear for each reader, and then no longer sees a SiLU or a GELU to fuse."""
+    for node in editor.nodes("DequantizeLinear"):
+        value = node.outputs[0]
+        uses = [use for use in value.uses() if use.node.name in editor.floats and use.node.graph is editor.graph]
+        if len(uses) > 1 and constant(source(node)) is None:
+            copy = editor.before(next(each for each in editor.graph if each in value.consumers()))(
+                "Sum", value, name="shield"
+            )
+            for reader, index in uses:
+                reader.replace_input_with(index, copy)
+
+
+def part_products_from_rounding(editor: Finishing) -> None:
+    """An integer Gemm gives floats or levels. If both are read, the runtime computes it in float, weights and all."""
+    for node in editor.graph:
+        result = node.outputs[0]
+        if kind(node) in ("Gemm", "MatMul") and node.name in editor.integer and sole_reader(result) is None:
+            for reader in [reader for reader in result.consumers() if kind(reader) == "QuantizeLinear"]:
+                reader.replace_input_with(0, editor.before(reader)("Sum", result, name="shield"))
 
 
 def shield_float_nodes(editor: Finishing) -> None:
@@ -191,6 +214,54 @@ def lengthen_gates(editor: Finishing) -> None:
                 assert levels is not None
                 tiled = editor.before(node)("Tile", levels, np.array([1, 1, 1, image[3]]))
                 node.replace_input_with(index, editor.before(node)("DequantizeLinear", tiled, *params, name="d"))
+
+
+def compute_silus_in_float(editor: Finishing) -> None:
+    """Between integer layers, one fused float kernel is quicker than a table and a product, and rounds less.
+
+    The runtime fuses the two nodes only if they read the same tensor, and Flatten gives them one with no copy.
+    """
+    if editor.recipe.activation_type != "uint8" or editor.recipe.format != "qdq":
+        return
+    for gate in [node for node in editor.graph if kind(node) == "Sigmoid" and node.name in editor.integer]:
+        product, x, unscaling = _next_integer_node(gate), source(gate), None
+        if (
+            kind(conv := _previous_integer_node(x)) == "Conv"
+            and UNSCALING.of(conv) is not None
+            and _next_integer_node(conv) is gate
+        ):
+            x, unscaling = source(conv), UNSCALING.of(conv)
+        if product is None or kind(product) != "Mul" or product.name not in editor.integer or x not in product.inputs:
+            continue
+        if not (shape := image_dims(x)) or shape != dims(product.outputs[0]):
+            continue
+        build, (levels, *params), quantizer = editor.before(product), _quantized(x), _quantizer(product.outputs[0])
+        assert levels is not None
+        rows = build(
+            "Flatten", build("DequantizeLinear", build("Transpose", levels, perm=CHANNELS_LAST), *params), axis=2
+        )
+        if unscaling is not None:
+            rows = build("Mul", rows, slopes := build("Tile", unscaling, [shape[3]]))
+        rows = build("Mul", rows, build("Sigmoid", rows))
+        if unscaling is not None:
+            rows = build("Mul", rows, build("Reciprocal", slopes))
+        rows = build("QuantizeLinear", rows, *quantizer.inputs[1:])
+        result = build("Reshape", rows, [shape[axis] for axis in CHANNELS_LAST])
+        editor.replace(quantizer.outputs[0], build("Transpose", result, perm=CHANNELS_FIRST))
+
+
+def _next_integer_node(node: ir.Node | None) -> ir.Node | None:
+    """Past a QuantizeLinear and a DequantizeLinear, if nothing else reads them."""
+    for _ in range(3):
+        node = node and sole_reader(node.outputs[0])
+    return node
+
+
+def _previous_integer_node(value: ir.Value) -> ir.Node:
+    quantizer = source(producer(value)).producer()
+    return (source(quantizer).producer() if quantizer and kind(quantizer) == "QuantizeLinear" else None) or producer(
+        value
+    )
 
 
 def lower_to_integer_operators(editor: Finishing) -> None:

@@ -28,23 +28,15 @@ from stages.lib.graph.nodes import (
     source,
     typical_shape,
 )
-from stages.lib.int8.costs import ConvShape
+from stages.lib.int8.costs import DEPTHWISE_STEP, INPUT_STEP, OUTPUT_STEP, ConvShape, work_of
 from stages.lib.int8.parameters import place
 from stages.lib.int8.recipe import Drafting
 from stages.lib.rewrite.integer_forms import CHANNELS_FIRST, CHANNELS_LAST
 from stages.lib.rewrite.passes import apply_rule, each_node
-from stages.lib.rewrite.stems import StemFold
-from stages.targets.quantize.costs import (
-    DEPTHWISE_STEP,
-    FEWEST_OUTPUTS,
-    FOLDED,
-    INPUT_STEP,
-    OUTPUT_STEP,
-    Folded,
-    integer_conv_time,
-    integer_time,
-)
+from stages.targets.quantize.costs import FOLDED, TABLE, Folded
+from stages.targets.quantize.stems import StemFold
 
+FEWEST_OUTPUTS = 16
 # Each treats every channel on its own, and gives finite values for zeros.
 _CHANNELWISE = (
     *("Relu", "Clip", "LeakyRelu", "Sigmoid", "HardSigmoid", "Add", "Mul"),
@@ -77,12 +69,22 @@ def fold_stems(node: ir.Node, build: Builder) -> None:
     set_attributes(node, pads=[*fold.before.tolist(), *fold.after.tolist()])
 
 
-def resizes_to_gathers(editor: Drafting) -> None:
-    """Nearest-neighbour enlargement by whole factors copies all of a pixel's channels at once, not byte by byte."""
+def enlarge_channels_last(editor: Drafting) -> None:
+    """Nearest-neighbour enlargement and DepthToSpace copy all of a pixel's channels at once, not byte by byte."""
     integer = place(editor.graph, editor.reasons)
-    for node in editor.nodes("Resize"):
+    for node in editor.nodes("Resize", "DepthToSpace"):
         if node in integer:
-            apply_rule(editor, resize_to_gathers, node)
+            apply_rule(editor, resize_to_gathers if kind(node) == "Resize" else _blocks_to_rows, node)
+
+
+def _blocks_to_rows(node: ir.Node, build: Builder) -> ir.Value | None:
+    shape, block = image_dims(node.inputs[0]), attribute(node, "blocksize")
+    if shape is None or attribute(node, "mode", "DCR") != "DCR":
+        return None
+    batch, channels, height, width = shape
+    x = build.reshape(build.transpose(source(node), CHANNELS_LAST), [batch * height, width, block, channels // block])
+    x = build.reshape(build.transpose(x, (0, 2, 1, 3)), [batch, height * block, width * block, channels // block**2])
+    return build.transpose(x, CHANNELS_FIRST)
 
 
 def resize_to_gathers(node: ir.Node, build: Builder) -> ir.Value | None:
@@ -187,17 +189,16 @@ def _time(nodes: list[ir.Node], tensors: list[ir.Value], count: int) -> float:
     total = 0.0
     for node in nodes:
         if kind(node) != "Conv":
-            total += integer_time(node) * count / [*typical_shape(tensors[0]), 1, 1][1]
+            total += work_of(node).time(TABLE, "int8") * count / [*typical_shape(tensors[0]), 1, 1][1]
             continue
         shape = ConvShape.of(node)
-        total += integer_conv_time(
-            replace(
-                shape,
-                inputs=count if source(node) in tensors else shape.inputs,
-                outputs=count if node.outputs[0] in tensors else shape.outputs,
-                groups=count if shape.groups > 1 else 1,
-            )
+        padded = replace(
+            shape,
+            inputs=count if source(node) in tensors else shape.inputs,
+            outputs=count if node.outputs[0] in tensors else shape.outputs,
+            groups=count if shape.groups > 1 else 1,
         )
+        total += padded.work().time(TABLE, "int8")
     return total
 
 

@@ -55,7 +55,7 @@ def build(model: ir.Model, recipe: Recipe, calibration: Calibration) -> Result:
     """`model` may be rewritten in place."""
     if recipe.mode == "static" and recipe.automatic:
         result = quantize(model, recipe, calibration, ONNX_RUNTIME)
-        return replace(_summarised(result.finished(None), result.explanation, calibrated=True), chosen=result)
+        return replace(_summarised(result.finished(), result.explanation, calibrated=True), chosen=result)
     editor = run_passes(Editor(model, recipe.kept), FOLDS)
     reasons = recipe.exclusions(model)
     if recipe.mode == "fp16":

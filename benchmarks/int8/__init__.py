@@ -1,0 +1,1 @@
+"""The default INT8 recipe: its results beside its peers', and the measurements that its constants come from."""

@@ -1,1 +1,0 @@
-"""LiteRT beside ai-edge-quantizer, and OpenVINO beside NNCF."""
