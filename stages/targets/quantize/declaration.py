@@ -74,7 +74,7 @@ class QuantizeTarget(Target[QuantizeSettings]):
             return "List the nodes that lose most in `keep_float`, or try the default `mode: static`."
         if "auto" not in ([settings.keep_float] if isinstance(settings.keep_float, str) else settings.keep_float):
             return "Try `keep_float: auto`, which finds the layers that must stay in float."
-        return "Lower `loss_budget`, ask for a figure with `reach`, check that `images` are like the holdout, or use `mode: fp16`."
+        return "Lower `loss_budget` or set `reach`, check that `images` are like the holdout, or use `mode: fp16`."
 
     def files(self) -> dict[str, NamedFile]:
         if self.settings.from_:
