@@ -7,6 +7,7 @@ on calibration samples, from the simulation, and the loss on the holdout, from t
 
 import argparse
 import contextlib
+import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -118,7 +119,7 @@ def main() -> None:
     for axes, (key, title) in zip(figure.subplots(1, len(MEASURES), sharey=True), MEASURES.items(), strict=True):
         measures = np.array([point[key] for points in by_model for point in points])
         slope, error = fit(measures, losses)
-        ranks = np.corrcoef([each.argsort().argsort() for each in (measures, losses)])[0, 1]
+        ranks = statistics.correlation(*(each.argsort().argsort().tolist() for each in (measures, losses)))
         rows.append([title, f"{ranks:.2f}", f"{error:.2f}", f"{slope:.3g}"])
         for index, points in enumerate(by_model):
             axes.plot(

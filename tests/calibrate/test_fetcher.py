@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from stages.lib.graph import runtime
+from stages.lib.graph import io, runtime
 from stages.lib.graph.runtime import Fetcher
 from stages.lib.step import parallel
 from tests.quantize.building import Noise, quantized
@@ -30,7 +30,7 @@ def test_no_batch_passes_the_budget_and_large_samples_get_fewer_workers(monkeypa
     monkeypatch.setattr(runtime, "SEGMENT_BYTES", 40_000)
     monkeypatch.setattr(parallel, "worker_count", lambda: 8)
     assert Fetcher(model, names).workers == 8
-    monkeypatch.setattr(parallel, "MEMORY_BUDGET", 400_000)
+    monkeypatch.setattr(parallel, "MEMORY_BUDGET", 400_000 + runtime._COPIES_OF_WEIGHTS * io.weight_bytes(model))
     split = Fetcher(model, names)
     batches = [dict(batch) for batch in split.batches(feeds)]
     assert split.workers == 2 and max(sum(array.nbytes for array in batch.values()) for batch in batches) <= 40_000

@@ -18,10 +18,10 @@ pytestmark = pytest.mark.pipeline
 
 SIDE, WIDTH, SAMPLES = 24, 16, 12
 # In this network the stem is rescaled, and `reach` then keeps it in float.
-STEM_SEED = 4
+STEM_SEED = 40
 SECTIONS = ("quantize", "litert", "openvino")
 # By seed, the runtimes that CI tries. `make test-slow` has all the others.
-IN_CI = {1: SECTIONS, STEM_SEED: SECTIONS, 5: ("openvino",), 6: ("quantize",), 7: ("litert",)}
+IN_CI = {1: SECTIONS, 4: SECTIONS, 5: ("openvino",), 6: ("quantize",), 7: ("litert",)}
 
 
 class Blocks:

@@ -121,6 +121,7 @@ def test_a_stem_that_was_repaired_and_then_kept_in_float_is_saved_as_it_was_simu
     draft.refresh()
     kept = Floats(frozenset(value.producer().name for value in span.starts))
     assert sqnr_db(draft.simulation(kept), draft.finished(kept), calibration.samples) > 30
+    assert not ONNX_RUNTIME.stores_8_bits(span.starts[0].producer())
 
 
 def test_a_range_that_clips_what_matters_is_widened():
@@ -207,3 +208,15 @@ def test_a_sequence_between_layers_is_no_obstacle():
 
     result = quantized(planted(through_a_sequence))
     assert sqnr_db(result.source, result.model, result.samples) > 25
+
+
+def test_the_peaks_that_the_last_layer_reads_are_not_clipped():
+    """A few places in a heavy tail hold what a heatmap would point at."""
+    net = Net([1, WIDTH, 64, 64])
+    x = net.Relu(net.conv(net.Pow(net.Relu(net.conv("x", WIDTH, WIDTH, 3)), 4.0), WIDTH, WIDTH, 3))
+    result = quantized(net.model(net.conv(x, WIDTH, WIDTH)))
+    draft, (relu,) = (
+        result.chosen.draft,
+        [node for node in result.chosen.draft.model.graph if node.op_type == "Relu"][1:],
+    )
+    assert draft.plan().params_of[relu.outputs[0]].bounds[1] >= 0.999 * draft.whole_range(relu.outputs[0])[1]

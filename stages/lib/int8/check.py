@@ -13,7 +13,16 @@ from stages.lib.graph.builder import redirect
 from stages.lib.graph.nodes import ancestors, kind, name_of
 from stages.lib.graph.runtime import Arrays, Session, size_in_bytes
 from stages.lib.int8.calibration import Calibration, portable_session
-from stages.lib.int8.yardstick import SELECTING, Yardstick, contrasts, endpoints, moments, moved, planes
+from stages.lib.int8.yardstick import (
+    SELECTING,
+    USUAL_JITTER,
+    Yardstick,
+    contrasts,
+    endpoints,
+    moments,
+    moved,
+    planes,
+)
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.comparison import Comparison, Measurement
 from stages.lib.step.console import progress
@@ -47,17 +56,18 @@ class Check:
         self._arena = _WORKING_TENSORS * largest < HELD_BYTES * 2
         self._exact = portable_session(model, [*self._ends, *self._picks, *self._outputs], self._arena)
         self._held: dict[int, tuple[Sample, Arrays, Arrays]] = {}
-        self.yardstick = self._measure_jitter(self._following(model) if self._picks else self._exact)
+        self.yardstick = self._measure_jitter()
 
-    def _measure_jitter(self, session: Session) -> Yardstick:
+    def _measure_jitter(self) -> Yardstick:
+        """A network that selects rows, as a DETR does, picks others for a moved picture: its jitter is all of it."""
         calibration = self._calibration
 
         def summarise(index: int) -> tuple[Arrays, Arrays]:
             sample, _, results = self._case(index)
             jitters = {}
-            if calibration.layouts:
+            if calibration.layouts and not self._picks:
                 inputs = calibration.chain.before(moved(sample.feeds, calibration.layouts))
-                other = session.run(inputs | self._given(results))
+                other = self._exact.run(inputs)
                 with np.errstate(all="ignore"):
                     for name in (name for name in self._ends if other[name].shape == results[name].shape):
                         jitters[name] = moments(contrasts(planes(other[name] - results[name]), calibration.batch))
@@ -68,7 +78,7 @@ class Check:
             {name: [each[name] for each in column if name in each] for name in self._ends}
             for column in zip(*found, strict=True)
         )
-        return Yardstick(results, jitters, calibration.batch)
+        return Yardstick(results, jitters, calibration.batch, 1 if self._picks else USUAL_JITTER)
 
     def _case(self, index: int) -> tuple[Sample, Arrays, Arrays]:
         """The sample, the body's inputs, and the float results."""
@@ -95,7 +105,7 @@ class Check:
                 both = ({name: results[name] for name in self._outputs} for results in (expected, given))
                 measured = comparison.measure(sample, *(calibration.chain.after(inputs, each) for each in both))
             if following:
-                given = following.run(inputs | self._given(expected))
+                given = following.run(inputs | {f"given/{name}": expected[name] for name in self._picks})
             return [self.yardstick.noise(name, expected[name], given[name]) for name in self._ends], measured
 
         totals = np.zeros((max(len(self._ends), 1), 2))
@@ -104,9 +114,6 @@ class Check:
             if comparison and measured:
                 comparison.record(measured)
         return Outcome(totals[:, 0].max(), totals[:, 1].mean(), comparison.metrics() if comparison else {})
-
-    def _given(self, expected: Arrays) -> Arrays:
-        return {f"given/{name}": expected[name] for name in self._picks}
 
     def _following(self, simulation: ir.Model) -> Session:
         """It selects the rows that the float model selected, so that the two line up."""

@@ -11,7 +11,7 @@ from stages.lib.graph.builder import Watch
 from stages.lib.graph.calibrator import Statistics
 from stages.lib.graph.nodes import ancestors, float_inputs, kind, name_of, operands, source
 from stages.lib.int8.calibration import Calibration
-from stages.lib.int8.parameters import CLIPPING, Rounded, choose_params, place, rounded_tensors
+from stages.lib.int8.parameters import CLIPPING, MOVING, Rounded, choose_params, place, rounded_tensors
 from stages.lib.int8.qdq import strip
 from stages.lib.int8.ranges import Range, choose_range, function_after, range_of
 from stages.lib.int8.recipe import Backend, Drafting, Finishing, Plan, Recipe
@@ -54,7 +54,7 @@ class Draft:
         self._ranges: dict[tuple[str, bool], Range] = {}
         self._weights: dict[ir.Node, Rounded] = {}
         self._rounded_for: dict[ir.Node, list[str]] = {}
-        self.unclipped: set[ir.Value] = set()
+        self.unclipped = _before_last_layers(model.graph)
         """Tensors whose range must hold every value seen."""
         self.floors: dict[ir.Value, float] = {}
         """For some tensors, a value below which all are alike to their readers."""
@@ -88,9 +88,11 @@ class Draft:
     def _range_of(self, value: ir.Value) -> Range:
         key = name_of(value), value in self.unclipped
         if key not in self._ranges:
-            low, high = (
-                self.whole_range(value) if key[1] else range_of(value, self._statistics[key[0]], self.recipe.method)
-            )
+            low, high = range_of(value, self._statistics[key[0]], self.recipe.method)
+            if key[1] and self.recipe.method == "auto":
+                # A range may already reach further, and an activation may not tell the lowest values apart.
+                lowest, highest = self.whole_range(value)
+                low, high = low if len(function_after(value)) else min(low, lowest), max(high, highest)
             self._ranges[key] = max(low, self.floors.get(value, low)), high
         return self._ranges[key]
 
@@ -153,10 +155,23 @@ def last_convs_to_gemms(editor: Drafting) -> None:
             apply_rule(editor, pointwise_conv_to_gemm, node)
 
 
-def _last_convs(graph: ir.Graph) -> list[ir.Node]:
+def _last_layers(graph: ir.Graph) -> list[ir.Node]:
     """Those that no layer follows, other than one that decodes."""
     inner = ancestors(value for node in real_layers(graph) for value in node.inputs if value is not None)
-    return [node for node in layers.layers(graph) if node not in inner and kind(node) == "Conv"]
+    return [node for node in layers.layers(graph) if node not in inner]
+
+
+def _last_convs(graph: ir.Graph) -> list[ir.Node]:
+    return [node for node in _last_layers(graph) if kind(node) == "Conv"]
+
+
+def _before_last_layers(graph: ir.Graph) -> set[ir.Value]:
+    """What they read. Its rare large values become the peaks of the outputs, which mean noise hardly shows."""
+    found = [value for node in _last_layers(graph) for value in float_inputs(node)]
+    for value in found:
+        if (node := value.producer()) is not None and kind(node) in (*MOVING, *CLIPPING, "Concat", "LeakyRelu", "Mul"):
+            found += [each for each in float_inputs(node) if each not in found]
+    return set(found)
 
 
 def keep_output_layers_float(editor: Drafting) -> None:

@@ -8,6 +8,7 @@ gives the best choice at a fixed price of noise, so the search is over that one 
 3. Simulate the choice. The estimate is of first order, so correct it by what the simulation shows, and choose again.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -32,8 +33,8 @@ WORTH = 0.05
 MOST_CHECKS = 3
 # The price is searched in octaves, and the last octave is halved this often.
 HIGHEST_PRICE, HALVINGS = 2.0**24, 3
-# The stored weights of float layers may add this share of the limit.
-STORAGE_SHARE = 1 / 8
+# The stored weights of float layers may add this share to the noise.
+STORAGE_SHARE = 1 / 4
 # Weights in fp16 have at most about this share of the noise that they have in 8 bits.
 HALF_NOISE = 1 / 128
 
@@ -108,19 +109,16 @@ class Search:
         return min([choice, *(each for each in steps if each.noise <= limit)], key=lambda each: each.time)
 
     def floats(self, choice: Choice) -> Floats:
-        """Each float layer's weights are stored in the fewest bits that its share of all the weights can afford."""
-        sizes = {node: layers.weights(node).size for node in self._draft.model.graph if layers.has_weights(node)}
-        noise = min(self.limit, choice.noise) * STORAGE_SHARE / max(sum(sizes.values()), 1)
-        excess = {
-            node: self.tradeoff.ledger.of_weights(node) / (noise * sizes[node] or 1e-30)
-            for node in choice.kept
-            if node in sizes
-        }
-        compact = [
-            name_of(node) for node, each in excess.items() if each <= 1 and self._draft.backend.stores_8_bits(node)
-        ]
-        exact = [name_of(node) for node, each in excess.items() if each * HALF_NOISE > len(sizes)]
-        return Floats(frozenset(choice.names), frozenset(compact), frozenset(exact))
+        """Float layers store their weights in 8 bits as far as that adds little noise, the cheapest bytes first."""
+        noise_of, spare = self.tradeoff.ledger.of_weights, min(self.limit, choice.noise) * STORAGE_SHARE
+        weighted = [node for node in choice.kept if layers.has_weights(node)]
+        narrow = sorted(
+            filter(self._draft.backend.stores_8_bits, weighted), key=lambda n: noise_of(n) / layers.weights(n).size
+        )
+        totals = itertools.accumulate(map(noise_of, narrow))
+        compact = (node for node, total in zip(narrow, totals, strict=True) if total <= spare)
+        exact = (node for node in weighted if noise_of(node) * HALF_NOISE > spare)
+        return Floats(*(frozenset(map(name_of, each)) for each in (choice.kept, compact, exact)))
 
     def reasons(self, choice: Choice) -> dict[str, str]:
         """Why each node that could run in integers does not."""

@@ -27,8 +27,8 @@ SELECTING = ("TopK", "NonMaxSuppression", "NonZero", "ArgMax", "ArgMin")
 # A contrast takes this share of the neighbour away. With all of it, an error that is the same everywhere would vanish.
 NEIGHBOUR = 0.75
 # The jitter's power is held between these shares of the channel's variance, since blank pictures have none and noise
-# has nothing else. A model that takes no picture gets their geometric mean, which is about what real models have.
-LEAST_JITTER, MOST_JITTER = 1 / 128, 1 / 8
+# has nothing else. The usual share stands in for a model that takes no picture.
+LEAST_JITTER, USUAL_JITTER, MOST_JITTER = 1 / 128, 1 / 32, 1 / 8
 # A channel that hardly varies in a few samples must not count for much more than the others.
 _SHARE_OF_MEAN_VARIANCE = 0.25
 
@@ -130,11 +130,21 @@ class Yardstick:
     """Its noise is scaled to be about a share of the endpoints' variance, so that 0.01 is near an SQNR of 20 dB."""
 
     def __init__(
-        self, results: Mapping[str, Sequence[np.ndarray]], jitters: Mapping[str, Sequence[np.ndarray]], batch: int
+        self,
+        results: Mapping[str, Sequence[np.ndarray]],
+        jitters: Mapping[str, Sequence[np.ndarray]],
+        batch: int,
+        assumed: float = USUAL_JITTER,
     ) -> None:
-        """For each endpoint and sample, the `moments` of its values, and of the `contrasts` of their change."""
+        """For each endpoint and sample, the `moments` of its values, and of the `contrasts` of their change.
+
+        An endpoint with no sample of the second has the `assumed` jitter.
+        """
         self._batch, self.spreads = batch, {name: spreads(each) for name, each in results.items()}
-        shares = {name: _jitter_shares(jitters[name], spread) for name, spread in self.spreads.items()}
+        shares = {
+            name: _jitter_shares(jitters[name], spread) if jitters[name] else np.full(spread.shape, assumed)
+            for name, spread in self.spreads.items()
+        }
         typical = 1 / np.mean([np.mean(1 / each) for each in shares.values()] or [1])
         self.units = {name: np.sqrt(each / typical).astype("f4") * self.spreads[name] for name, each in shares.items()}
         self.loss_per_noise = float(LOSS_AT_JITTER / typical)
@@ -158,8 +168,6 @@ class Yardstick:
 
 
 def _jitter_shares(by_sample: Sequence[np.ndarray], spread: np.ndarray) -> np.ndarray:
-    if not by_sample:
-        return np.full(spread.shape, math.sqrt(LEAST_JITTER * MOST_JITTER))
     by_channel = all(each.shape[1:] == spread.shape for each in by_sample)
     count, _, squares = np.sum([each if by_channel else each.sum(axis=1, keepdims=True) for each in by_sample], axis=0)
     return np.clip(squares / np.maximum(count, 1) / spread.astype(np.float64) ** 2, LEAST_JITTER, MOST_JITTER)

@@ -36,7 +36,7 @@ def activation(node: ir.Node, build: Builder) -> ir.Value:
 
 
 def hard_sigmoid(node: ir.Node, build: Builder) -> ir.Value:
-    """Through a clip to 6, which LiteRT fuses into the Add, and OpenVINO into the layer before."""
+    """Through a clip to 6, which runtimes fuse into the Add or into the layer before."""
     x, slope = source(node), 6 * attribute(node, "alpha", 0.2)
     if not math.isclose(slope, 1, rel_tol=1e-6):
         x = build("Mul", x, slope)

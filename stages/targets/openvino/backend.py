@@ -14,9 +14,9 @@ from stages.lib.graph import layers
 from stages.lib.graph.builder import Editor
 from stages.lib.graph.nodes import float_inputs, kind, name_of, source
 from stages.lib.int8.costs import Costs
-from stages.lib.int8.draft import keep_functions_whole
 from stages.lib.int8.equalization import equalize, smooth
 from stages.lib.int8.parameters import MOVING, ROUNDED_BEFORE, QuantParams, Rounded
+from stages.lib.int8.qdq import store_in_half
 from stages.lib.int8.recipe import Backend, Finishing, Plan
 from stages.lib.rewrite.composites import hard_sigmoid
 from stages.lib.rewrite.integer_forms import COMMON_FORMS, pools_to_convs
@@ -87,7 +87,6 @@ def _store_weights(editor: Editor, node: ir.Node, weights: Rounded) -> None:
 OPENVINO = Backend(
     passes=[
         *COMMON_FORMS,
-        keep_functions_whole,
         equalize,  # After the passes that make Convs and Gemms, and while PRelu and the pools are still whole.
         smooth,
         pools_to_convs,
@@ -95,7 +94,7 @@ OPENVINO = Backend(
     ],
     costs=partial(Costs, table=read_json(Path(__file__).with_name("costs.json"))),
     writer=add_quantizers,
-    finishing=[spell_out_hard_sigmoids],
+    finishing=[store_in_half, spell_out_hard_sigmoids],
     rounds_results=False,
     needs_7_bits=_has_other_pairs,
     scales_anywhere=True,

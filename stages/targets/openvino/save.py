@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from stages.lib.convert.proof import Form, IsRight, Proof, save_and_prove
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.plugins import ROOT
@@ -21,6 +23,7 @@ from stages.targets.openvino.settings import OpenvinoSettings
 
 NO_SNIPPETS = {"options": {"SNIPPETS_MODE": "DISABLE"}}
 _TRIAL = "import pickle, sys; load, arguments, inputs = pickle.load(sys.stdin.buffer); load(*arguments).predict(inputs)"
+_LAYERS = ("Convolution", "GroupConvolution", "MatMul")
 _CRASH = "OpenVINO crashes when it loads or runs this model, and would crash an application too."
 
 
@@ -80,10 +83,25 @@ def write_ir(source: Path, path: Path, half: bool = False) -> None:
     """OpenVINO's own names for nodes count all that the process has made, which depends on the CPU, so they go."""
     given = {node.friendly_name for node in openvino.Core().read_model(source).get_ops() if _is_named(node)}
     model = openvino.convert_model(source)
+    if not half:
+        _narrow_exact_weights(model)
     for position, node in enumerate(model.get_ordered_ops()):
         if node.friendly_name not in given:
             node.friendly_name = f"{node.get_type_name()}@{position}"
     openvino.save_model(model, path, compress_to_fp16=half)
+
+
+def _narrow_exact_weights(model: Any) -> None:
+    """The converter widens weights that were stored in fp16. OpenVINO widens these again as it loads the model."""
+    for node in model.get_ordered_ops():
+        stored = node.input_value(1).get_node() if node.get_type_name() in _LAYERS else None
+        if stored is None or stored.get_type_name() != "Constant":
+            continue
+        weights = stored.get_data()
+        with np.errstate(over="ignore"):
+            if weights.dtype == np.float32 and (weights.astype(np.float16) == weights).all():
+                widened = openvino.opset13.convert(openvino.opset13.constant(weights.astype(np.float16)), np.float32)
+                node.input(1).replace_source_output(widened.output(0))
 
 
 def _is_named(node: Any) -> bool:

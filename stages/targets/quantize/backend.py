@@ -2,11 +2,11 @@
 
 from stages.lib.int8.draft import keep_functions_whole, keep_output_layers_float, last_convs_to_gemms
 from stages.lib.int8.equalization import equalize, smooth
-from stages.lib.int8.qdq import write_qdq
+from stages.lib.int8.qdq import store_in_half, write_qdq
 from stages.lib.int8.recipe import Backend
 from stages.lib.rewrite.integer_forms import COMMON_FORMS, pools_to_convs, prelus_to_max
 from stages.lib.rewrite.passes import tidy
-from stages.targets.quantize.costs import OnnxRuntimeCosts
+from stages.targets.quantize.costs import FOLDED, OnnxRuntimeCosts
 from stages.targets.quantize.finishing import (
     compute_silus_in_float,
     dequantize_once,
@@ -17,7 +17,6 @@ from stages.targets.quantize.finishing import (
     pin_layouts,
     shield_float_nodes,
     spell_out_softmaxes,
-    store_in_half,
     unfold_stems,
 )
 from stages.targets.quantize.layout import enlarge_channels_last, fold_stems, pad_channels, shuffles_to_gathers
@@ -53,4 +52,5 @@ ONNX_RUNTIME = Backend(
     ],
     costs=OnnxRuntimeCosts,
     writer=write_qdq,
+    stores_8_bits=lambda node: FOLDED.of(node) is None,  # `unfold_stems` needs its weights.
 )

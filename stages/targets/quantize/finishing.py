@@ -153,22 +153,6 @@ def _merges_into_layer(node: ir.Node) -> bool:
     return kind(node) in ("Add", "Mul", "BatchNormalization") and any(constant(v) is not None for v in node.inputs)
 
 
-def store_in_half(editor: Finishing) -> None:
-    """Halves the stored weights of float layers. The runtime widens them as it loads the model."""
-    for node in layers.layers(editor.graph):
-        if (
-            node.name not in editor.halved
-            or (weights := constant(node.inputs[1])) is None
-            or weights.dtype != np.float32
-        ):
-            continue
-        with np.errstate(over="ignore"):
-            half = weights.astype(np.float16)
-        axes = tuple(axis for axis in range(weights.ndim) if axis != layers.output_axis(node))
-        if (np.abs(half - weights) <= np.abs(weights).max(axis=axes, keepdims=True, initial=0) / 1024).all():
-            node.replace_input_with(1, editor.before(node)("Cast", half, name="w", to=ir.DataType.FLOAT.value))
-
-
 def lengthen_constants(editor: Editor) -> None:
     """A constant for each channel of a channels-last image is repeated for a row of pixels."""
     for node in editor.nodes("Add", "Sub", "Mul", "Div"):
