@@ -40,7 +40,7 @@ HEAVIEST = [
 ]
 CASES = [
     Case("yolov5n_seg_640", "mask_map", 27.5, samples=12, holdout_samples=40),
-    Case("yolo11n_pose_640", "keypoint_map", 51.0, samples=12, holdout_samples=50, short=(("openvino", 50.3),)),
+    Case("yolo11n_pose_640", "keypoint_map", 51.0, samples=20, holdout_samples=50, short=(("openvino", 50.3),)),
     Case("realesr_animevideov3_x4_128", "psnr_db", 43.8, samples=6, holdout_samples=6),
     Case("efficientnet_lite0_224", "top1", 85.3, sizes=(0.4, 0.55, 0.4)),
     Case("yolox_nano", "map", 28.42, sizes=(0.4, 0.4, 0.5)),

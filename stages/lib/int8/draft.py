@@ -9,7 +9,7 @@ import onnx_ir as ir
 from stages.lib.graph import layers
 from stages.lib.graph.builder import Watch
 from stages.lib.graph.calibrator import Statistics
-from stages.lib.graph.nodes import ancestors, float_inputs, kind, name_of, operands, source
+from stages.lib.graph.nodes import ancestors, descendants, float_inputs, kind, name_of, operands, source
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.parameters import CLIPPING, MOVING, Rounded, choose_params, place, rounded_tensors
 from stages.lib.int8.qdq import strip
@@ -17,6 +17,7 @@ from stages.lib.int8.ranges import Range, choose_range, function_after, range_of
 from stages.lib.int8.recipe import Backend, Drafting, Finishing, Plan, Recipe
 from stages.lib.int8.weights import round_weights, sample_patches
 from stages.lib.int8.yardstick import real_layers
+from stages.lib.rewrite.convolutions import ENLARGES
 from stages.lib.rewrite.integer_forms import pointwise_conv_to_gemm
 from stages.lib.rewrite.passes import Pass, apply_rule, run_passes
 from stages.lib.step.parallel import ordered_map
@@ -171,7 +172,11 @@ def _before_last_layers(graph: ir.Graph) -> set[ir.Value]:
     for value in found:
         if (node := value.producer()) is not None and kind(node) in (*MOVING, *CLIPPING, "Concat", "LeakyRelu", "Mul"):
             found += [each for each in float_inputs(node) if each not in found]
-    return set(found)
+    # A peak takes its shape in the last enlargement, so from there on all is kept whole.
+    enlarging = [node for node in graph if ENLARGES.of(node)]
+    last = [node for node in enlarging if ENLARGES.of(node) == ENLARGES.of(enlarging[-1])]
+    after = descendants(graph, (node.outputs[0] for node in last)).union(last)
+    return {*found, *(value for node in after for value in node.outputs)}
 
 
 def keep_output_layers_float(editor: Drafting) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph import layers
-from stages.lib.graph.builder import Builder, Editor
+from stages.lib.graph.builder import Builder, Editor, Note
 from stages.lib.graph.nodes import (
     attribute,
     attributes,
@@ -29,6 +29,8 @@ from stages.lib.rewrite.fold import as_affine
 from stages.lib.rewrite.passes import Pass, each_node
 from stages.lib.rewrite.windows import Window, transposed_crops
 
+ENLARGES = Note[str]("enlarges")
+"""On each Conv that stands for a part of a ConvTranspose: the name of that node."""
 # With more results for each channel than this, the parts would be too many.
 _LARGEST_MULTIPLIER = 4
 
@@ -132,6 +134,8 @@ def as_convs(
         build("Conv", source(node), each.astype("f4"), np.resize(bias, len(each)).astype("f4"), **settings)
         for each in ([np.concatenate(kernels)] if groups == 1 else kernels)
     ]
+    for part in parts:
+        ENLARGES.set(producer(part), node.name)
     _take_name(node, parts[0])
     result = _joined(parts, clip, build)
     result = build("DepthToSpace", result, blocksize=step) if step > 1 else result

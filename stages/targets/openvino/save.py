@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -89,6 +90,8 @@ def write_ir(source: Path, path: Path, half: bool = False) -> None:
         if node.friendly_name not in given:
             node.friendly_name = f"{node.get_type_name()}@{position}"
     openvino.save_model(model, path, compress_to_fp16=half)
+    # Indentation is a tenth of a small INT8 model's size.
+    path.write_bytes(re.sub(rb"(?m)^\t+", b"", path.read_bytes()))
 
 
 def _narrow_exact_weights(model: Any) -> None:
