@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3, help="calibration seeds for ONNX; all others take the first")
     parser.add_argument("--samples", type=int, default=64, help="calibration images, the same for all")
     parser.add_argument("--work", type=Path, help="keep builds and figures here, and reuse those that it holds")
-    parser.add_argument("--plot", type=Path, help="draw loss against speed, such as docs/int8.png")
+    parser.add_argument("--plot", type=Path, help="draw loss against speed")
     arguments = parser.parse_args()
     folder = arguments.folder and arguments.folder.resolve()
     files = sorted(path.stem for path in folder.glob("*.onnx")) if folder else []

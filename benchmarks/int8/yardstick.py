@@ -107,7 +107,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=SCORED, default=[n for n in SCORED if n != "efficientnet_b0"])
     parser.add_argument("--folder", type=Path, help="it holds the ONNX files that are not in the zoo")
     parser.add_argument("--work", type=Path, help="keep figures here, and reuse those that it holds")
-    parser.add_argument("--plot", type=Path, help="such as docs/yardstick.png")
+    parser.add_argument("--plot", type=Path, help="draw each measure against the loss")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary, ProcessPoolExecutor(worker_count(), get_context("spawn")) as pool:
         measuring = partial(trials, (arguments.work or Path(temporary)).resolve(), arguments.folder)

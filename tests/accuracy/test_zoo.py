@@ -45,7 +45,7 @@ CASES = [
     Case("efficientnet_lite0_224", "top1", 85.3, sizes=(0.4, 0.55, 0.4)),
     Case("yolox_nano", "map", 28.42, sizes=(0.4, 0.4, 0.5)),
     Case("deeplab_v3_257", "miou", 32.59, sizes=(0.4, 0.4, 0.45)),
-    Case("yolov5n_raw_416", "map", 27.30),
+    Case("yolov5n_raw_416", "map", 27.30, samples=128),
     Case("picodet_s_320", "map", 29.35, sizes=(0.4, 0.55, 0.6), short=(("litert", 29.0),)),
     Case("lytnet_320x240", "psnr_db", 37.0, sizes=(0.55, 0.4, 1.1), samples=6, holdout_samples=6),
     Case("deimv2_atto_opset18_raw", "map", 25.31, sizes=(0.4, 0.55, 0.75)),

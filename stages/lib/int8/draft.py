@@ -168,15 +168,23 @@ def _last_convs(graph: ir.Graph) -> list[ir.Node]:
 
 def _before_last_layers(graph: ir.Graph) -> set[ir.Value]:
     """What they read. Its rare large values become the peaks of the outputs, which mean noise hardly shows."""
+    inner = ancestors(source(node) for node in real_layers(graph))
+    # Deeper layers that read a tensor too would all pay for its coarser steps.
+    shared = {source(node) for node in inner if kind(node) == "Conv"}
     found = [value for node in _last_layers(graph) for value in float_inputs(node)]
     for value in found:
-        if (node := value.producer()) is not None and kind(node) in (*MOVING, *CLIPPING, "Concat", "LeakyRelu", "Mul"):
+        node = value.producer()
+        if (
+            node is not None
+            and value not in shared
+            and kind(node) in (*MOVING, *CLIPPING, "Concat", "LeakyRelu", "Mul")
+        ):
             found += [each for each in float_inputs(node) if each not in found]
     # A peak takes its shape in the last enlargement, so from there on all is kept whole.
     enlarging = [node for node in graph if ENLARGES.of(node)]
     last = [node for node in enlarging if ENLARGES.of(node) == ENLARGES.of(enlarging[-1])]
     after = descendants(graph, (node.outputs[0] for node in last)).union(last)
-    return {*found, *(value for node in after for value in node.outputs)}
+    return ({*found} - shared) | {*(value for node in after for value in node.outputs)}
 
 
 def keep_output_layers_float(editor: Drafting) -> None:
