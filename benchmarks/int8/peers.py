@@ -63,7 +63,7 @@ def ai_edge_quantizer(source: Path, feeds: list[Arrays], decoder: Collection[str
 
 
 def nncf(source: Path, feeds: list[Arrays], decoder: Collection[str], result: Path) -> None:
-    """The mixed preset and, for a model with attention, the setting for transformers. It starts from the converted IR."""
+    """The mixed preset and, for a model with attention, the setting for transformers. It starts from the IR."""
     openvino, peer = target_module("openvino", "predictor").openvino, importlib.import_module("nncf")
     model = openvino.Core().read_model(source / "model.xml")
     attends = {"MatMul", "Softmax", "TopK"} <= {node.get_type_name() for node in model.get_ops()}
