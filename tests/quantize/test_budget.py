@@ -77,8 +77,7 @@ def deep_network():
 def test_a_smaller_budget_keeps_more_in_float_and_says_what_that_costs(project, capsys):
     build_targets(project, deep_network(), loose={"loss_budget": 50}, tight={"loss_budget": 0.02})
     loose, tight = (project.read_json(f"artifacts/{name}/layers.json") for name in ("loose", "tight"))
-    # After its last check the search takes the nearest choice, which may be one coarse step over.
-    assert tight["budget"]["expected_loss"] <= 0.025 < loose["budget"]["expected_loss"]
+    assert tight["budget"]["expected_loss"] <= 0.02 < loose["budget"]["expected_loss"]
     assert (
         0 < tight["integer_share"] < loose["integer_share"] - 0.2
         and tight["check"]["sqnr_db"] > loose["check"]["sqnr_db"]

@@ -58,7 +58,7 @@ class Session(BaseSession):
             options.enable_profiling = True
             options.profile_file_prefix = str(profile)
         label = str(model) if isinstance(model, Path) else "the model"
-        self._lent = {} if optimize or isinstance(model, Path) else _heavy_weights(model)
+        self._lent = {} if optimize or isinstance(model, Path) or io.is_large(model) else _heavy_weights(model)
         super().__init__(label, lambda: _open(model, fetch, options, self._lent))
         self.inputs = [name for name in self.inputs if name not in self._lent]
 
@@ -95,14 +95,13 @@ def _open(
             return create_session(str(model), options)
         model = io.load(model)
     values = {} if fetch is None else ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
-    if io.weight_bytes(model) - sum(array.nbytes for array in lent.values()) <= io.MAX_EMBEDDED_BYTES:
+    if not io.is_large(model):
         proto = _without(model, lent) if lent else ir.to_proto(model)
         if fetch is not None:
             proto.graph.value_info.extend(proto.graph.output)
             del proto.graph.output[:]
             proto.graph.output.extend(ir.serde.serialize_value(values[name]) for name in dict.fromkeys(fetch))
         return create_session(proto.SerializeToString(), options)
-    lent.clear()
     if fetch is not None:
         model = extract(model, set(model.graph), model.graph.inputs, [values[name] for name in dict.fromkeys(fetch)])
     with tempfile.TemporaryDirectory() as folder:

@@ -89,16 +89,17 @@ class Draft:
     def _range_of(self, value: ir.Value) -> Range:
         key = name_of(value), value in self.unclipped
         if key not in self._ranges:
-            low, high = range_of(value, self._statistics[key[0]], self.recipe.method)
-            if key[1] and self.recipe.method == "auto":
-                # A range may already reach further, and an activation may not tell the lowest values apart.
-                lowest, highest = self.whole_range(value)
-                low, high = low if len(function_after(value)) else min(low, lowest), max(high, highest)
+            method = self.recipe.method
+            whole = key[1] and method == "auto"
+            low, high = self.whole_range(value) if whole else range_of(value, self._statistics[key[0]], method)
             self._ranges[key] = max(low, self.floors.get(value, low)), high
         return self._ranges[key]
 
     def whole_range(self, value: ir.Value) -> Range:
-        return choose_range("minmax", self._statistics[name_of(value)])
+        """What `auto` gives an unclipped tensor. An activation may not tell the lowest values apart."""
+        statistics = self._statistics[name_of(value)]
+        (low, high), (lowest, highest) = range_of(value, statistics, "auto"), choose_range("minmax", statistics)
+        return low if function_after(value) else min(low, lowest), max(high, highest)
 
     def integer_nodes(self, kept: Collection[str] = ()) -> set[ir.Node]:
         return place(self.model.graph, {*self.reasons, *kept})
@@ -156,9 +157,13 @@ def last_convs_to_gemms(editor: Drafting) -> None:
             apply_rule(editor, pointwise_conv_to_gemm, node)
 
 
+def _inner_nodes(graph: ir.Graph) -> set[ir.Node]:
+    """Those that a layer follows, other than one that decodes."""
+    return ancestors(value for node in real_layers(graph) for value in operands(node))
+
+
 def _last_layers(graph: ir.Graph) -> list[ir.Node]:
-    """Those that no layer follows, other than one that decodes."""
-    inner = ancestors(value for node in real_layers(graph) for value in node.inputs if value is not None)
+    inner = _inner_nodes(graph)
     return [node for node in layers.layers(graph) if node not in inner]
 
 
@@ -168,9 +173,8 @@ def _last_convs(graph: ir.Graph) -> list[ir.Node]:
 
 def _before_last_layers(graph: ir.Graph) -> set[ir.Value]:
     """What they read. Its rare large values become the peaks of the outputs, which mean noise hardly shows."""
-    inner = ancestors(source(node) for node in real_layers(graph))
     # Deeper layers that read a tensor too would all pay for its coarser steps.
-    shared = {source(node) for node in inner if kind(node) == "Conv"}
+    shared = {source(node) for node in _inner_nodes(graph) if kind(node) == "Conv"}
     found = [value for node in _last_layers(graph) for value in float_inputs(node)]
     for value in found:
         node = value.producer()

@@ -30,6 +30,7 @@ from stages.lib.int8.tradeoff import Choice, Tradeoff, causes_around, regions
 
 # The share of float's time that it is worth to go from the whole budget to no noise. Error counts, and not its power.
 WORTH = 0.05
+# So many simulations look for a quicker choice, and twice as many for one that is within the budget at all.
 MOST_CHECKS = 3
 # The price is searched in octaves, and the last octave is halved this often.
 HIGHEST_PRICE, HALVINGS = 2.0**24, 3
@@ -82,10 +83,11 @@ class Search:
     def settle(self) -> tuple[Choice, Outcome]:
         """The quickest choice that was simulated within the limit, or else the one that came nearest."""
         tried: list[tuple[Choice, Outcome]] = []
-        choice = self._choose(self.limit)
-        while len(tried) < MOST_CHECKS and all(choice.kept != other.kept for other, _ in tried):
+        choice, most = self._choose(self.limit), 2 * MOST_CHECKS
+        while len(tried) < most and all(choice.kept != other.kept for other, _ in tried):
             tried.append((choice, outcome := self.run(choice)))
             share = coarse(outcome.noise) / self.limit
+            most = MOST_CHECKS if share <= 1 else most
             # A choice that is a little too strict is not worth another simulation.
             if share > 1 or (share < 0.7 and choice.price > price_at(choice.noise, self.limit)):
                 choice = self._choose(coarse(choice.noise) / max(share, 1 / 4) * 0.9)

@@ -150,6 +150,16 @@ class _Writer:
         return self.constants[key]
 
 
+def halved(weights: np.ndarray, channel_axis: int) -> np.ndarray | None:
+    """In fp16, unless they would overflow or vanish."""
+    with np.errstate(over="ignore"):
+        half = weights.astype(np.float16)
+    others = tuple(axis for axis in range(weights.ndim) if axis != channel_axis)
+    largest = np.abs(weights).max(axis=others, keepdims=True, initial=0)
+    # A pruned channel, far smaller than the rest, may go to zero.
+    return half if (np.abs(half - weights) <= np.maximum(largest, largest.max(initial=0) / 1024) / 1024).all() else None
+
+
 def store_in_half(editor: Finishing) -> None:
     """Halves the stored weights of float layers. The runtime widens them as it loads the model."""
     for node in layers.layers(editor.graph):
@@ -159,10 +169,7 @@ def store_in_half(editor: Finishing) -> None:
             or weights.dtype != np.float32
         ):
             continue
-        with np.errstate(over="ignore"):
-            half = weights.astype(np.float16)
-        axes = tuple(axis for axis in range(weights.ndim) if axis != layers.output_axis(node))
-        if (np.abs(half - weights) <= np.abs(weights).max(axis=axes, keepdims=True, initial=0) / 1024).all():
+        if (half := halved(weights, layers.output_axis(node))) is not None:
             node.replace_input_with(1, editor.before(node)("Cast", half, name="w", to=ir.DataType.FLOAT.value))
 
 

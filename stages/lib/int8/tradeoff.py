@@ -163,7 +163,8 @@ class Tradeoff:
         ]
         parts = (part for start in starts[:: len(starts) // _MOST_PARTS + 1] for part in (moved[:start], moved[start:]))
         both = [node for node in looser.kept if node not in stricter.integer]
-        return [self.keeping([*both, *part], stricter.price, self._worthwhile(stricter.price)) for part in parts]
+        offers = self._worthwhile(stricter.price)
+        return [self.keeping([*both, *part], stricter.price, offers) for part in parts]
 
     def _worthwhile(self, price: float) -> list[Offer]:
         return [offer for offer in self._offers if price * self.costs.float_time * self._spared_by(offer) > offer.time]

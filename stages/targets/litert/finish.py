@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from stages.lib.declare.errors import listing
+from stages.lib.int8.qdq import halved
 from stages.lib.step.console import warn
 from stages.targets.litert.program import FLOAT, INT32, Operator, Program, Tensor
 
@@ -55,7 +56,7 @@ def halve_weights(program: Program, nodes: Collection[str] | None = None) -> Pro
         weights = inputs[1] if operator.code in (*WEIGHTED, "BATCH_MATMUL") else None
         wanted = nodes is None or operator.node in nodes
         if wanted and weights is not None and weights.data is not None and weights.dtype == FLOAT:
-            half = _halved(weights.data, 3 if operator.code == "DEPTHWISE_CONV_2D" else 0)
+            half = halved(weights.data, 3 if operator.code == "DEPTHWISE_CONV_2D" else 0)
             if half is None:
                 unfit.append(operator.node)
             elif weights not in widened:
@@ -66,15 +67,6 @@ def halve_weights(program: Program, nodes: Collection[str] | None = None) -> Pro
     if unfit and nodes is None:
         warn(f"the weights of {listing(unfit)} do not fit float16, and are stored in float32.")
     return replace(program, operators=operators)
-
-
-def _halved(weights: np.ndarray, channel_axis: int) -> np.ndarray | None:
-    with np.errstate(over="ignore"):
-        half = weights.astype(np.float16)
-    others = tuple(axis for axis in range(weights.ndim) if axis != channel_axis)
-    # A pruned channel, far smaller than the rest, may go to zero.
-    largest = np.maximum(np.abs(weights).max(axis=others, keepdims=True), np.abs(weights).max() / 1024)
-    return half if (np.abs(half - weights) <= largest / 1024).all() else None
 
 
 FINISHING = (fuse_activations, copy_shared_outputs)

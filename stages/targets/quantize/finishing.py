@@ -56,15 +56,18 @@ def unfold_stems(editor: Finishing) -> None:
             node.attributes.update(stem.attributes)
 
 
+def _shield(editor: Editor, before: ir.Node, value: ir.Value) -> ir.Value:
+    """A Sum of one tensor is a copy, which hides a pattern from the runtime's optimizer."""
+    return editor.before(before)("Sum", value, name="shield")
+
+
 def dequantize_once(editor: Finishing) -> None:
     """The runtime repeats a DequantizeLinear for each reader, and then no longer sees a SiLU or a GELU to fuse."""
     for node in editor.nodes("DequantizeLinear"):
         value = node.outputs[0]
         uses = [use for use in value.uses() if use.node.name in editor.floats and use.node.graph is editor.graph]
         if len(uses) > 1 and constant(source(node)) is None:
-            copy = editor.before(next(each for each in editor.graph if each in value.consumers()))(
-                "Sum", value, name="shield"
-            )
+            copy = _shield(editor, next(each for each in editor.graph if each in value.consumers()), value)
             for reader, index in uses:
                 reader.replace_input_with(index, copy)
 
@@ -75,14 +78,14 @@ def part_products_from_rounding(editor: Finishing) -> None:
         result = node.outputs[0]
         if kind(node) in ("Gemm", "MatMul") and node.name in editor.integer and sole_reader(result) is None:
             for reader in [reader for reader in result.consumers() if kind(reader) == "QuantizeLinear"]:
-                reader.replace_input_with(0, editor.before(reader)("Sum", result, name="shield"))
+                reader.replace_input_with(0, _shield(editor, reader, result))
 
 
 def shield_float_nodes(editor: Finishing) -> None:
     """As it loads a model, ONNX Runtime gives an integer kernel to a float node that lies between two integer ones.
 
-    Some of those kernels ignore an attribute, and compute something else. A Sum of one tensor, which is a copy, hides
-    the pattern. Float layers are always shielded, and other nodes if they were meant to stay float.
+    Some of those kernels ignore an attribute, and compute something else. Float layers are always shielded, and other
+    nodes if they were meant to stay float.
     """
     for node in list(editor.graph):
         if kind(node) in layers.LAYER_KINDS:
@@ -93,7 +96,7 @@ def shield_float_nodes(editor: Finishing) -> None:
             exposed = node.name in editor.floats and _is_wrapped(node)
         if exposed:
             index = min(_dequantized_inputs(node), key=lambda index: size_in_bytes(source(node, index)))
-            copy = editor.before(node)("Sum", source(node, index), name="shield")
+            copy = _shield(editor, node, source(node, index))
             copy.type, copy.shape = ir.TensorType(ir.DataType.FLOAT), None
             node.replace_input_with(index, copy)
 
@@ -102,7 +105,7 @@ def pin_layouts(editor: Editor) -> None:
     """ONNX Runtime moves a cubic Resize to channels-last, where it cannot shrink. It moves no float MaxPool."""
     for node in list(editor.graph):
         if kind(node) == "Resize" and attribute(node, "mode") == "cubic" and len(source(node).shape or ()) == 4:
-            copy = editor.before(node)("Sum", source(node), name="shield")
+            copy = _shield(editor, node, source(node))
             node.replace_input_with(0, editor.before(node)("MaxPool", copy, name="shield", kernel_shape=[1, 1]))
 
 
