@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 from onnxruntime import quantization
 
+from benchmarks.common import machine
 from stages.lib.declare.plugins import target_module
 from stages.lib.step.files import read_json
 from stages.lib.step.predictor import Arrays
@@ -63,7 +64,10 @@ def ai_edge_quantizer(source: Path, feeds: list[Arrays], decoder: Collection[str
 
 
 def nncf(source: Path, feeds: list[Arrays], decoder: Collection[str], result: Path) -> None:
-    """The mixed preset and, for a model with attention, the setting for transformers. It starts from the IR."""
+    """The mixed preset and, for a model with attention, the setting for transformers. It starts from the IR.
+
+    On a CPU without VNNI, its docs advise 7-bit weights against overflow.
+    """
     openvino, peer = target_module("openvino", "predictor").openvino, importlib.import_module("nncf")
     model = openvino.Core().read_model(source / "model.xml")
     attends = {"MatMul", "Softmax", "TopK"} <= {node.get_type_name() for node in model.get_ops()}
@@ -74,6 +78,9 @@ def nncf(source: Path, feeds: list[Arrays], decoder: Collection[str], result: Pa
         subset_size=len(feeds),
         model_type=peer.ModelType.TRANSFORMER if attends else None,
         ignored_scope=peer.IgnoredScope(names=[*decoder], validate=False),
+        advanced_parameters=peer.AdvancedQuantizationParameters(
+            overflow_fix=None if "VNNI" in machine() else peer.OverflowFix.ENABLE
+        ),
     )
     openvino.save_model(quantized, result / "model.xml", compress_to_fp16=False)
 

@@ -1,8 +1,8 @@
 """Plots label-free measures of rounding noise against the true loss of score, and fits the recipe's yardstick.
 
 Each scored model is quantized with several choices of float layers, and with no repair. A small holdout cannot show a
-loss under about 1%, so most choices also widen every range, which adds noise of the same kind. The measures are taken
-on calibration samples, from the simulation, and the loss on the holdout, from the file.
+loss under about 1%, so most choices also widen every range, which adds noise of the same kind, and one narrows them, which
+clips. The measures are taken on calibration samples, from the simulation, and the loss on the holdout, from the file.
 """
 
 import argparse
@@ -40,7 +40,7 @@ from stages.targets.quantize.backend import ONNX_RUNTIME
 from tests.support.project import Project
 
 # The stretch of the layers that runs in integers, and how many times as wide the ranges are.
-TRIALS = ((0, 1, 1), (0, 1, 2), (0.2, 1, 1), (0.2, 1, 2.5), (0.6, 1, 4), (0.2, 0.6, 4))
+TRIALS = ((0, 1, 1), (0, 1, 2), (0.2, 1, 1), (0.2, 1, 2.5), (0.6, 1, 4), (0.2, 0.6, 4), (0.2, 1, 0.7))
 MEASURES = {
     "plain": "Noise over each channel's variance",
     "values": "Noise over jitter, in the values",

@@ -158,7 +158,7 @@ class Target(ABC, Generic[S]):
 
 
 LossBudget = Annotated[float, Limits(ge=0.01, le=100)]
-DEFAULT_LOSS_BUDGET = 0.5
+DEFAULT_LOSS_BUDGET = 0.35
 
 
 class PrecisionSettings(TargetSettings):
