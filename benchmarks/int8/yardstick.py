@@ -1,8 +1,8 @@
 """Plots label-free measures of rounding noise against the true loss of score, and fits the recipe's yardstick.
 
 Each scored model is quantized with several choices of float layers, and with no repair. A small holdout cannot show a
-loss under about 1%, so most choices also widen every range, which adds noise of the same kind, and one narrows them, which
-clips. The measures are taken on calibration samples, from the simulation, and the loss on the holdout, from the file.
+loss under about 1%, so most choices also widen every range, which adds noise of the same kind. One narrows them,
+which clips. The measures come from the simulation on calibration samples, and the loss from the file on the holdout.
 """
 
 import argparse

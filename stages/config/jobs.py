@@ -98,8 +98,6 @@ class _JobWriter:
             job["preprocess"] = self.params.models[model].preprocess.to_json()
         if work.task:
             job["task"] = work.task
-        if work.advice:
-            job["advice"] = work.advice
         if stage.memo and work.steps:
             job["memo"] = self._memo(stage.memo, job)
         if model:
@@ -134,6 +132,8 @@ def model_work(params: Params, name: str) -> list[Work]:
         image_inputs=model.image_inputs,
         alpha=preprocess.channels == 4,
         exif=preprocess.exif,
+        white=preprocess.white,
+        in_order=any(isinstance(each, dict) and "from" in each for each in model.inputs.values()),
         functions={".".join(map(str, key)): path for key, path in model.functions().items()},
         exported_functions=exported,
         all_samples=_files_of_models(params, "images", "holdout") if exported else {},

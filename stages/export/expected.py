@@ -14,7 +14,7 @@ from stages.export.known import write_arrays
 from stages.lib.convert.compare import AS_ACCURATE, FLOAT, Finding, Tolerance, compare
 from stages.lib.graph import io
 from stages.lib.graph.runtime import Session
-from stages.lib.samples.samples import Sample
+from stages.lib.samples.feeder import Sample
 from stages.lib.scoring.comparison import has_row_picker
 from stages.lib.step.files import write_json
 from stages.lib.step.job import Job

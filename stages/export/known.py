@@ -27,11 +27,12 @@ from stages.lib.graph import io
 from stages.lib.graph.interface import constant_feeds, probe_feeds
 from stages.lib.graph.runtime import Session
 from stages.lib.graph.session import Chain
-from stages.lib.samples.decode import decode_image, is_array_file
+from stages.lib.samples.clips import read_frame
+from stages.lib.samples.decode import is_array_file
+from stages.lib.samples.feeder import Sample
 from stages.lib.samples.functions import RefusedRead
-from stages.lib.samples.samples import Sample
 from stages.lib.scoring.store import SampleStore
-from stages.lib.step.files import checked_bytes, read_json
+from stages.lib.step.files import FRAME, read_json
 from stages.lib.step.job import Job
 
 FOLDER = "known"
@@ -131,8 +132,7 @@ def _size(job: Job) -> tuple[int, int]:
     first = holdout["samples"][0]
     if not job.preprocess.function or holdout["synthetic"] or is_array_file(first["path"]):
         return HEIGHT, WIDTH
-    height, width, _ = decode_image(checked_bytes(first), job.preprocess.exif).shape
-    return height, width
+    return read_frame(first, job.preprocess.exif).shape[:2] if FRAME in first else (first["height"], first["width"])
 
 
 @dataclass(frozen=True)

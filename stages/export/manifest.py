@@ -39,8 +39,8 @@ def processing_entries(job: Job) -> dict[str, Any]:
 
 
 def _class_names(job: Job, holdout: Mapping[str, Any]) -> list[str]:
-    if job.task.classes:
-        return list(job.task.classes)
+    if job.task.names:
+        return job.task.names
     names = {int(index): name for index, name in ((holdout.get("labels") or {}).get("names") or {}).items()}
     return [names.get(index, f"class {index}") for index in range(max(names, default=-1) + 1)]
 
@@ -53,13 +53,19 @@ def _steps(preprocess: Preprocess, interface: Mapping[str, Any]) -> Iterator[str
     subject = "each input's image" if len(images) > 1 else "the image"
     mode = "RGBA" if preprocess.channels == 4 else "RGB"
     yield f"Decode {subject} to 8-bit {mode}" + (", upright by its EXIF orientation." if preprocess.exif else ".")
+    white = f"{preprocess.white:g}" if preprocess.white else "its white, which is 65535 for 16 bits"
+    yield f"An image of over 8 bits keeps them: multiply it by 255 and divide it by {white}, in floats."
     if preprocess.function:
         yield f"Call {preprocess.function} on that, as height x width x channels. It gives the model's inputs."
     for image in () if preprocess.function else images.values():
         yield from _resizing(preprocess, *image.size)
         yield from _normalising(preprocess, image)
     for each in interface["inputs"]:
-        if "value" in each:
+        if "from" in each:
+            yield f"Give the input {each['name']!r} zeros for a first frame, and then the last output {each['from']!r}."
+        elif "range" in each:
+            yield f"Give the input {each['name']!r} a value from {each['range'][0]} to {each['range'][1]}."
+        elif "value" in each:
             yield f"Give the input {each['name']!r} its `value` from `source.inputs`."
 
 

@@ -1,13 +1,18 @@
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.stage import PRIVATE
-from stages.lib.graph.io import external_files
+from stages.lib.declare.task import Task, load_task
+from stages.lib.graph.io import external_files, read_proto
+from stages.lib.graph.metadata import class_names
 from stages.lib.labels.attaching import attach_labels
 from stages.lib.labels.mask_file import MaskFile
+from stages.lib.samples.clips import Frame
 from stages.lib.samples.ignored import Ignored, Untracked
-from stages.lib.samples.picking import Partners, Picked, find_pairs, pick, ranked
+from stages.lib.samples.ordering import Candidates, in_runs, linked, ranked, sequences, split
+from stages.lib.samples.picking import WHITE, Partners, Picked, find_pairs, pick, with_frames
 from stages.lib.step.console import recorded_warnings, warn
 from stages.lib.step.files import CALIBRATED_ON, describe, files_of, write_json
 from stages.lib.step.job import Job
@@ -37,7 +42,9 @@ def main(job: Job) -> None:
     if settings.labels:
         root = Path(_first_folder(settings.holdout or settings.images or "", settings))
         with recorded_warnings() as of_labels:
-            labels = attach_labels(settings.labels, job.task, root, holdout.samples, ignored, masks)
+            labels = attach_labels(
+                settings.labels, _named(job.task, Path(settings.onnx)), root, holdout.samples, ignored, masks
+            )
         left_out += of_labels
     # Calibration never decodes, so an edit to the user's decoder must leave its plan as it is.
     feeding = {entry["path"]: entry for key, entry in functions.items() if key.startswith("preprocess.")}
@@ -46,6 +53,14 @@ def main(job: Job) -> None:
     write_json(out / "holdout.json", vars(holdout) | {"functions": every, "labels": labels, "warnings": left_out})
     exported = [entry for key, entry in functions.items() if key.endswith(".function")]
     write_json(job.out_file(PRIVATE.format(model=job.model)), private_files(settings, exported, ignored))
+
+
+def _named(task: Task, model: Path) -> Task:
+    """With the class names in the model's metadata, if it lists none itself."""
+    if "classes" not in task.label_keys or task.classes:
+        return task
+    names = class_names({entry.key: entry.value for entry in read_proto(model).metadata_props})
+    return load_task(task.to_json() | {"classes": names})
 
 
 def _describe(path: Path, ignored: Ignored) -> dict[str, Any]:
@@ -75,40 +90,55 @@ def _hashes(sample: dict[str, Any]) -> tuple[str, ...]:
     return tuple(file["sha256"] for file in files_of(sample))
 
 
+def _refuse_mixed_whites(samples: list[dict[str, Any]]) -> None:
+    for files in zip(*map(files_of, samples), strict=False):
+        if len(whites := {file[WHITE]: file["path"] for file in files if WHITE in file}) > 1:
+            (low, dark), *_, (high, bright) = sorted(whites.items())
+            raise UserError(
+                f"{dark} and {bright} hold floats, and white would be {low:g} in the first and {high:g} in the second. "
+                "Set `preprocess.white` to the value that counts as a pixel of 255 in all of them."
+            )
+
+
 def _pick_both(settings: PlanSettings, ignored: Ignored) -> tuple[Picked, Picked, list[str]]:
     """The calibration samples, the holdout, and the warnings about the holdout."""
     skip_bad = settings.bad_images == "skip"
 
-    def find(folders: str | dict[str, str] | None, key: str) -> tuple[dict[str, Path], Partners]:
+    def find(folders: str | dict[str, str] | None, key: str, purpose: str) -> tuple[Candidates, Partners]:
         if isinstance(folders, dict):
             folders = {name: folders[name] for name in settings.image_inputs}
-        return find_pairs(folders, key, ignored, skip_unpaired=skip_bad) if folders else ({}, {})
+        files, partners = find_pairs(folders, key, ignored, skip_unpaired=skip_bad) if folders else ({}, {})
+        return with_frames(files, purpose, skip_bad), partners
 
-    images, image_partners = find(settings.images, "images")
+    images, image_partners = find(settings.images, "images", "calibration")
     with recorded_warnings() as unpaired:
-        holdout, holdout_partners = find(settings.holdout, "holdout")
-    # The holdout ignores `seed`, so that runs with different seeds are scored on the same images.
-    held_out = ranked(holdout or images, "holdout")
+        holdout, holdout_partners = find(settings.holdout, "holdout", "holdout")
+    one_clip: set[tuple[str, ...]] = set()
     if images and not holdout:
-        if len(images) < 2:
+        (images, holdout), holdout_partners = split(images, settings.in_order), image_partners
+        if not images:
             folder = _first_folder(settings.images or "", settings)
             raise UserError(f"{folder} holds one sample, and none is left to evaluate on. Set `holdout`.")
-        held_out = held_out[: max(1, len(images) // 5)]
-        taken = set(held_out)
-        images = {name: path for name, path in images.items() if path not in taken}
+        # Its two stretches of time are kept apart.
+        one_clip = {(each.sha256,) for each in holdout.values() if isinstance(each, Frame)}
+        one_clip = one_clip if len(sequences(images | holdout, False)) == 1 else set()
 
-    def choose(candidates: list[Path], partners: Partners, wanted: int | str, purpose: str) -> Picked:
+    def choose(candidates: Candidates, partners: Partners, wanted: int | str, seed: int | str, purpose: str) -> Picked:
         if not candidates:
             return Picked.noise()
         reading = {"skip_bad": skip_bad, "exif": settings.exif, "alpha": settings.alpha}
-        return pick(candidates, wanted, purpose, partners=partners, **reading)
+        order = in_runs(candidates, seed, wanted) if settings.in_order else ranked(candidates, seed)
+        picked = pick(order, wanted, purpose, partners=partners, **reading)
+        return replace(picked, samples=linked(picked.samples, candidates)) if settings.in_order else picked
 
-    calibration = choose(ranked(images, settings.seed), image_partners, settings.samples, "calibration")
+    calibration = choose(images, image_partners, settings.samples, settings.seed, "calibration")
     with recorded_warnings() as unread:
-        partners = holdout_partners if holdout else image_partners
-        evaluation = choose(held_out, partners, settings.holdout_samples, "holdout")
+        # The holdout ignores `seed`, so that runs with different seeds are scored on the same images.
+        evaluation = choose(holdout, holdout_partners, settings.holdout_samples, "holdout", "holdout")
+    if not settings.white:
+        _refuse_mixed_whites([*calibration.samples, *evaluation.samples])
     if images:
-        seen = set(map(_hashes, calibration.samples))
+        seen = set(map(_hashes, calibration.samples)) - one_clip
         shared = [sample for sample in evaluation.samples if _hashes(sample) in seen]
         for sample in shared:
             sample[CALIBRATED_ON] = True

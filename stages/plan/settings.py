@@ -17,6 +17,9 @@ class PlanSettings(Section):
     labels: str | None
     image_inputs: list[str]
     exif: bool
+    white: float | None
+    in_order: bool
+    """Whether the model has a state, and so takes frames in order."""
     alpha: bool
     """Whether the model reads a fourth channel."""
     functions: dict[str, str]

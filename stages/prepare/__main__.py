@@ -22,6 +22,12 @@ def main(job: Job) -> None:
 def _announce(prepared: Prepared, settings: PrepareSettings, model: str) -> None:
     inputs = ", ".join(f"{spec['name']} {spec['dtype']} {spec['shape']}" for spec in prepared.interface["inputs"])
     say(f"{len(prepared.model.graph)} nodes, with the source's outputs. Inputs: {inputs}")
+    if scales := prepared.scales:
+        say(
+            f"{prepared.source['path']} is quantized, with scales for {len(scales['tensors'])} tensor(s) and "
+            f"{len(scales['weights'])} layer(s). edgekiln's INT8 recipe carries those over. Every other target, and "
+            "the float model that artifacts are scored beside, is this model without its rounding."
+        )
     open_in_source = prepared.interface["open_in_source"]
     if fixed := [axis for axis in open_in_source if axis not in settings.open_axes]:
         say(

@@ -19,16 +19,18 @@ from stages.lib.graph.builder import Watch
 from stages.lib.graph.interface import Interface, OutputSpec, probe_feeds
 from stages.lib.graph.io import LOWEST_IR_VERSION, lowest_ir_version
 from stages.lib.graph.nodes import name_of
-from stages.lib.graph.prepared import Prepared
+from stages.lib.graph.prepared import Prepared, SourceScales
 from stages.lib.rewrite.passes import Pass, run_passes
 from stages.lib.step.console import warn
 from stages.prepare.composite import expand_composites
 from stages.prepare.folding import annotate, fix_input_shapes, fold_constants
 from stages.prepare.interface import (
     OPEN_AXES,
+    build_in,
     check_open_in_source,
     declared_axis_names,
     describe,
+    fit_states,
     mark_open_dims,
     other_input_shapes,
     resolve_inputs,
@@ -36,6 +38,7 @@ from stages.prepare.interface import (
 )
 from stages.prepare.naming import Aliases, chained, inline_functions, name_nodes, surviving
 from stages.prepare.opset import correct_spatial_flags, raise_opset, upcast
+from stages.prepare.quantizers import ADVICE, has_quantizers, remove_quantizers
 from stages.prepare.settings import PrepareSettings
 
 # The source itself rounds to float16 after every node.
@@ -45,8 +48,6 @@ OLDEST_OPSET, NEWEST_OPSET = 7, 28
 
 _RUNTIME_DOMAINS = {"", "ai.onnx", "ai.onnx.ml", "com.microsoft"}
 _QUANTIZED = (
-    "QuantizeLinear",
-    "DequantizeLinear",
     "DynamicQuantize",
     "QLinear",
     "QGemm",
@@ -75,6 +76,7 @@ class Preparation:
     aliases: Aliases
     watch: Watch | None = None
     widened: bool = False
+    scales: SourceScales | None = None
     interface: Interface = field(init=False)
     open_inputs: list[str] = field(init=False)
 
@@ -95,13 +97,13 @@ def prepare(model: ir.Model, settings: PrepareSettings, label: str, *, keep_open
     done = replay()
     if done.widened and not keep_open:
         warn(f"{label} is in float16. It is widened to float32, inputs and outputs too, and artifacts start from that.")
-    proof = reference(done.model, probes(done.interface), run=run_source)
+    proof = reference(done.model, probes(done.interface), run=done.run_source)
     advice = "A model that draws random numbers cannot be checked; otherwise try a newer export."
     prove_graph(
         proof, f"{label}, once it is prepared,", done.model, replay, _WIDENED if done.widened else UNCHANGED, advice
     )
     source_names = [name_of(node) for node in model.graph.all_nodes()]
-    return Prepared(done.model, done.interface, surviving(done.aliases, source_names, done.model))
+    return Prepared(done.model, done.interface, surviving(done.aliases, source_names, done.model), scales=done.scales)
 
 
 def _make_loadable(model: ir.Model, label: str) -> None:
@@ -131,6 +133,12 @@ def widen_halves(state: Preparation) -> None:
 def read_interface(state: Preparation) -> None:
     graph, wanted = state.model.graph, state.settings.open_axes
     interface = state.interface = resolve_inputs(graph, state.settings)
+    fit_states(graph, interface, run_source := state.run_source)
+    fixed = [
+        name for name, setting in state.settings.inputs.items() if isinstance(setting, dict) and "fixed" in setting
+    ]
+    values = build_in(graph, interface, fixed)
+    state.run_source = lambda feeds: run_source(feeds | values)
     roles = roles_of_open_axes(graph, interface)
     check_open_in_source(wanted, roles, state.label)
     interface["open_in_source"] = [axis for axis in OPEN_AXES if any(axis in each for each in roles.values())]
@@ -141,6 +149,17 @@ def read_interface(state: Preparation) -> None:
             "axis_names": declared_axis_names(graph, roles),
             "other_shapes": other_input_shapes(state.run_source, interface, roles, wanted, state.label),
         }
+
+
+def unround(state: Preparation) -> None:
+    """From here on, the source is the graph without its rounding."""
+    if not has_quantizers(state.model):
+        return
+    remove_quantizers(rounding := state.model.clone(), state.label, keep_rounding=True)
+    proof = reference(rounding, probes(state.interface), run=state.run_source)
+    proof.require(f"{state.label}, with its quantizers written out,", runner(rounding), _WIDENED, ADVICE)
+    state.scales = remove_quantizers(state.model, state.label)
+    state.run_source, state.watch = runner(state.model), None
 
 
 def simplify(state: Preparation) -> None:
@@ -177,6 +196,7 @@ PASSES: list[Pass[Preparation]] = [
     raise_old_opset,
     widen_halves,
     read_interface,  # Once the inputs have their types, and while they still have the source's shapes.
+    unround,  # Before its weights are folded.
     simplify,
     drop_metadata,
 ]
@@ -192,8 +212,7 @@ def check_supported(model: ir.Model, label: str) -> None:
     nodes = [*model.graph.all_nodes(), *(node for function in model.functions.values() for node in function)]
     if quantized := next((node for node in nodes if node.op_type.startswith(_QUANTIZED)), None):
         raise UserError(
-            f"{label} is already quantized (it holds {quantized.op_type}). Set `onnx` to the float model; to score "
-            "this file beside it, name it in a target's `from`."
+            f"{label} is already quantized, and holds {quantized.op_type}. Only QDQ models can be a source. {ADVICE}"
         )
     if blocked := next((node for node in nodes if node.domain == "com.microsoft.nchwc"), None):
         raise UserError(

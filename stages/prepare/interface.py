@@ -12,7 +12,7 @@ import onnx_ir as ir
 from stages.lib.convert.proof import Run
 from stages.lib.declare.errors import UserError, listing, suggest
 from stages.lib.graph.builder import Editor
-from stages.lib.graph.interface import ImageSpec, InputSpec, Interface, probe_feeds
+from stages.lib.graph.interface import ImageSpec, InputSpec, Interface, constant_feeds, probe_feeds
 from stages.lib.graph.nodes import name_of, open_dim, shape_of
 from stages.lib.graph.runtime import Arrays, RuntimeRefusal, Session
 from stages.prepare.settings import PrepareSettings
@@ -55,7 +55,7 @@ def resolve_inputs(graph: ir.Graph, settings: PrepareSettings) -> Interface:
     batch = (first["shape"][0] or 1) if batched else 1
     for name, spec in specs.items():
         if name in constants:
-            spec.update(_constant(spec, constants[name], batch))
+            spec.update(_given(spec, constants[name], batch, graph))
         else:
             spec["shape"] = _fixed_shape(spec, batch, settings.size)
     inputs, image = cast(list[InputSpec], list(specs.values())), images[0] if images else None
@@ -136,6 +136,57 @@ def _fixed_shape(spec: Mapping[str, Any], batch: int, size: Sequence[int] | None
             "it a value under `inputs`, or export the model with a fixed shape."
         )
     return shape
+
+
+def _given(spec: Mapping[str, Any], setting: Any, batch: int, graph: ir.Graph) -> dict[str, Any]:
+    """The entries for an input that `inputs` sets."""
+    if not isinstance(setting, dict) or "fixed" in setting:
+        return _constant(spec, setting["fixed"] if isinstance(setting, dict) else setting, batch)
+    if "from" in setting:
+        if setting["from"] not in (outputs := [*map(name_of, graph.outputs)]):
+            known = suggest(setting["from"], outputs) or f" Its outputs are {listing(map(repr, outputs))}."
+            raise UserError(f"`inputs.{spec['name']}.from`: the model has no output {setting['from']!r}.{known}")
+        return {"shape": _constant(spec, 0, batch)["shape"], "value": 0, **setting}
+    low, high = (_constant(spec, end, batch) for end in setting["range"])
+    if low["shape"] != high["shape"] or np.any(np.greater(low["value"], high["value"])) or low == high:
+        raise UserError(f"`inputs.{spec['name']}.range` needs a lowest value and then a higher one of the same shape.")
+    ends = [
+        end["value"] if np.size(given) > 1 else np.ravel(end["value"])[0].item()
+        for end, given in zip((low, high), setting["range"], strict=True)
+    ]
+    return {
+        "shape": low["shape"],
+        "value": (np.add(*ends, dtype=float) / 2).astype(spec["dtype"]).tolist(),
+        "range": ends,
+    }
+
+
+def fit_states(graph: ir.Graph, interface: Interface, run_source: Run) -> None:
+    """A state whose shape is open takes the one that its output has after a first frame."""
+    states = [(spec, value) for spec, value in zip(interface["inputs"], graph.inputs, strict=True) if "from" in spec]
+    outputs = run_source(probe_feeds(interface)) if states else {}
+    for spec, value in states:
+        given, declared = outputs[spec["from"]], shape_of(value)
+        declared = [None] * given.ndim if declared is None else declared
+        fits = len(declared) == given.ndim and all(a in (None, b) for a, b in zip(declared, given.shape, strict=True))
+        if not fits or given.dtype != spec["dtype"]:
+            raise UserError(
+                f"`inputs.{spec['name']}.from`: the output {spec['from']!r} is {given.dtype} {list(given.shape)}, "
+                f"which does not fit the {spec['dtype']} input {_shown(describe(value))}."
+            )
+        spec["shape"] = list(given.shape)
+
+
+def build_in(graph: ir.Graph, interface: Interface, names: Collection[str]) -> Arrays:
+    """Makes constants of these inputs, and gives their values."""
+    values = {name: array for name, array in constant_feeds(interface).items() if name in names}
+    for value in [value for value in graph.inputs if value.name in values]:
+        graph.inputs.remove(value)
+        value.const_value = ir.tensor(values[name_of(value)], name=value.name)
+        value.shape = ir.Shape(values[name_of(value)].shape)
+        graph.register_initializer(value)
+    interface["inputs"] = [spec for spec in interface["inputs"] if spec["name"] not in values]
+    return values
 
 
 def _constant(spec: Mapping[str, Any], value: Any, batch: int) -> dict[str, Any]:

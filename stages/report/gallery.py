@@ -42,7 +42,8 @@ def worst(target: Target) -> Content:
     cases = [_case(each) for each in target.details.get("worst", [])]
     if not cases or target.details["synthetic"]:
         return None
-    note = next((text for key, text in NOTES.items() if key in target.details["worst"][0]), "")
+    first = target.details["worst"][0]
+    note = first.get("note") or next((text for key, text in NOTES.items() if key in first), "")
     return panel("The images that got worst", note, tag("div.cases", cases), wide=True)
 
 

@@ -302,14 +302,17 @@ def verdict(settings: VerdictSettings, target: str, stale: str | None = None, ba
     if not stale and not metrics and base.metrics:
         stale = f"it had scores at {base.revision}, and has none now. Run `dvc repro`."
     notices = [Notice(target, "stale", stale, fails=True)] if stale else []
+    advice = entry.advice
     if guessed := settings.models[entry.model].unconfirmed:
+        keys = "the model's " + " and ".join(f"`{key}`" for key in guessed)
         message = (
-            f"the model's {' and '.join(f'`{key}`' for key in guessed)} may be wrong, as a guess that nobody has "
-            f"confirmed. Check that in params.yaml, then delete `models.{entry.model}.unconfirmed`."
+            f"{keys} may be wrong, as a guess that nobody has confirmed. "
+            f"Check that in params.yaml, then delete `models.{entry.model}.unconfirmed`."
         )
         notices.append(Notice(target, "unconfirmed", message, fails=True))
+        advice = f"First check {keys}, since a wrong guess there can cause this. If that is right: {advice}"
     if metrics:
-        notices += score_notices(target, metrics, declared, entry.advice, limited("max_drop"))
+        notices += score_notices(target, metrics, declared, advice, limited("max_drop"))
         notices += base_notices(target, metrics, declared, base, limited("max_regression"))
         notices += speed_notices(target, metrics) + stated_warnings(target, metrics)
         notices += [each for device in devices.values() for each in device_notices(target, device, metrics, declared)]

@@ -22,7 +22,7 @@ NEUTRAL = sorted(
     for file in (REPOSITORY / folder).rglob("*.py")
 )
 # These names are also everyday words of the field, so they count only where code takes them for a name.
-EVERYDAY = {"cut", "quantize", "image", "tensors", "text", "instances"}
+EVERYDAY = {"cut", "quantize", "image", "tensors", "text", "instances", "depth"}
 
 
 def imported_by(path):

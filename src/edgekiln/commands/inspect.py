@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from edgekiln import bundled
-from edgekiln.commands.options import add_size
+from edgekiln.commands.options import add_preprocess, add_size, stated_preprocess
 from edgekiln.console import human_size, print_table
 from edgekiln.errors import UserError
 from edgekiln.project.new_model import guessed_lines, print_trials
@@ -18,6 +18,7 @@ from edgekiln.project.tool import inspect_model
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL.onnx", type=Path)
     add_size(parser)
+    add_preprocess(parser)
     parser.add_argument("--images", metavar="DIR", type=Path, help="images to try the model on")
     parser.add_argument("--labels", metavar="PATH", help="score formats and preprocessing choices on these labels")
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
@@ -25,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     sources = Sources.gather(args.model, args.images, labels=args.labels)
-    facts = inspect_model(enclosing_project() or bundled.pipeline_root(), sources, args.size, count=True)
+    facts = inspect_model(
+        enclosing_project() or bundled.pipeline_root(), sources, args.size, stated_preprocess(args), count=True
+    )
     if facts.get("labels_problem"):
         raise UserError(facts["labels_problem"])
     if args.json:

@@ -7,7 +7,7 @@ import json
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -41,14 +41,19 @@ class NewModel:
     size: list[int] | None
     kinds: Sequence[str]
     """The sections to add a target to. Empty: those that the targets themselves propose."""
+    preprocess: Mapping[str, Any] = field(default_factory=dict)
+    """The keys that the user has stated."""
 
     def added_to(self, text: str, pipeline: Path) -> tuple[str, Config]:
         """The text of params.yaml with this model in it, and how the pipeline in that folder resolves it."""
         settings = self.sources.settings
         self._check_kinds(pipeline)
-        facts = inspect_model(pipeline, self.sources, self.size)
+        facts = inspect_model(pipeline, self.sources, self.size, self.preprocess)
         if facts["problem"]:
-            say(f"warning: `dvc repro` will stop at this, so fix it first: {facts['problem']}")
+            raise UserError(
+                f"{facts['problem'].rstrip('.')}.\nNothing was changed. If a setting can mend that, start a project "
+                "with no --model, and write the model's entry in params.yaml yourself."
+            )
         if facts.get("labels_problem"):
             say(f"warning: the labels could not be tried. Fix this before `dvc repro`: {facts['labels_problem']}")
         print_trials(facts)
@@ -136,8 +141,11 @@ def model_lines(name: str, settings: Mapping[str, str], facts: dict[str, Any]) -
 
 
 def guessed_lines(facts: dict[str, Any], indent: str) -> list[str]:
-    """A model's `preprocess`, `inputs` and `task`."""
+    """A model's `unconfirmed`, `preprocess`, `inputs` and `task`."""
     guess, lines = facts["guess"], []
+    if guess["unconfirmed"]:
+        about = "its targets fail `edgekiln check` until you have checked these, and deleted this line"
+        lines.append(f"{indent}unconfirmed: {flow(guess['unconfirmed'])}  # {about}")
     notes = {key: f"GUESS: {' '.join(text.split())}" for key, text in guess["notes"].items()}
     for section in ("preprocess", "inputs", "task"):
         keys, findings = guess[section], guess["findings"]

@@ -45,10 +45,17 @@ class Sources:
         if not model.is_file():
             raise UserError(f"{model} is {'a folder, not an ONNX file' if model.is_dir() else 'not there'}.")
         is_data_set = labels is not None and Path(labels).suffix.lower() in DATA_SET_SUFFIXES and Path(labels).is_file()
+        listed: dict[str, tuple[Path, set[Path]]] = {}
         if labels and is_data_set:
             data_set = DataSet.read(Path(labels))
-            images = images or data_set.split("train", "--images")
-            holdout = holdout or data_set.split("val", "--holdout")
+            given = {"images": images or data_set.split("train", "--images")}
+            given["holdout"] = holdout or data_set.split("val", "--holdout")
+            lists = {key: file for key, file in given.items() if file and file.suffix.lower() == ".txt"}
+            listed = {key: (file, listed_images(file)) for key, file in lists.items()}
+            given |= {
+                key: Path(os.path.commonpath([each.parent for each in files])) for key, (_, files) in listed.items()
+            }
+            images, holdout = given.values()
         if labels and not (images or holdout):
             raise UserError("--labels needs the images that they describe: add --images.")
         sources = cls()
@@ -56,10 +63,12 @@ class Sources:
         for name in sidecars(model):
             sources.files[Path(sources.settings["onnx"]).parent.joinpath(name).as_posix()] = model.parent / name
         for key, folder in (("images", images), ("holdout", holdout)):
-            if folder is not None:
-                if not folder.is_dir():
-                    raise UserError(f"--{key} takes a folder, and {folder} is not one.")
-                sources._add(key, folder, f"data/{key}", project)
+            if folder is not None and key in listed:
+                sources._add_listed(key, folder, *listed[key], project)
+            elif folder is not None:
+                if not folder.exists() or (folder.is_file() and folder.suffix.lower() in (*NOT_IMAGES, "")):
+                    raise UserError(f"--{key} takes a folder or a video, and {folder} is not one.")
+                sources._add(key, folder, f"data/{key}{folder.suffix * folder.is_file()}", project)
         if labels == "folders":
             sources.settings["labels"] = labels
         elif labels is not None:
@@ -99,6 +108,18 @@ class Sources:
 
         self.settings = {key: new_place(path) for key, path in self.settings.items()}
         self.files = {new_place(place): source for place, source in self.files.items()}
+        self.left_out = set(map(new_place, self.left_out))
+
+    def _add_listed(self, key: str, folder: Path, file: Path, listed: set[Path], project: Path | None) -> None:
+        """Only the listed images are copied. Where they keep their place in the project, the list stands for them."""
+        self._add(key, folder, f"data/{key}", project)
+        if project is not None and self.settings[key] not in self.to_copy(project):
+            self._add(key, file, f"data/{key}.txt", project)
+        else:
+            files = self.files_in(self.settings[key]).items()
+            self.left_out |= {
+                path for path, each in files if each not in listed and each.suffix.lower() not in NOT_IMAGES
+            }
 
     def _add(self, key: str, source: Path, place: str, project: Path | None) -> None:
         located = source.resolve() if source.is_dir() else source.parent.resolve() / source.name
@@ -143,12 +164,12 @@ class DataSet:
             keys = YAML(typ="base", pure=True).load(file.read_bytes())
         except (YAMLError, RecursionError, TypeError, ValueError, AssertionError) as error:
             raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())[:200]}.") from None
-        if not isinstance(keys, dict) or "names" not in keys:
-            raise UserError(f"{file} is not a YOLO data set: it needs `train`, `val` and `names`.")
+        if not isinstance(keys, dict) or not keys.keys() & {"names", "nc"}:
+            raise UserError(f"{file} is not a YOLO data set: it needs `train`, `val`, and `names` or `nc`.")
         return cls(file, keys)
 
     def split(self, key: str, option: str) -> Path | None:
-        """The folder of a split's images. `path` often names the machine that made the file, so it may be wrong."""
+        """A split's folder or list of images. `path` often names the machine that made the file, so it may be wrong."""
         value, root = self.keys.get(key), self.keys.get("path")
         value = value[0] if isinstance(value, list) and len(value) == 1 else value
         if not value:
@@ -156,14 +177,35 @@ class DataSet:
         if isinstance(value, str):
             home, parts = self.file.parent, Path(value.replace("\\", "/")).parts
             places = [home / root.replace("\\", "/") / Path(*parts)] if isinstance(root, str) else []
+            is_there = os.path.isfile if value.lower().endswith(".txt") else os.path.isdir
             # Roboflow writes ../train/images for a folder that lies beside the file.
             places += [home.joinpath(*parts[start:]) for start in range(max(len(parts) - 1, 1))]
-            if found := next((place for place in places if os.path.isdir(place)), None):  # noqa: PTH112 (any text)
+            if found := next((place for place in places if is_there(place)), None):
                 return found / "images" if (found / "images").is_dir() else found
         shown = repr(value[:80]) if isinstance(value, str) else "a list"
         raise UserError(
-            f"{self.file}: `{key}` is {shown}, which is not one folder here. Name the folder with {option}."
+            f"{self.file}: `{key}` is {shown}, which is not one folder or list here. Name the folder with {option}."
         )
+
+
+def listed_images(file: Path) -> set[Path]:
+    """A list names them from its own folder, or by their path on the machine that made it."""
+    found = set()
+    try:
+        lines = file.read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise UserError(f"{file} is not UTF-8 text. Save the file as UTF-8.") from None
+    for number, name in ((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()):
+        parts = Path(name.replace("\\", "/")).parts
+        places = (
+            Path(os.path.normpath(file.parent.absolute().joinpath(*parts[start:]))) for start in range(len(parts))
+        )
+        if not (image := next(filter(os.path.isfile, places), None)):
+            raise UserError(f"{file}:{number}: {name[:200]} is not there.")
+        found.add(image)
+    if not found:
+        raise UserError(f"{file} lists no images.")
+    return found
 
 
 def labels_beside(images: Path) -> Path:

@@ -34,13 +34,15 @@ def run_tool(pipeline: Path, name: str, settings: dict[str, Any], files: Mapping
         return json.loads((scratch / "out" / f"{name}.json").read_bytes())
 
 
-def inspect_model(pipeline: Path, sources: Sources, size: list[int] | None, *, count: bool = False) -> dict[str, Any]:
+def inspect_model(
+    pipeline: Path, sources: Sources, size: list[int] | None, preprocess: Mapping[str, Any], *, count: bool = False
+) -> dict[str, Any]:
     """With labels, the result also holds `trials`: the formats and preprocessing choices that were scored, best first.
 
     With `count`, the targets' findings also say whether the images are too few.
     """
     given = sources.settings
-    settings = {"onnx": given["onnx"], "size": size}
+    settings = {"onnx": given["onnx"], "size": size, "preprocess": dict(preprocess)}
     if count:
         settings["calibration"] = given.get("images")
     settings |= {"images": given.get("holdout") or given.get("images"), "labels": given.get("labels")}

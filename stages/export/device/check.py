@@ -14,7 +14,7 @@ from stages.lib.declare.errors import UserError
 from stages.lib.declare.plugins import task_module
 from stages.lib.declare.task import load_task
 from stages.lib.graph.difference import MAX_DB, Difference
-from stages.lib.samples.samples import Sample
+from stages.lib.samples.feeder import Sample
 from stages.lib.scoring.decoding import Decoding, distance_of_values
 from stages.lib.step.files import read_json, sha256
 from stages.lib.step.predictor import Arrays, Decoded

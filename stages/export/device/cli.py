@@ -17,7 +17,7 @@ from stages.lib.declare.errors import UserError
 from stages.lib.samples.decode import is_array_file
 from stages.lib.scoring.store import SampleStore
 from stages.lib.step.console import say
-from stages.lib.step.files import read_json
+from stages.lib.step.files import FOLLOWS, read_json
 
 RESULT_FORMAT = 1
 
@@ -61,6 +61,8 @@ def _parser() -> argparse.ArgumentParser:
     mode.add_argument("--time", action="store_true", help="check, and print the latency as JSON")
     # For `edgekiln measure --holdout`: a file that lists the samples. It prints a tar stream of the body's outputs.
     mode.add_argument("--holdout", type=Path, help=argparse.SUPPRESS)
+    about = "a value for an input that has a range (default: the middle of it)"
+    parser.add_argument("--input", metavar="NAME=VALUE", type=_named_value, action="append", default=[], help=about)
     parser.add_argument("--threads", metavar="N", type=_positive, default=1, help="for one prediction (default: 1)")
     parser.add_argument("--runs", metavar="N", type=_positive, help="for --time (default: 100, or fewer if it is slow)")
     parser.add_argument("--output", metavar="FILE", type=Path, help="for --time: write the JSON there")
@@ -71,6 +73,14 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
     return int(text)
+
+
+def _named_value(text: str) -> tuple[str, Any]:
+    name, _, value = text.rpartition("=")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected NAME=NUMBER, or a list in brackets, not {text!r}") from None
 
 
 def _run(model: Model, args: argparse.Namespace, out: TextIO) -> int:
@@ -91,7 +101,7 @@ def _run(model: Model, args: argparse.Namespace, out: TextIO) -> int:
         _stream_outputs(model, read_json(args.holdout)["samples"], out)
     count = 1 if all(map(is_array_file, args.images)) else len(model.processing.image_names)
     for start in range(0, len(args.images), count):
-        print(json.dumps(model(*args.images[start : start + count])), file=out, flush=True)
+        print(json.dumps(model(*args.images[start : start + count], inputs=dict(args.input))), file=out, flush=True)
     return 0
 
 
@@ -99,8 +109,8 @@ def _stream_outputs(model: Model, entries: list[dict[str, Any]], out: TextIO) ->
     """One sample at a time is on the disk, since a holdout's outputs can take gigabytes."""
     with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=out.buffer, mode="w|") as archive:
         for index, entry in enumerate(entries):
-            sample = model.processing.load(entry)
-            SampleStore(Path(folder)).write("outputs", 0, model.network.run_body(sample.feeds, model.pixels(sample)))
+            outputs = model.run_body(model.processing.load(entry), FOLLOWS in entry)
+            SampleStore(Path(folder)).write("outputs", 0, outputs)
             archive.add(Path(folder, "outputs/0.npz"), f"{index}.npz")
 
 

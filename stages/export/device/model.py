@@ -13,9 +13,10 @@ from stages.lib.declare.errors import UserError
 from stages.lib.declare.plugins import target_module, task_module
 from stages.lib.declare.preprocess import Preprocess
 from stages.lib.declare.task import load_task
-from stages.lib.samples.decode import is_array_file
-from stages.lib.samples.samples import Feeder, Sample
+from stages.lib.samples.decode import Stored, is_array_file
+from stages.lib.samples.feeder import Feeder, Sample
 from stages.lib.scoring.decoding import Decoding, first_row
+from stages.lib.step.feedback import Feedback, loops_of
 from stages.lib.step.files import PAIRED, describe, read_json
 from stages.lib.step.predictor import Arrays, Decoded, Predictor
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from stages.lib.graph.session import Chain
 
 MANIFEST, SCHEMA = "manifest.json", "manifest.schema.json"
+FRAME_TYPES = ("uint8", "uint16", "float32")
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,10 @@ class Network:
 
     def run_body(self, feeds: Arrays, pixels: Arrays) -> Arrays:
         """Runs the head too."""
-        return self.predictor.predict((self.chain.before(feeds) if self.chain else feeds) | pixels)
+        return self.predictor.predict(self.body_inputs(feeds, pixels))
+
+    def body_inputs(self, feeds: Arrays, pixels: Arrays) -> Arrays:
+        return (self.chain.before(feeds) if self.chain else feeds) | pixels
 
     def run_tail(self, feeds: Arrays, body_outputs: Arrays) -> Arrays:
         return self.chain.after(feeds, body_outputs) if self.chain else body_outputs
@@ -102,9 +107,17 @@ class Processing:
     def load_frames(self, frames: Sequence[np.ndarray]) -> Sample:
         self._check_count(len(frames))
         channels = max(3, self._feeder.preprocess.channels)
-        if any(frame.dtype != np.uint8 or frame.shape[2:] != (channels,) or not frame.size for frame in frames):
-            raise UserError(f"a frame must be a uint8 array of height x width x {channels}, in RGB order.")
-        return self._feeder.from_pixels(dict(zip(self.image_names, frames, strict=True)))
+        images = [frame if frame.ndim != 2 else np.dstack([frame] * 3) for frame in frames]
+        if any(each.dtype.name not in FRAME_TYPES or each.shape[2:] != (channels,) or not each.size for each in images):
+            raise UserError(
+                f"a frame must be a uint8 array of height x width x {channels}, in RGB order. It may also be gray, "
+                "or of uint16 or float32 as an image file holds them."
+            )
+        levels = (Stored.of(each).levels(self._feeder.preprocess.white) for each in images)
+        return self._feeder.from_pixels(dict(zip(self.image_names, levels, strict=True)))
+
+    def with_inputs(self, sample: Sample, values: Mapping[str, Any]) -> Sample:
+        return self._feeder.with_inputs(sample, values)
 
     def _check_count(self, count: int) -> None:
         if count != len(names := self.image_names):
@@ -120,7 +133,7 @@ class Processing:
     def for_checking(self, settings: Mapping[str, Any] | None = None) -> Decoding:
         """With no lowest score, since a drawn image may give none above it. `settings` replace the task's."""
         settings = settings or self.decoding.task.to_json()
-        lowered = {"score_threshold": 0.0} if "score_threshold" in settings else {}
+        lowered = dict.fromkeys(filter(None, [self.decoding.task.lowest_score_key]), 0.0)
         return replace(self.decoding, task=load_task({**settings, **lowered}))
 
     def for_decoder(self, outputs: Arrays) -> Arrays:
@@ -132,7 +145,10 @@ class Processing:
 
 
 class Model:
-    """Call it with an image for each image input, as a path or an RGB array, or with an .npy or .npz file of inputs."""
+    """Call it with an image for each image input, as a path or an RGB array, or with an .npy or .npz file of inputs.
+
+    `inputs` gives values to the inputs that have a range. A state is kept from call to call, until `reset`.
+    """
 
     def __init__(self, folder: Path, threads: int = 1) -> None:
         self.folder, self.threads = folder.absolute(), threads
@@ -145,13 +161,22 @@ class Model:
             self.network = Network.of_export(self.manifest, self.folder, threads)
             held.enter_context(self.network.predictor)
             self._held = held.pop_all()
+        self._feedback = Feedback(self.network.predictor.predict, loops_of(self.manifest["source"]["inputs"]))
 
-    def __call__(self, *images: Path | str | np.ndarray) -> dict[str, Any]:
+    def __call__(self, *images: Path | str | np.ndarray, inputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
         if frames := [image for image in images if isinstance(image, np.ndarray)]:
             sample = self.processing.load_frames(frames)
         else:
             sample = self.processing.load_files([Path(str(image)) for image in images])
-        return self.processing.results(sample, self.network.run(sample.feeds, self.pixels(sample)))
+        sample = self.processing.with_inputs(sample, inputs or {})
+        return self.processing.results(sample, self.network.run_tail(sample.feeds, self.run_body(sample)))
+
+    def run_body(self, sample: Sample, follows: bool = True) -> Arrays:
+        return self._feedback(self.network.body_inputs(sample.feeds, self.pixels(sample)), follows)
+
+    def reset(self) -> None:
+        """Starts a new clip."""
+        self._feedback.reset()
 
     def load_known(self) -> Sample:
         known = self.manifest["known"]

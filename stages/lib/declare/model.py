@@ -27,7 +27,9 @@ def _data_paths(value: str | dict[str, str]) -> str | dict[str, str]:
 
 SampleFiles = Annotated[
     str | Annotated[dict[str, str], Limits(min_length=1)],
-    Expecting("a folder or a .txt list under data/, or one for each image input, as in {left: data/l, right: data/r}"),
+    Expecting(
+        "a folder, a video or a .txt list under data/, or one for each image input, as in {left: data/l, right: data/r}"
+    ),
     After(_data_paths),
 ]
 
@@ -40,13 +42,28 @@ def _numbers(value: Any) -> Any:
     raise ValueError(f"expected a number or nested lists of numbers, not {shown(value)}.")
 
 
+def _input(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return _numbers(value)
+    match list(value.items()):
+        case [("fixed", fixed)]:
+            return {"fixed": _numbers(fixed)}
+        case [("from", str())]:
+            return value
+        case [("range", [low, high])]:
+            return {"range": [_numbers(low), _numbers(high)]}
+    raise ValueError(
+        f"expected {{range: [LOW, HIGH]}}, {{from: OUTPUT}}, {{fixed: VALUE}} or a constant, not {shown(value)}."
+    )
+
+
 class Model(Section):
     onnx: DataPath
     """The float model. Its external data files are found and tracked."""
     unconfirmed: list[Literal["preprocess", "task", "inputs", "images"]] = field(default_factory=list)
     """The keys whose values are only a guess. The model's targets fail until you check them and delete this."""
     images: SampleFiles | None = None
-    """Calibration samples: a folder, of any depth, of images or .npy/.npz files, or a .txt list of files.
+    """Calibration samples: a folder, of any depth, of images, videos or .npy/.npz files; a .txt list; or a video.
     A model with several image inputs takes a folder for each, by input name, and their files are paired by name."""
     samples: HowMany = 256
     """How many to calibrate on, ranked by a hash of `seed` and the file's name. With fewer files, all are used."""
@@ -59,11 +76,12 @@ class Model(Section):
     holdout_samples: HowMany = 1000
     """How many to evaluate on."""
     labels: Annotated[str, After(lambda text: text if text == "folders" else data_path(text))] | None = None
-    """The holdout's labels: COCO JSON, CSV, a data.yaml, a folder of YOLO, VOC or mask files, or `folders`."""
+    """The holdout's labels: COCO JSON, CSV, a data.yaml, a folder with a file for each image, or `folders`."""
     preprocess: Preprocess = field(default_factory=Preprocess)
     """From an image to the input. Layout, type and batch size are read off the graph."""
-    inputs: dict[str, Annotated[Any, After(_numbers)]] = field(default_factory=dict)
-    """Constant values for the inputs that are not the image."""
+    inputs: dict[str, Annotated[Any, After(_input)]] = field(default_factory=dict)
+    """For each input that is no image: `{range: [LOW, HIGH]}`, `{from: OUTPUT}` for a state that is fed back,
+    `{fixed: VALUE}` to build it in, or a constant."""
     open_axes: list[Literal["batch", "height", "width"]] = field(default_factory=list)
     """The dynamic axes that stay open in ONNX artifacts. Any other is fixed, and so is every axis for other targets."""
     function_files: list[DataPath] = field(default_factory=list)

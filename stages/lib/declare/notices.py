@@ -28,7 +28,7 @@ class Notice:
 
 
 def score_notices(
-    target: str, metrics: dict[str, Any], declared: Iterable[Metric], advice: str, accepted: Container[str] = ()
+    target: str, metrics: dict[str, Any], declared: Iterable[Metric], advice: str = "", accepted: Container[str] = ()
 ) -> list[Notice]:
     """`advice` is what to try after a loss of accuracy. `accepted` names the metrics whose loss a gate limits."""
     declared, found = list(declared), []
@@ -91,7 +91,9 @@ def _clear_loss(metrics: dict[str, Any], declared: list[Metric], accepted: Conta
         elif reference is not None:
             if has_fallen(metric, value, reference, margin):
                 return f"{metric.name} is {value:g}, and the float model's is {reference:g}"
-            settled |= is_main and is_reliable and value - margin >= (1 - LARGE_SHARE) * reference > 0
+            settled |= (
+                is_main and is_reliable and 0 < LARGE_SHARE * reference >= metric.worse_by(value, reference) + margin
+            )
         elif floor is not None and not settled:
             if value + margin < floor:
                 return f"{metric.name} against the float model is only {value:g}"

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from stages.lib.declare.settings import Before, Expecting, Function, Key, KeyProblem, Limits, Section
+from stages.lib.declare.settings import Before, Expecting, Function, Key, KeyProblem, Limits, Positive, Section
 
 MAX_SIDE = 16384
 
@@ -40,12 +40,15 @@ class Preprocess(Section):
     """The input is (pixel - mean) / std, with pixels in 0-255, in the order of `color`."""
     std: PerChannel = 255.0
     """See `mean`. An input of integers takes the pixels as they are."""
+    white: Positive | None = None
+    """For images of over 8 bits: the stored value that counts as a pixel of 255. With 255, values stay as they are
+    stored. Absent: 65,535 for 16 bits, and for floats whichever of 1, 255 and 65,535 fits them all."""
     exif: bool = True
     """Turn a photo upright by its EXIF orientation."""
     layout: Layout | None = None
     """The order of the input's axes, where the graph leaves a doubt."""
     function: Function | None = None
-    """`FILE.py:NAME`, in place of the keys above: from an RGB uint8 array to the input, or to a dict of inputs.
+    """`FILE.py:NAME`, in place of the keys above: from an RGB array in 0-255 to the input, or to a dict of them.
     With `color: rgba` the array has four channels, and with several image inputs it is a dict of arrays."""
 
     @property

@@ -84,8 +84,6 @@ class Work:
     """Whether it gets the model's `preprocess`."""
     task: Mapping[str, Any] | None = None
     """The keys of the model's `task` that it gets."""
-    advice: str = ""
-    """For scoring: what to try if the artifact has lost accuracy."""
 
 
 def scoring_stage(name: str, *inputs: str) -> Stage:

@@ -146,7 +146,7 @@ class Target(ABC, Generic[S]):
 
     def scoring(self, stage: Stage, steps: Sequence[Step], settings: Mapping[str, Any] | None = None) -> Work:
         """The job of a `scoring_stage`."""
-        return Work(stage, steps, settings or {}, preprocess=True, task=self.scored_task(), advice=self.advice())
+        return Work(stage, steps, settings or {}, preprocess=True, task=self.scored_task())
 
     def scored_task(self) -> dict[str, Any]:
         """Float is decoded with the thresholds that an `nms` fixes in the artifact, or they would pass for a loss."""

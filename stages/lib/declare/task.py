@@ -1,7 +1,8 @@
 """What a task declares. Each stages/tasks/NAME/settings.py has a subclass of `Task`, under the name `TASK`."""
 
+import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from stages.lib.declare.metrics import Metric
 from stages.lib.declare.plugins import task_module
@@ -10,6 +11,11 @@ from stages.lib.declare.settings import Count, Expecting, Function, KeyProblem, 
 LabelColumn = Annotated[Count | str | None, Expecting("a column's name, or its number from 1")]
 # Of classes on a photo, both where a scorer paints them and where the report draws them.
 CLASS_COLORS = ("#ffd23f", "#4cc9f0", "#ff8fa3", "#80ed99", "#c8a2ff", "#ffa552", "#f1f5f9", "#5eead4")
+ORIENTED = "edgekiln does not score oriented boxes: compare the outputs with `task: {type: tensors}`, and no labels."
+
+
+def is_background(name: str) -> bool:
+    return bool(re.fullmatch(r"[\W_]*(back[ _]?ground|bg|bkg|no[ _-]?object)[\W_]*|\?\?\?", name, re.IGNORECASE))
 
 
 class Task(Section):
@@ -17,10 +23,14 @@ class Task(Section):
     """The most telling one first."""
     is_default: ClassVar[bool] = False
     """Whether a model with no `task` has this one."""
-    label_keys: ClassVar[tuple[str, ...]] = ("label_offset", "classes")
+    label_keys: ClassVar[tuple[str, ...]] = ("label_offset", "classes", "match_classes")
     """The keys that reading the labels needs. A change to any other key does not rerun `plan`."""
     scoring_keys: ClassVar[tuple[str, ...]] = ()
     """The keys, such as thresholds, that only scoring uses. A change to one rebuilds no artifact."""
+    lowest_score_key: ClassVar[str] = ""
+    """The one of those under which a result is dropped, if there is any."""
+    one_more: ClassVar[str] = "If the first is a background, name it too."
+    """What to do about a model that has one score more than it has names."""
 
     type: str
     """What the outputs mean."""
@@ -35,7 +45,27 @@ class Task(Section):
     label_offset: int = 0
     """Added to each class of CSV, folder and YOLO labels: -1 if they count from 1, 1 for a background class."""
     classes: Annotated[list[str], Limits(min_length=1)] | None = None
-    """The model's class names, in its order. Labels that give names are matched with them."""
+    """The model's class names, in its order. Labels that give names are matched with them. Absent: its metadata's."""
+    match_classes: Literal["names", "order"] = "names"
+    """With `order`, the labels' classes count in their own order, whatever the model calls them."""
+
+    @property
+    def background_at(self) -> str:
+        """Which of the model's classes stands for no object: `first`, `last` or `none`."""
+        return "none"
+
+    @property
+    def names(self) -> list[str]:
+        """By the model's own numbers, so with a background that comes first, even if `classes` leaves it out."""
+        names = self.classes or []
+        return (
+            ["background", *names] if names and self.background_at == "first" and not is_background(names[0]) else names
+        )
+
+    @property
+    def score(self) -> Metric:
+        """The first metric in which more is better, by which the float model's settings are judged."""
+        return next(metric for metric in self.metrics if not metric.lower_is_better)
 
     def validate(self) -> None:
         if self.outputs is not None and not 0 < len(set(self.outputs)) == len(self.outputs):

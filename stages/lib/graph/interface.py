@@ -10,6 +10,9 @@ import numpy as np
 
 from stages.lib.step.predictor import Arrays
 
+# Each run of this many samples takes a value from each of as many equal parts of a range.
+_STRATA = 8
+
 
 class _Tensor(TypedDict):
     name: str
@@ -20,9 +23,12 @@ class _InputWithShape(_Tensor):
     shape: list[int]
 
 
-class InputSpec(_InputWithShape, total=False):
-    value: Any
-    """The constant that `inputs` in params.yaml gives it, as nested lists."""
+# `value` is a constant as nested lists, the middle of a `range`, or the 0 that a state starts at.
+_InputValue = TypedDict("_InputValue", {"value": Any, "range": list[Any], "from": str}, total=False)
+
+
+class InputSpec(_InputWithShape, _InputValue):
+    pass
 
 
 class OutputSpec(_Tensor):
@@ -61,10 +67,20 @@ class Interface(TypedDict):
 def constant_feeds(interface: Mapping[str, Any]) -> Arrays:
     """The inputs that params.yaml gives a value."""
     return {
-        spec["name"]: np.array(spec["value"], dtype=spec["dtype"]).reshape(spec["shape"])
+        spec["name"]: np.array(np.broadcast_to(spec["value"], spec["shape"]), spec["dtype"], order="C")
         for spec in interface["inputs"]
         if "value" in spec
     }
+
+
+def value_in_range(spec: Mapping[str, Any], index: int, place: int = 0) -> np.ndarray:
+    """For one sample: both ends first, and then evenly spread. `place` tells several such inputs apart."""
+    low, high = np.broadcast_arrays(*(np.array(end, np.float64) for end in spec["range"]))
+    starts = np.random.default_rng([place, index // _STRATA]).random(low.shape)
+    order = np.random.default_rng([place, index // _STRATA, 1]).permuted(np.indices((_STRATA, *low.shape))[0], axis=0)
+    shares = index if index < 2 else (order[index % _STRATA] + starts) / _STRATA
+    value = (low + shares * (high - low)).clip(low, high)
+    return value if np.dtype(spec["dtype"]).kind == "f" else np.rint(value)
 
 
 def probe_feeds(interface: Mapping[str, Any], seed: int = 0, shapes: Mapping[str, list[int]] | None = None) -> Arrays:
@@ -73,7 +89,10 @@ def probe_feeds(interface: Mapping[str, Any], seed: int = 0, shapes: Mapping[str
     feeds = constant_feeds(interface)
     for spec in interface["inputs"]:
         shape = shapes[spec["name"]] if shapes else spec["shape"]
-        if spec["name"] in feeds:
+        if "range" in spec:
+            feeds[spec["name"]] = np.array(np.broadcast_to(value_in_range(spec, seed + 2), shape), spec["dtype"])
+            continue
+        if spec["name"] in feeds and "from" not in spec:
             feeds[spec["name"]] = np.resize(feeds[spec["name"]], shape)
             continue
         dtype = np.dtype(spec["dtype"])

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import onnx_ir as ir
 
@@ -17,6 +17,16 @@ from stages.lib.step.files import read_json, write_json
 
 # The subfolder that holds the graph with open axes, if the model has `open_axes`.
 OPEN = "open"
+SCALES = "scales.json"
+
+
+class SourceScales(TypedDict):
+    """Of a source that is quantized already."""
+
+    tensors: dict[str, list[float]]
+    """The scale and the zero point of each, by name, for levels from 0 to 255."""
+    weights: dict[str, list[float]]
+    """By the layer's name: one scale, or one for each channel."""
 
 
 @dataclass
@@ -27,6 +37,7 @@ class Prepared:
     """The source's node names that now stand for other nodes: several (a function, a shared name) or none (folded)."""
     source: dict[str, Any] = field(default_factory=dict)
     folder: Path = Path()
+    scales: SourceScales | None = None
 
     @classmethod
     def load(cls, folder: Path) -> "Prepared":
@@ -43,6 +54,8 @@ class Prepared:
         io.save(self.model, folder / "model.onnx")
         for name, content in (("interface", self.interface), ("names", self.aliases), ("source", self.source)):
             write_json(folder / f"{name}.json", content)
+        if self.scales:
+            write_json(folder / SCALES, self.scales)
 
     def node_names(self) -> dict[str, list[str]]:
         """Every name that a user may give for a node, with the nodes that it means."""

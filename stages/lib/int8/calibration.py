@@ -15,12 +15,14 @@ from stages.lib.graph.builder import Builder, Editor
 from stages.lib.graph.calibrator import Calibrator, Statistics, TensorStatistics
 from stages.lib.graph.cut import Parts
 from stages.lib.graph.nodes import attributes, is_activation, kind, name_of, producer, source, typical_shape
+from stages.lib.graph.prepared import SCALES, SourceScales
 from stages.lib.graph.runtime import Arrays, Fetcher, Session
 from stages.lib.graph.session import Chain
 from stages.lib.rewrite.passes import each_node, run_passes
 from stages.lib.samples.samples import Samples
 from stages.lib.scoring.comparison import has_row_picker
 from stages.lib.step.console import progress
+from stages.lib.step.files import read_json
 from stages.lib.step.job import Job
 from stages.lib.step.parallel import ordered_map
 
@@ -45,6 +47,7 @@ class Calibration:
     layouts: Mapping[str, str] = field(default_factory=dict)
     """Of each input that takes a picture, by name."""
     batch: int = 1
+    source_scales: SourceScales | None = None
 
     @classmethod
     def of(cls, job: Job, parts: Parts) -> "Calibration":
@@ -59,6 +62,7 @@ class Calibration:
             picks_rows,
             {image["name"]: image["layout"] for image in samples.interface["images"]},
             samples.interface["batch"],
+            read_json(scales) if (scales := job.graph_folder / SCALES).exists() else None,
         )
 
     @cached_property

@@ -11,7 +11,7 @@ from stages.lib.graph.builder import Watch
 from stages.lib.graph.calibrator import Statistics
 from stages.lib.graph.nodes import ancestors, descendants, float_inputs, kind, name_of, operands, source
 from stages.lib.int8.calibration import Calibration
-from stages.lib.int8.parameters import CLIPPING, MOVING, Rounded, choose_params, place, rounded_tensors
+from stages.lib.int8.parameters import CLIPPING, MOVING, QuantParams, Rounded, choose_params, place, rounded_tensors
 from stages.lib.int8.qdq import strip
 from stages.lib.int8.ranges import Range, choose_range, function_after, range_of
 from stages.lib.int8.recipe import Backend, Drafting, Finishing, Plan, Recipe
@@ -68,23 +68,24 @@ class Draft:
         new = [name for name in map(name_of, rounded_tensors(graph, integer)) if name not in self._statistics]
         self._statistics.update(self._calibration.measure(model, new, RANGE_SAMPLES))
 
-        params_of = choose_params(graph, integer, self._range_of, recipe.symmetric)
+        params_of = choose_params(graph, integer, self._range_of, recipe.symmetric, self.given)
         inputs = {node: [*map(name_of, operands(node))] for node in layers.layers(graph) if node in integer}
         stale = [node for node in inputs if self._rounded_for.get(node) != inputs[node]]
         patches = sample_patches(model, stale, params_of, self._calibration)
         rounded = ordered_map(
-            lambda node: round_weights(
-                node,
-                np.concatenate(patches.pop(node)),
-                params_of[source(node)],
-                replace(recipe, reduce_range=True) if self.backend.needs_7_bits(node) else recipe,
-                self.backend.adds_pairs,
-            ),
-            stale,
+            lambda node: self.rounded(node, np.concatenate(patches.pop(node)), params_of[source(node)]), stale
         )
         self._weights.update(zip(stale, rounded, strict=True))
         self._rounded_for = inputs
         self._simulated: tuple[Floats, ir.Model] | None = None
+
+    def given(self, value: ir.Value) -> QuantParams | None:
+        """The parameters that a tensor must have, whatever its range."""
+        return None
+
+    def rounded(self, node: ir.Node, patches: np.ndarray, params: QuantParams) -> Rounded:
+        recipe = replace(self.recipe, reduce_range=True) if self.backend.needs_7_bits(node) else self.recipe
+        return round_weights(node, patches, params, recipe, self.backend.adds_pairs)
 
     def _range_of(self, value: ir.Value) -> Range:
         key = name_of(value), value in self.unclipped
@@ -106,7 +107,7 @@ class Draft:
 
     def plan(self, floats: Floats = NO_FLOATS) -> Plan:
         integer = self.integer_nodes(floats.kept)
-        params_of = choose_params(self.model.graph, integer, self._range_of, self.recipe.symmetric)
+        params_of = choose_params(self.model.graph, integer, self._range_of, self.recipe.symmetric, self.given)
         weights = {node: each for node, each in self._weights.items() if node in integer or node.name in floats.compact}
         return Plan(integer, params_of, weights)
 

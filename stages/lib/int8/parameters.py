@@ -133,6 +133,8 @@ class Rounded:
     """One an output channel."""
     bias: np.ndarray
     """In float, with the mean error of the rounding taken out."""
+    unsigned: bool = False
+    """Whether to store them as uint8."""
 
 
 @dataclass(eq=False)
@@ -152,13 +154,22 @@ def rounded_tensors(graph: ir.Graph, integer: Collection[ir.Node]) -> list[ir.Va
 
 
 def choose_params(
-    graph: ir.Graph, integer: Collection[ir.Node], range_of: Callable[[ir.Value], Range], symmetric: bool = False
+    graph: ir.Graph,
+    integer: Collection[ir.Node],
+    range_of: Callable[[ir.Value], Range],
+    symmetric: bool = False,
+    given: Callable[[ir.Value], QuantParams | None] = lambda value: None,
 ) -> dict[ir.Value, QuantParams]:
+    """`given` has the parameters that some tensors must keep."""
     groups = {value: _Group([value], [value]) for value in rounded_tensors(graph, integer)}
 
     def extent(*parts: _Group) -> Range:
         ranges = [range_of(value) for part in parts for value in part.deciding]
         return min(0.0, *(low for low, _ in ranges)), max(0.0, *(high for _, high in ranges))
+
+    def settled(group: _Group) -> QuantParams | None:
+        """Where a group has several, the last tensor's hold what any reader needs."""
+        return next(filter(None, map(given, (*group.deciding, *reversed(group.members)))), None)
 
     def join(first: ir.Value, second: ir.Value) -> None:
         kept, merged = groups[first], groups[second]
@@ -183,7 +194,7 @@ def choose_params(
                     defer(value)
                 join(result, value)
         elif kind(node) == "Concat":
-            for value in float_inputs(node):
+            for value in (value for value in float_inputs(node) if not settled(groups[value])):
                 alone = all(len(member.uses()) == 1 for member in groups[value].members)
                 own, shared = extent(groups[value]), extent(groups[value], groups[result])
                 if alone and value in groups[value].deciding:
@@ -205,7 +216,7 @@ def choose_params(
         gates = [node for value in group.members for node in value.consumers() if _is_even_gate(node, integer)]
         if gates and not symmetric:
             params = _aligned_with(gates[0], params, len(group.members) == 1)
-        params_of.update(dict.fromkeys(group.members, params))
+        params_of.update(dict.fromkeys(group.members, settled(group) or params))
     for node in (node for node in graph if _is_even_gate(node, integer) and not symmetric):
         if len(groups[node.outputs[0]].members) == 1 and (exactly := _of_gate(node, params_of[source(node)])):
             params_of[node.outputs[0]] = exactly

@@ -77,11 +77,11 @@ class _Writer:
                 self.editor.graph.outputs[index] = result
 
     def round_weights(self, node: ir.Node, weights: Rounded) -> None:
-        axis, unsigned = layers.output_axis(node), self.recipe.weights == "uint8"
+        axis, unsigned = layers.output_axis(node), weights.unsigned or self.recipe.weights == "uint8"
         scales = weights.scales if self.recipe.per_channel else weights.scales[0]
         middle = unsigned * (64 if self.recipe.reduce_range else 128)
-        levels = (weights.levels.astype(np.int16) + middle).astype(self.recipe.weights)
-        zeros = np.full(scales.shape, middle, self.recipe.weights)
+        levels = (weights.levels.astype(np.int16) + middle).astype(np.uint8 if unsigned else np.int8)
+        zeros = np.full(scales.shape, middle, levels.dtype)
         # Never shared: ONNX Runtime's `session.x64quantprecision` refuses a model whose layers share either.
         stored = [self.editor.store(array, "k") for array in (levels.T if axis else levels, scales, zeros)]
         node.replace_input_with(1, self.editor.before(node)("DequantizeLinear", *stored, name="w", axis=axis))

@@ -4,6 +4,8 @@
 2. `ranges` and `parameters` give each tensor a scale and a zero point, and `weights` rounds the layers.
 3. `sensitivity` estimates the noise from each rounding by the `yardstick`, and `repairs` rescales where that is enough.
 4. `mixed_precision`, or `reach`, chooses the nodes that stay float, and `check` simulates the choice.
+
+A source that is quantized already goes through `carrying` in place of all four.
 """
 
 from collections.abc import Callable
@@ -15,6 +17,7 @@ import onnx_ir as ir
 
 from stages.lib.graph.builder import Editor, Watch
 from stages.lib.graph.nodes import name_of
+from stages.lib.int8 import carrying
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.draft import Draft, Floats
 from stages.lib.int8.explain import explain, integer_nodes, layer_errors
@@ -24,7 +27,10 @@ from stages.lib.int8.recipe import Backend, Drafting, Recipe
 from stages.lib.int8.repairs import summary
 from stages.lib.rewrite.fold import FOLDS, lower_opset
 from stages.lib.rewrite.passes import run_passes
-from stages.lib.step.console import say
+from stages.lib.step.console import say, warn
+
+Chosen = tuple[Floats, dict[str, str], dict[str, Any]]
+"""The nodes that stay float, the reasons by name, and further entries for layers.json."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +60,11 @@ def drafted(
     source: ir.Model, recipe: Recipe, calibration: Calibration, backend: Backend, watch: Watch | None = None
 ) -> Draft:
     model = run_passes(Editor(source.clone(), recipe.kept, watch), [lower_opset, *FOLDS]).model
+    kind, backend = (
+        (carrying.Carried, carrying.for_carrying(backend)) if calibration.source_scales else (Draft, backend)
+    )
     reasons = run_passes(Drafting(model, recipe, calibration, backend, watch), backend.passes).reasons
-    return Draft(model, recipe, calibration, backend, reasons)
+    return kind(model, recipe, calibration, backend, reasons)
 
 
 def quantize(
@@ -63,14 +72,29 @@ def quantize(
 ) -> Quantized:
     """`watch` is shown the float graph, which must go on giving the source's outputs."""
     draft = drafted(source, recipe, calibration, backend, watch)
-    model, search = draft.model, Search(draft, calibration)
+    floats, reasons, findings = _carry(draft) if isinstance(draft, carrying.Carried) else _search(draft, calibration)
     if watch:
-        watch("the repairs", model)
-    if recipe.reach:
-        reached = reach(draft, search, recipe.reach, calibration)
+        watch("the repairs", draft.model)
+    simulation = draft.simulation(floats)
+    errors = layer_errors(draft.model, simulation, calibration)
+    explanation = explain(draft.model, integer_nodes(simulation), draft.reasons | reasons, errors) | findings
+    return Quantized(draft, floats, explanation, partial(quantize, source, recipe, calibration, backend))
+
+
+def _carry(draft: carrying.Carried) -> Chosen:
+    for key in draft.recipe.changed("loss_budget", "reach"):
+        warn(f"`{key}` has no effect, since the source says which layers run in integers. `keep_float` takes more out.")
+    say("\n".join(carrying.summary(found := draft.findings())))
+    return draft.floats, dict.fromkeys(draft.floats.kept, carrying.OVERFLOWS), {"source": found}
+
+
+def _search(draft: Draft, calibration: Calibration) -> Chosen:
+    search, goals = Search(draft, calibration), draft.recipe.reach
+    if goals:
+        reached = reach(draft, search, goals, calibration)
         choice, outcome = reached.choice, search.run(reached.choice)
         needed = (name_of(node) for node in choice.kept if node in search.tradeoff.quickest.integer)
-        reasons = search.reasons(choice) | dict.fromkeys(needed, f"needed to reach {figures(recipe.reach)}")
+        reasons = search.reasons(choice) | dict.fromkeys(needed, f"needed to reach {figures(goals)}")
         findings = search.findings(choice, outcome) | {
             "reach": {"metrics": reached.metrics, "samples": reached.samples}
         }
@@ -78,11 +102,5 @@ def quantize(
     else:
         choice, outcome = search.settle()
         reasons, findings = search.reasons(choice), search.findings(choice, outcome)
-    floats = search.floats(choice)
-    del search
-    for line in summary(findings):
-        say(line)
-    simulation = draft.simulation(floats)
-    errors = layer_errors(model, simulation, calibration)
-    explanation = explain(model, integer_nodes(simulation), draft.reasons | reasons, errors) | findings
-    return Quantized(draft, floats, explanation, partial(quantize, source, recipe, calibration, backend))
+    say("\n".join(summary(findings)))
+    return search.floats(choice), reasons, findings

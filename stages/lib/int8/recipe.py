@@ -99,6 +99,9 @@ class Backend:
     """Whether its x86 kernels add pairs of products in 16 bits, so that pairs of weights must be limited."""
     needs_7_bits: Callable[[ir.Node], bool] = lambda node: False
     """Whether it adds other pairs of a layer's products than those that are limited."""
+    takes_unsigned_weights: bool = False
+    """Whether a layer's weights may be uint8, for which it adds no pairs."""
+    lowest_weight: int = -128
     all_integer: bool = False
     """Whether every layer that has an integer form must take it. Repairs then only rescale."""
     scales_anywhere: bool = False

@@ -10,18 +10,23 @@ from stages.lib.declare.task import Task
 from stages.lib.labels.common import NAME_LIST, Labels, Sample
 from stages.lib.labels.mask_file import MaskFile
 from stages.lib.samples.ignored import NOTHING, Ignored, files_under
-from stages.lib.step.console import warn
+from stages.lib.step.console import say, warn
+from stages.lib.step.files import FRAME
 
 DESCRIPTIONS = {
     "coco": "a COCO JSON file",
     "yolo": "a folder of YOLO .txt files (or their data.yaml)",
     "voc": "a folder of Pascal VOC .xml files",
+    "labelme": "a folder of LabelMe .json files",
     "masks": "a folder of PNG masks",
+    "arrays": "a folder of .npy files",
     "csv": "a CSV file with a row for each image",
     "folders": "`folders`, for a holdout with one subfolder for each class",
 }
 FORMATS_OF_FILES = {".json": "coco", ".yaml": "yolo", ".yml": "yolo"}
-FORMATS_OF_FOLDERS = {".txt": "yolo", ".xml": "voc", ".png": "masks"}
+FORMATS_OF_FOLDERS = {".txt": "yolo", ".xml": "voc", ".json": "labelme", ".png": "masks", ".npy": "arrays"}
+# These label a whole file, and so each frame of a clip.
+FORMATS_FOR_CLIPS = ("csv", "folders")
 
 
 def attach_labels(
@@ -44,6 +49,11 @@ def attach_labels(
             f"labels: {labels} is read as {DESCRIPTIONS[format]}, but the task `{task.type}` takes {wanted}."
         )
     ignored.refuse(path)
+    if format not in FORMATS_FOR_CLIPS and (clip := next((each for each in samples if FRAME in each), None)):
+        raise UserError(
+            f"labels: {labels} describes single images, and {clip['path']} is a video. "
+            "Save the labelled frames as images, and name their folder in `holdout`."
+        )
     found: Labels = reader.read(format, path, task, root, samples, ignored)
     for index, value in found.by_sample.items():
         samples[index].update({reader.KEY: value, **found.more.get(index, {})})
@@ -57,9 +67,16 @@ def attach_labels(
         "path": path.as_posix(),
         "labelled": len(found.by_sample),
         "ranked": found.ranked,
+        "in_sorted_order": found.in_sorted_order,
         "likely_ids": found.likely_ids,
         "names": {str(index): name for index, name in sorted(found.names.items())},
     }
+    if unscored := found.left_out + found.set_aside:
+        reasons = ", ".join(f"{count} {reason}" for reason, count in unscored.most_common())
+        total = found.scored + unscored.total()
+        message = f"{unscored.total()} of the holdout's {total} objects in {path} are not scored: {reasons}."
+        summary["objects"] = {"all": total, "scored": found.scored, "left_out": found.left_out.total(), "why": message}
+        say(message)
     if found.masks is not None and mask_file:
         summary["masks"] = mask_file.write(found.masks, samples)
     if found.parts is not None:
@@ -75,7 +92,10 @@ def _format_of(labels: str, taken: tuple[str, ...], samples: list[Sample]) -> st
     if not (path := Path(labels)).is_dir():
         return FORMATS_OF_FILES.get(path.suffix.casefold(), "csv")
     holds_images = Path(samples[0]["path"]).is_relative_to(path)
+    among_samples = ("masks", "arrays")
     files = (file for file in files_under(path) if file.name.casefold() != NAME_LIST)
     counts = Counter(FORMATS_OF_FOLDERS.get(file.suffix.casefold(), "") for file in files)
-    present = [format for format, _ in counts.most_common() if format and not (format == "masks" and holds_images)]
+    present = [
+        format for format, _ in counts.most_common() if format and not (format in among_samples and holds_images)
+    ]
     return next((format for format in present if format in taken), present[0] if present else "yolo")

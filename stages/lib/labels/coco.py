@@ -1,18 +1,28 @@
 """COCO JSON labels."""
 
-import json
 import math
 from pathlib import Path
 from typing import Any
 
 from stages.lib.declare.errors import UserError, listing
-from stages.lib.declare.task import Task
-from stages.lib.labels.common import Labelled, Labels, Sample, Source, Wanted, check_size, folded, whole_number
+from stages.lib.declare.task import is_background
+from stages.lib.labels.classes import ClassNumbers
+from stages.lib.labels.common import (
+    CROWD,
+    Labelled,
+    Labels,
+    Sample,
+    Source,
+    Wanted,
+    check_size,
+    is_number,
+    parse_json,
+    whole_number,
+)
 from stages.lib.labels.matching import match_names
-from stages.lib.step.files import read_text
 
 MAX_BYTES = 1 << 30
-# Outlines are nine tenths of a COCO file, so whatever is not wanted is dropped as it is parsed.
+# Outlines are nine tenths of a COCO file, so they are kept only where they are wanted.
 KEPT_KEYS = {"images", "annotations", "categories", "id", "file_name", "width", "height", "name", "supercategory"}
 KEPT_KEYS |= {"image_id", "category_id", "bbox", "iscrowd"}
 FURTHER_KEYS = {"boxes": set(), "outlines": {"segmentation", "counts", "size"}, "keypoints": {"keypoints", "area"}}
@@ -20,21 +30,25 @@ FURTHER_KEYS = {"boxes": set(), "outlines": {"segmentation", "counts", "size"}, 
 Record = dict[str, Any]
 
 
-def read_coco(source: Source, ids: str | list[int], wanted: Wanted, first: int = 0) -> Labels:
+def read_coco(source: Source, ids: str | list[int], wanted: Wanted, first: int | None = None) -> Labels:
     """`ids` is `task.category_ids`. The classes below `first` are kept for the background."""
     path, samples = source.path, source.samples
-    document = _parse(path, KEPT_KEYS | FURTHER_KEYS[wanted])
+    document = parse_json(path, KEPT_KEYS | FURTHER_KEYS[wanted], MAX_BYTES)
     images, annotations, categories = (_records(path, document, key) for key in ("images", "annotations", "categories"))
     names = {
         _category_id(path, category.get("id")): str(category.get("name", category["id"])) for category in categories
     }
     used = {whole_number(text) for text in {str(annotation.get("category_id")) for annotation in annotations}}
-    by_name = _indices_by_name(names, used, source.task) if ids == "ranked" else None
-    indices = by_name or _class_indices(sorted(names), ids, used, first)
+    numbers = ClassNumbers(
+        source.task, {category: name for category, name in sorted(names.items()) if category in used}
+    )
+    are_words = any(whole_number(name) is None or name in numbers.names.values() for name in names.values())
+    by_name = ids == "ranked" and numbers.by_name and are_words
+    indices = _class_indices(names, ids, used, int(source.task.background_at == "first") if first is None else first)
 
     by_image: dict[str, int] = {}
     all_ids = [_image_id(image.get("id")) for image in images]
-    if len(set(all_ids)) < len(all_ids):
+    if len(known := set(all_ids)) < len(all_ids):
         raise UserError(
             f"{path}: two of its `images` share an `id`, or have none, so their boxes cannot be told apart."
         )
@@ -49,32 +63,30 @@ def read_coco(source: Source, ids: str | list[int], wanted: Wanted, first: int =
 
     labels = Labels({number: [] for number in by_image.values()})
     for annotation in annotations:
-        if (owner := by_image.get(_image_id(annotation.get("image_id")))) is None:
-            continue
         which = f"annotation {annotation['id']}" if "id" in annotation else "an annotation"
+        if (image_id := _image_id(annotation.get("image_id"))) not in known:
+            raise UserError(
+                f"{path}: {which} has image_id {image_id[:40]}, which is not among its `images`. "
+                "Correct the id, or delete the annotation."
+            )
+        if (owner := by_image.get(image_id)) is None:
+            continue
         where = f"{path}: {which} of {samples[owner]['path']}"
         category = _category_id(path, annotation.get("category_id"))
         if category not in names:
             raise UserError(f"{where} has category_id {category}, out of the range of `categories`: {listing(names)}.")
         if category in indices:
-            labels.by_sample[owner].append(_object(annotation, indices[category], where))
+            index = numbers.of_name(names[category], str(path)) if by_name else indices[category]
+            labels.by_sample[owner].append(_object(annotation, index, where))
+        else:
+            labels.set_aside["of a category that `task.category_ids` does not list"] += 1
     _check_units(path, labels, samples)
-    labels.names = {index: names[category] for category, index in indices.items() if category in names}
+    by_id = {index: names[category] for category, index in indices.items() if category in names}
+    labels.names = numbers.names if by_name else by_id
     if ids == "ranked" and not by_name:
         labels.ranked = max(indices.values(), default=0) + 1
         labels.likely_ids = _without_parents(names, categories, used)
     return labels
-
-
-def _parse(path: Path, kept: set[str]) -> Any:
-    try:
-        return json.loads(
-            read_text(path, MAX_BYTES), object_pairs_hook=lambda pairs: {k: v for k, v in pairs if k in kept}
-        )
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path}:{error.lineno}: this is not valid JSON: {error.msg}.") from None
-    except (RecursionError, ValueError):
-        raise UserError(f"{path} is nested too deeply, or holds too long a number, to be COCO labels.") from None
 
 
 def _records(path: Path, document: Any, key: str) -> list[Record]:
@@ -98,19 +110,14 @@ def _category_id(path: Path, value: Any) -> int:
     return number
 
 
-def _class_indices(ids: list[int], setting: str | list[int], used: set[int | None], first: int) -> dict[int, int]:
+def _class_indices(
+    names: dict[int, str], setting: str | list[int], used: set[int | None], first: int
+) -> dict[int, int]:
     if setting == "direct":
-        return {category: category for category in ids}
-    order = setting if isinstance(setting, list) else ids
-    starts_with_background = order[:1] == [0] and 0 not in used
-    return {category: index for index, category in enumerate(order, 0 if starts_with_background else first)}
-
-
-def _indices_by_name(names: dict[int, str], used: set[int | None], task: Task) -> dict[int, int] | None:
-    """If `task.classes` names every category that is used."""
-    places = {folded(name): index for index, name in enumerate(task.classes or ())}
-    indices = {category: places[folded(name)] for category, name in names.items() if folded(name) in places}
-    return indices if used & names.keys() <= indices.keys() else None
+        return {category: category for category in names}
+    order = setting if isinstance(setting, list) else sorted(names)
+    has_background = any(is_background(names.get(each, "")) or (each == 0 and 0 not in used) for each in order[:1])
+    return {category: index for index, category in enumerate(order, 0 if has_background else first)}
 
 
 def _without_parents(names: dict[int, str], categories: list[Record], used: set[int | None]) -> list[int] | None:
@@ -122,15 +129,11 @@ def _without_parents(names: dict[int, str], categories: list[Record], used: set[
 
 def _object(annotation: Record, label: int, where: str) -> Labelled:
     points, area = annotation.get("keypoints") or [], annotation.get("area")
-    if not isinstance(points, list) or len(points) % 3 or not all(map(_is_number, points)):
+    if not isinstance(points, list) or len(points) % 3 or not all(map(is_number, points)):
         raise UserError(f"{where} needs `keypoints` of x, y and visibility for each point, not {str(points)[:60]}.")
     box, crowd = _corners(annotation.get("bbox"), where), annotation.get("iscrowd") in (1, "1")
-    area = area if _is_number(area) and area else None
-    return Labelled(box, label, crowd, annotation.get("segmentation") or None, points or None, area)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and abs(value) < 1e12
+    area = area if is_number(area) and area else None
+    return Labelled(box, label, CROWD * crowd, annotation.get("segmentation") or None, points or None, area)
 
 
 def _corners(bbox: Any, where: str) -> list[float]:

@@ -1,20 +1,24 @@
-"""What every reader of labels is given and what it gives, and how it reads a number and numbers a class."""
+"""What every reader of labels is given and what it gives, and how it reads a number."""
 
+import json
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
-from stages.lib.declare.errors import UserError, suggest
+from stages.lib.declare.errors import UserError
 from stages.lib.declare.task import Task
 from stages.lib.samples.ignored import Ignored, files_under
-from stages.lib.step.files import read_lines
+from stages.lib.step.files import read_names, read_text
 
 NAME_LIST = "classes.txt"
 # Of a file that is not for the whole data set.
 MAX_BYTES = 16 << 20
+# Neither is missed. A crowd forgives whatever is found inside it, and a difficult object only what matches it.
+CROWD, DIFFICULT = 1, 2
 
 T = TypeVar("T", bound=Task, covariant=True)
 Sample = dict[str, Any]
@@ -37,10 +41,11 @@ class Source(Generic[T]):
         found = (file for file in files_under(self.path) if file.suffix.casefold() == suffix and file.is_file())
         return sorted(file for file in found if file not in self.ignored)
 
-    def listed_names(self) -> list[str]:
-        """The lines of the folder's classes.txt, if it has one."""
+    def listed_names(self) -> dict[int, str]:
+        """The lines of the folder's classes.txt, if it has one, by number."""
         files = (file for file in sorted(self.path.iterdir()) if file.name.casefold() == NAME_LIST and file.is_file())
-        return next((read_lines(file, MAX_BYTES) for file in files if file not in self.ignored), [])
+        file = next((file for file in files if file not in self.ignored), None)
+        return dict(enumerate(read_names(file, MAX_BYTES))) if file else {}
 
 
 @dataclass
@@ -57,6 +62,12 @@ class Labels:
     """What is too large for the plan, by sample. The scorer gets it back from `read_masks`."""
     parts: dict[int, list[dict[str, Any]]] | None = None
     """For a model that looks at one object at a time: the keys of the samples that take each image's place."""
+    in_sorted_order: bool = False
+    """Whether the classes count in the order of their names only for want of any other."""
+    scored: int = 0
+    left_out: Counter[str] = field(default_factory=Counter)
+    set_aside: Counter[str] = field(default_factory=Counter)
+    """Counts of objects. Those that are not scored go by the reason, and are only set aside if that is as intended."""
 
 
 def whole_number(text: str) -> int | None:
@@ -69,44 +80,20 @@ def whole_number(text: str) -> int | None:
     return None
 
 
-def class_index(number: int, task: Task, where: str) -> int:
-    offset = task.label_offset
-    if number + offset < 0:
-        shifted = f" with `task.label_offset` {offset}" if offset else ""
-        raise UserError(f"{where}: class {number}{shifted} is out of range. Classes count from 0.")
-    return number + offset
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) < 1e12
 
 
-def folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
-
-
-class ClassNumbers:
-    """By `task.classes`, or else by a list beside the labels, or else by the sorted order of all the names used."""
-
-    def __init__(self, task: Task, listed: list[str], used: Iterable[str]) -> None:
-        self._task, self._source = task, "`task.classes`" if task.classes else NAME_LIST
-        self.ranked: int | None = None
-        order = task.classes or listed
-        if not order:
-            # Where a name is spelt in several ways, the one that sorts first stands for all.
-            spellings = {folded(name): name for name in sorted(set(used), reverse=True)}
-            order = sorted(name for name in spellings.values() if name)
-            order = [] if all(whole_number(name) is not None for name in order) else order
-            self.ranked = len(order) + task.label_offset if order else None
-        self.names = dict(enumerate(order, 0 if task.classes else task.label_offset))
-        self._exact = {name: index for index, name in self.names.items()}
-        self._folded = {folded(name): index for index, name in self.names.items()}
-
-    def index(self, name: str, where: str) -> int:
-        index = self._exact.get(name, self._folded.get(folded(name)))
-        if index is not None:
-            return class_index(index - self._task.label_offset, self._task, where)
-        if (number := whole_number(name)) is not None:
-            return class_index(number, self._task, where)
-        if not name:
-            raise UserError(f"{where}: the class is missing.")
-        raise UserError(f"{where}: {self._source} has no class {name[:60]!r}.{suggest(name[:60], self._exact)}")
+def parse_json(path: Path, kept: Container[str], max_bytes: int) -> Any:
+    """Whatever is not under a key in `kept` is dropped as it is parsed."""
+    try:
+        return json.loads(
+            read_text(path, max_bytes), object_pairs_hook=lambda pairs: {k: v for k, v in pairs if k in kept}
+        )
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}:{error.lineno}: this is not valid JSON: {error.msg}.") from None
+    except (RecursionError, ValueError):
+        raise UserError(f"{path} is nested too deeply, or holds too long a number, to be a file of labels.") from None
 
 
 @dataclass(frozen=True)
@@ -115,7 +102,8 @@ class Labelled:
 
     box: list[float]
     label: int
-    crowd: bool = False
+    ignored: int = 0
+    """`CROWD` or `DIFFICULT`, if it is either."""
     outline: Any = None
     """Polygons or RLE, as in COCO. The reader has not checked it."""
     keypoints: list[float] | None = None
@@ -124,7 +112,11 @@ class Labelled:
 
     @property
     def row(self) -> list[float]:
-        return [*self.box, self.label, int(self.crowd)]
+        return [*self.box, self.label, self.ignored]
+
+    @property
+    def is_marked(self) -> bool:
+        return not self.ignored and any((self.keypoints or [])[2::3])
 
 
 def check_size(path: Path, sample: Sample, width: object = None, height: object = None) -> None:

@@ -1,5 +1,6 @@
 """Which label belongs to which image, when the label file names it by another path, or in another letter case."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
@@ -58,6 +59,15 @@ def match_files(files: list[Path], source: Source, ending: str = "") -> dict[int
                 "Name the folder that holds the holdout's labels alone."
             )
     return {number: files[index] for number, [index] in matches.items()}
+
+
+def common_ending(files: list[Path], samples: list[Sample]) -> str:
+    """Such as `_mask`."""
+    if base_names(samples) & {file.stem.casefold() for file in files}:
+        return ""
+    endings = {re.search(r"([-_.][A-Za-z_]+)?$", file.stem) for file in files}
+    shortest = min((ending[0] for ending in endings if ending), key=len, default="")
+    return shortest if all(file.stem.endswith(shortest) for file in files) else ""
 
 
 def _spellings(base: str) -> list[str]:

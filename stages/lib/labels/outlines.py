@@ -8,7 +8,6 @@ from faster_coco_eval.core import mask as coco_masks
 
 from stages.lib.declare.errors import UserError
 from stages.lib.labels.common import Labelled, Labels, Sample
-from stages.lib.step.console import warn
 
 Encoded = dict[str, Any]
 # Of one object. The library holds five points for each pixel along an edge, and a whole image for each polygon.
@@ -21,11 +20,8 @@ class _TooIntricate(Exception):
 
 def check_outlined(path: Path, found: Labels) -> None:
     objects = [each for row in found.by_sample.values() for each in row]
-    bare = sum(not each.outline for each in objects)
-    if bare == len(objects):
+    if not any(each.outline for each in objects):
         raise UserError(f"{path} has no polygon and no mask on any of the holdout's images, and this task needs them.")
-    if bare:
-        warn(f"{path}: {bare} of {len(objects)} objects have a box but no outline, so their boxes are not scored.")
 
 
 def encoded_mask(found: Labelled, sample: Sample, path: Path) -> Encoded:

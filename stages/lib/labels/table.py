@@ -17,6 +17,9 @@ MAX_BYTES = 256 << 20
 OPENING_ROWS = 200
 FILE_HEADERS = ("file", "filename", "filepath", "path", "image", "imageid", "imagename", "imagepath", "img", "id")
 
+# A quoted cell holds tabs or line breaks, but not both, which would be the next row.
+_TAB_CELL = re.compile(r"""(?: *"((?:[^"\t]|"")*+(?=" *[\t\n])|(?:[^"\n]|"")*+)" *|([^\t\n]*))([\t\n])""")
+
 L = TypeVar("L")
 Row = tuple[int, list[str]]
 """The line's number, and its cells."""
@@ -34,6 +37,7 @@ class Table:
             raise UserError(f"{path} looks like JSON. These labels are a CSV file, with a row for each image.")
         try:
             self._delimiter, self.file_column = self._find_images()
+            self._refuse_open_quotes()
             self._header_line, self.header = self._find_header()
             named = [row for row in self.all_rows() if _base(cell(row, self.file_column)) in self._wanted]
         except csv.Error as error:
@@ -43,8 +47,8 @@ class Table:
         # With no row for any image, the first rows are what the error should quote.
         named = named or list(islice(self.all_rows(), OPENING_ROWS))
         matches = match_names([cell(row, self.file_column) for row in named], path, source.root, samples)
-        self._by_sample = {number: [named[index] for index in indices] for number, indices in matches.items()}
-        self.rows = [row for rows in self._by_sample.values() for row in rows]
+        self.by_sample = {number: [named[index] for index in indices] for number, indices in matches.items()}
+        self.rows = [row for rows in self.by_sample.values() for row in rows]
 
     def all_rows(self) -> Iterator[Row]:
         """Those under the header, whichever image they are for."""
@@ -73,6 +77,10 @@ class Table:
         name = self.header[column] if column < len(self.header) else ""
         return f"column {column + 1}" + (f" ({name[:40]!r})" if name else "")
 
+    def names_of(self, columns: list[int]) -> dict[int, str]:
+        """Of columns that each stand for a class, by their order."""
+        return {place: cell((0, self.header), column) or str(place) for place, column in enumerate(columns)}
+
     def in_doubt(self, columns: list[int]) -> UserError:
         return UserError(
             f"{self.path}: the labels could be in {listing(map(self.title, columns))}. "
@@ -85,7 +93,7 @@ class Table:
     def labels(self, read: Callable[[Row], L], what: str) -> dict[int, L]:
         """By sample. `read` gives a row's label, and `what` is the word for several of them."""
         found = {}
-        for number, rows in self._by_sample.items():
+        for number, rows in self.by_sample.items():
             if len(lines := {read(row): row[0] for row in rows}) > 1:
                 first, second, *_ = lines.values()
                 image = self._samples[number]["path"]
@@ -133,14 +141,27 @@ class Table:
     def _split(self, delimiter: str, text: str | None = None) -> Iterator[Row]:
         # Not StringIO, which would copy the text at four bytes a letter.
         lines = (line[0] for line in re.finditer(r".*\n|.+", self._text if text is None else text))
+        rows: Iterable[Row]
         if delimiter == " ":
             rows = enumerate(map(self._at_spaces, lines), 1)
             yield from ((line, [each.strip().strip('"') for each in cells]) for line, cells in rows if cells)
             return
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=False)
-        for cells in reader:
+        if delimiter == "\t":
+            rows = _at_tabs(self._text if text is None else text)
+        else:
+            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=False)
+            rows = ((reader.line_num, cells) for cells in reader)
+        for line, cells in rows:
             if any(cells := [each.strip() for each in cells]):
-                yield reader.line_num, cells
+                yield line, cells
+
+    def _refuse_open_quotes(self) -> None:
+        """A quotation mark that is not closed takes the following rows into its cell."""
+        for line, cells in self._split(self._delimiter):
+            inner = (each for text in cells for each in text.split("\n")[1:])
+            if any(_base(part.strip('" ')) in self._wanted for each in inner for part in each.split(self._delimiter)):
+                start = line - sum(text.count("\n") for text in cells)
+                raise csv.Error(f"a cell from about line {start} on takes in the rows of other images")
 
     def _at_spaces(self, line: str) -> list[str]:
         """As in ImageNet's lists, where it is the name that may hold spaces. Beside a tab, any cell may."""
@@ -159,6 +180,18 @@ class Table:
         clean = [cells for cells in rows if delimiter != "," or not re.search(r"[;\t|]\s*[0-9]+$", cells[0])]
         numbered = sum(any(whole_number(each) is not None for each in cells) for cells in clean)
         return 0 if self._free_text else numbered, len(rows)
+
+
+def _at_tabs(text: str) -> Iterator[Row]:
+    """Few programs quote in such a file, so a quotation mark is text unless a pair of them encloses a whole cell."""
+    line, cells = 1, []
+    for found in _TAB_CELL.finditer(text + "\n"):
+        quoted, plain, end = found.groups()
+        cells.append(plain if quoted is None else quoted.replace('""', '"'))
+        line += (quoted or "").count("\n")
+        if end == "\n":
+            yield line, cells
+            line, cells = line + 1, []
 
 
 def cell(row: Row, column: int) -> str:

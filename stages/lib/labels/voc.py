@@ -5,7 +5,9 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from stages.lib.declare.errors import UserError
-from stages.lib.labels.common import MAX_BYTES, ClassNumbers, Labelled, Labels, Source, check_size
+from stages.lib.declare.task import ORIENTED
+from stages.lib.labels.classes import ClassNumbers
+from stages.lib.labels.common import DIFFICULT, MAX_BYTES, Labelled, Labels, Source, check_size
 from stages.lib.labels.matching import match_files
 from stages.lib.step.files import read_text
 
@@ -15,12 +17,12 @@ def read_voc(source: Source) -> Labels:
     matches = match_files(files, source)
     every_name = (_name(each) for file in files for each in _parse(file).findall("object"))
     numbers = ClassNumbers(source.task, source.listed_names(), every_name)
-    labels = Labels({}, numbers.names, numbers.ranked)
+    labels = Labels({}, numbers.names, numbers.ranked, in_sorted_order=numbers.ranked is not None)
     for index, file in matches.items():
         document = _parse(file)
         check_size(file, source.samples[index], document.findtext("size/width"), document.findtext("size/height"))
         labels.by_sample[index] = [
-            Labelled(_corners(each, file), numbers.index(_name(each), str(file)), _is_difficult(each))
+            Labelled(_corners(each, file), numbers.of_name(_name(each), str(file)), DIFFICULT * _is_difficult(each))
             for each in document.findall("object")
         ]
     return labels
@@ -41,11 +43,12 @@ def _name(element: ElementTree.Element) -> str:
 
 
 def _is_difficult(element: ElementTree.Element) -> bool:
-    """VOC counts such an object neither as missed nor as a false alarm, as COCO does a crowd."""
     return element.findtext("difficult", "").strip().casefold() in ("1", "true")
 
 
 def _corners(element: ElementTree.Element, file: Path) -> list[float]:
+    if element.find("robndbox") is not None:
+        raise UserError(f"{file}: the object {_name(element)[:40]!r} has a <robndbox>. {ORIENTED}")
     texts = [element.findtext(f"bndbox/{key}", "") for key in ("xmin", "ymin", "xmax", "ymax")]
     try:
         left, top, right, bottom = box = [float(text.replace(",", ".")) for text in texts]

@@ -14,6 +14,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from stages.lib.declare.errors import UserError, listing
+from stages.lib.labels.classes import ClassNumbers
 from stages.lib.labels.common import (
     MAX_BYTES,
     Labelled,
@@ -22,7 +23,6 @@ from stages.lib.labels.common import (
     Source,
     Wanted,
     check_size,
-    class_index,
     whole_number,
 )
 from stages.lib.labels.matching import match_files
@@ -42,7 +42,7 @@ class DataSet:
     values_per_keypoint: int | None = None
 
 
-def read_yolo(source: Source, wanted: Wanted) -> Labels:
+def read_yolo(source: Source, wanted: Wanted, first: int | None = None) -> Labels:
     """From a folder or a data.yaml. An image with no file has no objects, as the format has it."""
     path, task, samples, ignored = source.path, source.task, source.samples, source.ignored
     data_set = data_set_near(path, ignored) if path.is_dir() else read_data_set(path)
@@ -52,7 +52,8 @@ def read_yolo(source: Source, wanted: Wanted) -> Labels:
     if not (files := source.files(".txt")):
         raise UserError(f"{path} holds no .txt files. For COCO labels, name the JSON file itself.")
     matches = match_files(files, source)
-    labels = Labels({number: [] for number in range(len(samples))})
+    numbers = ClassNumbers(task, source.listed_names() or data_set.names, first=first)
+    labels = Labels({number: [] for number in range(len(samples))}, numbers.names)
     for number, file in matches.items():
         check_size(file, samples[number])
         for line_number, line in enumerate(read_text(file, MAX_BYTES).split("\n"), 1):
@@ -60,15 +61,13 @@ def read_yolo(source: Source, wanted: Wanted) -> Labels:
                 where = f"{file}:{line_number}"
                 label, *values = _fields(line, where)
                 per_keypoint = _values_per_keypoint(values[4:], data_set.values_per_keypoint, wanted)
-                found = _object(class_index(int(label), task, where), values, per_keypoint, samples[number], where)
+                found = _object(numbers.of_number(int(label), where), values, per_keypoint, samples[number], where)
                 labels.by_sample[number].append(found)
     _check_centred(path, labels, samples)
     if bare := [sample["path"] for number, sample in enumerate(samples) if number not in matches]:
         warn(
             f"{path} has no file for {len(bare)} of {len(samples)} images, so they count as empty: {listing(bare, 3)}."
         )
-    names = dict(enumerate(source.listed_names())) or data_set.names
-    labels.names = {index + task.label_offset: name for index, name in names.items()}
     return labels
 
 
@@ -170,8 +169,9 @@ def read_data_set(file: Path) -> DataSet:
     names: Any = document.get("names") if isinstance(document, dict) else None
     pairs = list(enumerate(names) if isinstance(names, list) else names.items() if isinstance(names, dict) else ())
     numbered = {whole_number(str(key)) if isinstance(key, str | int) else None: name for key, name in pairs}
-    if not numbered or None in numbered or not all(isinstance(name, str) for name in numbered.values()):
-        raise UserError(f"{file} is not a YOLO data set: it needs `names`, as a list or by class number.")
+    is_counted = isinstance(document, dict) and not names and whole_number(str(document.get("nc")))
+    if not (numbered or is_counted) or None in numbered or not all(isinstance(name, str) for name in numbered.values()):
+        raise UserError(f"{file} is not a YOLO data set: it needs `names`, as a list or by class number, or `nc`.")
     shape = document.get("kpt_shape")
     values = int(shape[1]) if isinstance(shape, list) and shape[1:] in (["2"], ["3"]) else None
     return DataSet({index: name.strip() for index, name in numbered.items() if index is not None}, values)

@@ -1,7 +1,7 @@
 """Chooses which files become samples.
 
-The files of a folder or a .txt list are found, paired by name if the model has several image inputs, ranked by a hash
-of their names, and read in that order until there are enough.
+The files of a folder or a .txt list are found, and paired by name if the model has several image inputs. They are then
+read, in the order that `ordering` gives, until there are enough.
 """
 
 import hashlib
@@ -15,17 +15,19 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from stages.lib.declare.errors import UserError, listing
+from stages.lib.samples.clips import Frame, frames_of, is_clip
 from stages.lib.samples.decode import (
     ARRAY_SUFFIXES,
     MAX_FILE_BYTES,
     BadSample,
     decode_arrays,
-    decode_image,
     is_array_file,
+    read_image,
 )
 from stages.lib.samples.ignored import NOTHING, Ignored, files_under
+from stages.lib.samples.ordering import Candidate, Candidates
 from stages.lib.step.console import progress, say, warn
-from stages.lib.step.files import PAIRED, read_text
+from stages.lib.step.files import ORIENTATION, PAIRED, read_text
 from stages.lib.step.parallel import ordered_map
 
 _READABLE = {
@@ -35,6 +37,8 @@ _READABLE = {
 UNREADABLE = {".heic", ".heif", ".jxl", ".exr", ".psd", ".svg", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf"}
 _COMPANIONS = {".txt", ".json", ".csv", ".xml", ".yaml", ".yml", ".md", ".cache", ".py", ".onnx"}
 SYNTHETIC_SAMPLES = 8
+# In the entry of an image of floats: the value that is taken for white in it.
+WHITE = "white"
 
 Partners = dict[Path, dict[str, Path]]
 """For each file of the first input: the other inputs' files, by input name."""
@@ -45,15 +49,19 @@ def find_samples(root: Path, key: str, ignored: Ignored = NOTHING) -> dict[str, 
     ignored.refuse(root)
     if root.is_dir():
         files, base = list(_in_folder(root, ignored)), root
+    elif is_clip(root) and root.is_file():
+        files, base = [root], root.parent
     elif root.suffix.lower() == ".txt" and root.is_file():
         files, base = list(_in_list(root)), Path("data")
         for file in files:
             ignored.refuse(file)
     else:
-        state = "is neither a folder nor a .txt list of files" if root.exists() else "does not exist"
+        state = "is neither a folder nor a .txt list of files, nor a video" if root.exists() else "does not exist"
         raise UserError(f"`{key}`: {root} {state}.")
     if not files:
-        raise UserError(f"`{key}`: {root} holds no images (JPEG, PNG, WebP, TIFF, ...) and no .npy or .npz files.")
+        raise UserError(
+            f"`{key}`: {root} holds no images (JPEG, PNG, WebP, TIFF, ...), no video, and no .npy or .npz files."
+        )
     return {_composed(file.relative_to(base).as_posix()): file for file in sorted(files)}
 
 
@@ -69,7 +77,7 @@ def _in_folder(root: Path, ignored: Ignored) -> Iterator[Path]:
         suffix = file.suffix.lower()
         if file in ignored:
             hidden += 1
-        elif suffix in _READABLE or suffix in UNREADABLE:
+        elif suffix in _READABLE or suffix in UNREADABLE or is_clip(file):
             yield file
         elif suffix not in _COMPANIONS:
             not_images[suffix or "no suffix"] += 1
@@ -151,6 +159,8 @@ def _by_relative_name(root: Path, key: str, ignored: Ignored) -> dict[str, Path]
             f"`{key}`: {files[array]} is not an image. For arrays, use one folder of .npz files that each hold all the "
             "inputs by name."
         )
+    if clip := next(filter(is_clip, files.values()), None):
+        raise UserError(f"`{key}`: {clip} is a video. For several image inputs, save the frames as images.")
     if root.is_dir():
         return files
     # A list names its files from data/, so the folder that they share is not part of the name.
@@ -178,17 +188,37 @@ class Picked:
         return cls([{"path": f"synthetic sample {index + 1}"} for index in range(SYNTHETIC_SAMPLES)], synthetic=True)
 
 
-def ranked(files: Mapping[str, Path], seed: int | str) -> list[Path]:
-    """Each file's rank depends on its name alone, so a new file replaces at most one sample."""
+def with_frames(files: Mapping[str, Path], purpose: str, skip_bad: bool) -> Candidates:
+    """Each clip gives way to its frames."""
 
-    def rank(name: str) -> bytes:
-        return hashlib.sha256(f"{seed}:{name}".encode(errors="surrogateescape")).digest()
+    def read(name: str) -> list[Frame] | BadSample:
+        try:
+            return frames_of(files[name])
+        except BadSample as reason:
+            return reason
 
-    return [files[name] for name in sorted(files, key=rank)]
+    clips, damaged = [name for name, file in files.items() if is_clip(file)], []
+    found: Candidates = {name: file for name, file in files.items() if not is_clip(file)}
+    for name, frames in zip(clips, progress(ordered_map(read, clips), len(clips), "reading clips"), strict=True):
+        if isinstance(frames, BadSample):
+            damaged.append({"path": files[name].as_posix(), "reason": str(frames)})
+        else:
+            found |= {f"{name}#{frame.number}": frame for frame in frames}
+    _report_unreadable(damaged, purpose, skip_bad, bool(found))
+    return found
+
+
+def _report_unreadable(skipped: list[dict[str, Any]], purpose: str, skip_bad: bool, has_others: bool) -> None:
+    files = listing((f"{entry['path']}: {entry['reason']}" for entry in skipped), 20, "\n  ")
+    if skipped and not (skip_bad and has_others):
+        remedy = "No other is left." if skip_bad else "Repair or remove them, or set `bad_images: skip`."
+        raise UserError(f"{len(skipped)} {purpose} file(s) cannot be read. {remedy}\n  {files}")
+    if skipped:
+        warn(f"skipped {len(skipped)} {purpose} file(s) that cannot be read:\n  {files}")
 
 
 def pick(
-    candidates: Sequence[Path],
+    candidates: Sequence[Candidate],
     wanted: int | str,
     purpose: str,
     *,
@@ -200,16 +230,18 @@ def pick(
     """The first files that can be read. Each is decoded in full, since only that finds a truncated file."""
     opaque: list[Path] = []
 
-    def examine(path: Path) -> dict[str, Any]:
+    def examine(path: Candidate) -> dict[str, Any]:
+        if isinstance(path, Frame):
+            return path.entry
         entry = _examine(path, exif, opaque if alpha else None)
         paired = {name: _examine(file, exif, None) for name, file in (partners or {}).get(path, {}).items()}
         unreadable = next((each for each in (entry, *paired.values()) if "reason" in each), None)
         return unreadable or entry | ({PAIRED: paired} if paired else {})
 
     picked = Picked()
-    usable = [path for path in candidates if path.suffix.lower() not in UNREADABLE]
+    usable = [path for path in candidates if isinstance(path, Frame) or path.suffix.lower() not in UNREADABLE]
     for path in candidates:
-        if path.suffix.lower() in UNREADABLE:
+        if isinstance(path, Path) and path.suffix.lower() in UNREADABLE:
             reason = f"edgekiln cannot read {path.suffix[1:].upper()}; convert it to JPEG or PNG"
             picked.skipped.append({"path": path.as_posix(), "reason": reason})
 
@@ -219,12 +251,7 @@ def pick(
         if len(picked.samples) == count:
             break
 
-    if picked.skipped:
-        files = listing((f"{entry['path']}: {entry['reason']}" for entry in picked.skipped), 20, "\n  ")
-        if not (skip_bad and picked.samples):
-            remedy = "No other is left." if skip_bad else "Repair or remove them, or set `bad_images: skip`."
-            raise UserError(f"{len(picked.skipped)} {purpose} file(s) cannot be read. {remedy}\n  {files}")
-        warn(f"skipped {len(picked.skipped)} {purpose} file(s) that cannot be read:\n  {files}")
+    _report_unreadable(picked.skipped, purpose, skip_bad, bool(picked.samples))
     if without_alpha := sorted({path.as_posix() for path in opaque} & {entry["path"] for entry in picked.samples}):
         warn(
             f"{len(without_alpha)} of {len(picked.samples)} {purpose} images have nothing in a fourth channel, so the "
@@ -248,9 +275,11 @@ def _examine(path: Path, exif: bool, opaque: list[Path] | None) -> dict[str, Any
         if is_array_file(path.name):
             decode_arrays(content)
         else:
-            pixels = decode_image(content, exif, alpha=opaque is not None)
-            entry["height"], entry["width"] = pixels.shape[:2]
-            if opaque is not None and pixels[..., 3].min() == 255:
+            stored = read_image(content, exif, alpha=opaque is not None)
+            entry["height"], entry["width"] = stored.pixels.shape[:2]
+            entry |= {ORIENTATION: stored.orientation} if stored.orientation > 1 else {}
+            entry |= {WHITE: stored.white} if stored.pixels.dtype.kind == "f" else {}
+            if opaque is not None and stored.levels(alpha=True)[..., 3].min() == 255:
                 opaque.append(path)
     except BadSample as reason:
         return {"path": entry["path"], "reason": str(reason)}

@@ -69,7 +69,7 @@ def fit(image: np.ndarray, size: Sequence[int], preprocess: Preprocess) -> tuple
     elif preprocess.resize == "letterbox":
         if preprocess.align == "center":
             top, left = (to_height - new_height) // 2, (to_width - new_width) // 2
-        canvas = np.full((to_height, to_width, image.shape[2]), preprocess.pad, np.uint8)
+        canvas = np.full((to_height, to_width, image.shape[2]), preprocess.pad, image.dtype)
         canvas[top : top + new_height, left : left + new_width] = scaled
         scaled = canvas
     return scaled, Geometry(width, height, (new_width / width, new_height / height), (left, top))
@@ -89,9 +89,9 @@ def _scaled_size(height: int, width: int, size: Sequence[int], preprocess: Prepr
 def _resize(image: np.ndarray, height: int, width: int, interpolation: str) -> np.ndarray:
     if image.shape[:2] == (height, width):
         return image
-    if interpolation in _PILLOW and image.shape[2] == 4:
-        # Pillow would take the fourth channel for transparency, and weight the colours by it.
-        planes = (Image.fromarray(image[..., channel]) for channel in range(4))
+    if interpolation in _PILLOW and (image.shape[2] == 4 or image.dtype != np.uint8):
+        # Pillow would weight the colours by a fourth channel, and has no colour image of floats.
+        planes = (Image.fromarray(image[..., channel]) for channel in range(image.shape[2]))
         return np.dstack([np.asarray(plane.resize((width, height), _PILLOW[interpolation])) for plane in planes])
     if interpolation in _PILLOW:
         return np.asarray(Image.fromarray(image).resize((width, height), _PILLOW[interpolation]))
@@ -111,8 +111,10 @@ def crop_region(image: np.ndarray, region: Sequence[float], shape: Sequence[int]
     if shape:
         width, height = max(width, height * shape[1] / shape[0]), max(height, width * shape[0] / shape[1])
     left, top = round(x - width / 2), round(y - height / 2)
-    part = Image.fromarray(image).crop((left, top, left + max(1, round(width)), top + max(1, round(height))))
-    return np.asarray(part), Geometry(image.shape[1], image.shape[0], offset=(-left, -top))
+    part = np.zeros((max(1, round(height)), max(1, round(width)), image.shape[2]), image.dtype)
+    inside = image[max(top, 0) : max(top + part.shape[0], 0), max(left, 0) : max(left + part.shape[1], 0)]
+    part[max(-top, 0) :, max(-left, 0) :][: inside.shape[0], : inside.shape[1]] = inside
+    return part, Geometry(image.shape[1], image.shape[0], offset=(-left, -top))
 
 
 def chained(cropping: Geometry, fitting: Geometry) -> Geometry:
@@ -151,13 +153,18 @@ class ImageInput:
     def normalise(self, pixels: np.ndarray) -> np.ndarray:
         ordered = pixels.transpose(2, 0, 1) if self.channels_first else pixels
         if not self.is_float:
-            return fit_to_input(ordered, vars(self))
+            return fit_to_input(ordered if pixels.dtype == np.uint8 else self._whole_numbers(ordered), vars(self))
         tensor = np.empty(self.shape, np.float32)
         tensor[...] = ordered
         per_channel = (-1, 1, 1) if self.channels_first else (-1,)
         tensor -= np.array(self.preprocess.mean, np.float32).reshape(per_channel)
         tensor /= np.array(self.preprocess.std, np.float32).reshape(per_channel)
         return tensor.astype(self.dtype, copy=False)
+
+    def _whole_numbers(self, levels: np.ndarray) -> np.ndarray:
+        """Of an image with over 8 bits. An input of 16 bits takes them all, unless `white` gives another scale."""
+        limits, is_full = np.iinfo(self.dtype), self.dtype == "uint16" and not self.preprocess.white
+        return np.rint(levels.astype(np.float64) * (257 if is_full else 1)).clip(limits.min, limits.max)
 
     def denormalise(self, tensor: np.ndarray) -> np.ndarray:
         """The first image of the batch, as height x width x channels in 0-255. It is not rounded."""

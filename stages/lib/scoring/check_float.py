@@ -34,7 +34,7 @@ def main(job: Job) -> None:
             break
     scorer.refuse_misfit()
     if (score := scorer.float_score()) is not None:
-        say(f"The float model scores {job.task.metrics[0].name} {score:g} on {seen} of the labelled samples.")
+        say(f"The float model scores {job.task.score.name} {score:g} on {seen} of the labelled samples.")
     for misfit in scorer.misfits():
         warn(misfit)
     # As the host writes it for a model with no labels, so that adding labels rebuilds nothing.

@@ -91,7 +91,7 @@ class Decoding(Generic[T]):
         return numbers(self.call(outputs)) if self.function else only_output(self.chosen(outputs), reader)
 
     def class_name(self, index: int) -> str:
-        own = self.task.classes or ()
+        own = self.task.names
         return own[index] if 0 <= index < len(own) else self.class_names.get(index, f"class {index}")
 
 

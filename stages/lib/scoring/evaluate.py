@@ -8,6 +8,8 @@ from stages.lib.samples.samples import Sample
 from stages.lib.scoring.feed import body_inputs, holdout
 from stages.lib.scoring.predict import open_predictor
 from stages.lib.scoring.score import score_body
+from stages.lib.step.feedback import Feedback
+from stages.lib.step.files import FOLLOWS
 from stages.lib.step.job import Job
 from stages.lib.step.predictor import Arrays
 
@@ -17,10 +19,11 @@ def main(job: Job) -> None:
     with open_predictor(job) as predictor:
         pixel_inputs = predictor.provenance.get("pixel_inputs", ())
         turn = contextlib.nullcontext() if predictor.thread_safe else threading.Lock()
+        predict = Feedback(predictor.predict, samples.loops)
 
         def run_body(sample: Sample) -> Arrays:
             inputs = body_inputs(sample, samples, chain, pixel_inputs)
             with turn:
-                return predictor.predict(inputs)
+                return predict(inputs, FOLLOWS in sample.entry)
 
         score_body(job, samples, chain, run_body, predictor.files, predictor.metrics())

@@ -1,6 +1,5 @@
 """What `init` knows of a model, and the readings of its outputs that a task's `guesses` module proposes from that."""
 
-import ast
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from stages.lib.graph.metadata import stated
 from stages.lib.scoring.decoding import Arrays
 
 IMAGENET = {"mean": [123.675, 116.28, 103.53], "std": [58.395, 57.12, 57.375]}
-MAX_STATED_LENGTH = 1 << 20
 
 
 class Support(enum.IntEnum):
@@ -22,8 +21,14 @@ class Support(enum.IntEnum):
     LIKELY = 1
     SHOWN = 2
     """The values in the outputs are typical of it, and of little else."""
-    STATED = 3
+    NAMED = 3
+    """They fit it, and the output's name says so too."""
+    STATED = 4
     """The exporter's metadata says so."""
+
+
+class Unsupported(Exception):
+    """The outputs are of a kind that no task reads. The message says which."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class Evidence:
     is_real: bool
     """Whether the runs were on the user's images, as opposed to noise."""
     metadata: Mapping[str, str]
+    has_colour: bool = True
 
     @property
     def first(self) -> Arrays:
@@ -58,23 +64,15 @@ class Evidence:
         name = next(iter(self.first))
         return (name, [run[name] for run in self.runs]) if len(self.first) == 1 else None
 
+    def vectors(self) -> np.ndarray | None:
+        """With a row for each run, if the model's one output is a vector."""
+        only = self.only()
+        if not only or not 0 < only[1][0].size == max(only[1][0].shape, default=0):
+            return None
+        return np.stack([each.ravel() for each in only[1]]) if len({each.shape for each in only[1]}) == 1 else None
+
     def stated(self, key: str) -> Any:
-        """A metadata entry. Ultralytics writes lists and mappings in Python's notation."""
-        text = self.metadata.get(key, "")
-        try:
-            return ast.literal_eval(text[:MAX_STATED_LENGTH])
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return text or None
-
-    def class_names(self) -> list[str] | None:
-        names = self.stated("names")
-        if isinstance(names, dict):
-            names = [names.get(index, names.get(str(index))) for index in range(len(names))]
-        return names if isinstance(names, list) and names and all(isinstance(name, str) for name in names) else None
-
-
-def are_probabilities(values: np.ndarray) -> bool:
-    return bool(values.size and values.min() >= -1e-3 and values.max() <= 1.001)
+        return stated(self.metadata, key)
 
 
 def correlation(first: np.ndarray, second: np.ndarray) -> float:

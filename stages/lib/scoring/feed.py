@@ -8,9 +8,10 @@ from stages.lib.declare.errors import UserError
 from stages.lib.graph.session import Chain
 from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.baseline import Baseline
+from stages.lib.scoring.predict import SEQUENCE
 from stages.lib.scoring.store import SampleStore
 from stages.lib.step.console import progress
-from stages.lib.step.files import read_json
+from stages.lib.step.files import FOLLOWS, read_json, write_json
 from stages.lib.step.job import Job
 from stages.lib.step.parallel import ordered_map
 from stages.lib.step.predictor import Arrays
@@ -20,6 +21,10 @@ def main(job: Job) -> None:
     samples, chain, store = holdout(job), Chain.load(job.artifact_folder), SampleStore(job.work)
     pixel_inputs = read_json(job.artifact_folder / "provenance.json").get("pixel_inputs", ())
     baseline = Baseline(job, samples)
+    if samples.loops:
+        write_json(
+            job.work / SEQUENCE, {"loops": samples.loops, "follow": [FOLLOWS in each for each in samples.entries]}
+        )
 
     def write(index: int) -> None:
         store.write("inputs", index, body_inputs(baseline.sample(index), samples, chain, pixel_inputs))

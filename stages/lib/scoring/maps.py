@@ -26,6 +26,11 @@ def are_logits(scores: np.ndarray) -> bool:
     return bool(scores.size and (scores.min() < -0.5 or scores.max() > 1.5))
 
 
+def are_probabilities(values: np.ndarray) -> bool:
+    """An integer sigmoid's last step can lie just past either end."""
+    return bool(values.size and values.min() >= -0.005 and values.max() <= 1.005)
+
+
 def planes(value: np.ndarray, size: tuple[int, int]) -> np.ndarray | None:
     """A view as (channel, row, column), in the layout whose grid has the input's proportions. None if it is no map."""
     while value.ndim > 3 and value.shape[0] == 1:
@@ -34,6 +39,13 @@ def planes(value: np.ndarray, size: tuple[int, int]) -> np.ndarray | None:
         return None
     views = [value[None]] if value.ndim == 2 else [value, value.transpose(2, 0, 1)]
     return min(views, key=lambda view: abs(math.log(view.shape[1] * size[1] / (view.shape[2] * size[0]))))
+
+
+def picture_in(shape: tuple[int, ...], size: tuple[int, int], geometry: Geometry) -> tuple[slice, slice]:
+    """The part of a map of this shape that does not lie over padding."""
+    corners = geometry.to_input(np.array([0, 0, geometry.width, geometry.height]))
+    left, top, right, bottom = (corners * np.tile(np.divide(shape, size)[::-1], 2)).round().clip(0).astype(int)
+    return np.s_[top : max(bottom, top + 1), left : max(right, left + 1)]
 
 
 def points_on_source(points: np.ndarray, geometry: Geometry) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Half-widths of 95% intervals on a drop from float. Both models saw the same images, so the images are paired."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -42,6 +43,22 @@ class Bootstrap:
     def weights(self, images: int) -> np.ndarray:
         """For each of the next images, how often it occurs in each resampling."""
         return self._random.poisson(1, (images, RESAMPLINGS)).astype(np.float32)
+
+
+class Sums:
+    """Some figures of each image, added up over all the images and then over each resampling of them."""
+
+    def __init__(self, figures: int) -> None:
+        self.count, self._sums, self._bootstrap = 0, np.zeros((1 + RESAMPLINGS, figures)), Bootstrap()
+
+    def add(self, figures: Sequence[float]) -> None:
+        self.count += 1
+        self._sums += np.outer(np.append(1, self._bootstrap.weights(1)), figures)
+
+    def ratios(self, above: int, below: int) -> np.ndarray:
+        """Of two of the figures, by their places. NaN where the second is 0."""
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return self._sums[:, above] / self._sums[:, below]
 
 
 def resampled_margin(drops: np.ndarray, images: int) -> float | None:

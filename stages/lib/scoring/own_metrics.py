@@ -67,7 +67,9 @@ class OwnMetrics:
     def metrics(self, taken: Collection[str]) -> Figures:
         """A figure that was NaN or infinite on any image is left out, so that a gate on it fails."""
         for name, mean in self._means.items():
-            if name in (*taken, *RESERVED, *(timing.name for timing in TIMINGS)) or name.endswith(("_id", "_warning")):
+            if name in (*taken, *RESERVED, *(timing.name for timing in TIMINGS)) or name.endswith(
+                ("_id", "_warning", "scored_objects")
+            ):
                 raise UserError(
                     f"{self._spec} returned a figure named {name!r}, which edgekiln uses itself. Rename it."
                 )

@@ -38,6 +38,11 @@ def data_uri(picture: np.ndarray, format: str, *options: int) -> str:
     return f"data:image/{format};base64,{base64.b64encode(encoded.tobytes()).decode()}"
 
 
+def from_data_uri(uri: str) -> np.ndarray:
+    content = np.frombuffer(base64.b64decode(uri.partition(",")[2]), np.uint8)
+    return np.asarray(cv2.imdecode(content, cv2.IMREAD_UNCHANGED))
+
+
 def thumbnail(picture: np.ndarray) -> str:
     return data_uri(_shrunk(picture, cv2.INTER_AREA), "jpeg", cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY)
 
@@ -57,9 +62,9 @@ def _shrunk(picture: np.ndarray, interpolation: int) -> np.ndarray:
 
 
 def input_picture(tensor: np.ndarray, pixels: np.ndarray | None, color: str) -> dict[str, Any]:
-    """Where only the tensor is known, it is stretched to fill 0-255. Empty if it cannot be a picture."""
+    """The tensor is stretched to fill 0-255, unless it was made from 8-bit pixels. Empty if it cannot be a picture."""
     low, high = float(tensor.min()), float(tensor.max())
-    if pixels is None:
+    if pixels is None or pixels.dtype != np.uint8:
         planes = channels_last(tensor[:1] if tensor.ndim == 4 else tensor)
         if planes is None:
             return {}

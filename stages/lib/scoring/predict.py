@@ -3,14 +3,17 @@
 A target that scores with an emulator in place of its predictor has a step of its own, which calls `predict_holdout`.
 """
 
+from collections.abc import Iterator
+
 from stages.lib.declare.plugins import target_module
 from stages.lib.scoring.store import SampleStore
 from stages.lib.step.console import progress
+from stages.lib.step.feedback import Feedback
 from stages.lib.step.files import read_json, write_json
 from stages.lib.step.job import Job
-from stages.lib.step.predictor import Predictor
+from stages.lib.step.predictor import Arrays, Predictor
 
-SUMMARY = "predicted.json"
+SUMMARY, SEQUENCE = "predicted.json", "sequence.json"
 
 
 def main(job: Job) -> None:
@@ -26,7 +29,12 @@ def open_predictor(job: Job) -> Predictor:
 def predict_holdout(job: Job, predictor: Predictor) -> None:
     store = SampleStore(job.work)
     indices = store.indices("inputs")
-    results = predictor.predict_all(store.take("inputs", index) for index in indices)
+    inputs = (store.take("inputs", index) for index in indices)
+    if (job.work / SEQUENCE).exists():
+        sequence = read_json(job.work / SEQUENCE)
+        results: Iterator[Arrays] = map(Feedback(predictor.predict, sequence["loops"]), inputs, sequence["follow"])
+    else:
+        results = predictor.predict_all(inputs)
     for index, outputs in enumerate(progress(results, len(indices), f"running {job.name}")):
         store.write("outputs", index, outputs)
     write_json(job.work / SUMMARY, {"files": predictor.files, "metrics": predictor.metrics()})

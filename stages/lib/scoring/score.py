@@ -6,29 +6,25 @@ As a step, it is the last of three: it takes what the predictor gave in another 
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-
 from stages.lib.declare.metrics import DIFFERENCES, Doubt
 from stages.lib.declare.notices import score_notices
 from stages.lib.graph import io
-from stages.lib.graph.boundary import network_input
-from stages.lib.graph.nodes import name_of
-from stages.lib.graph.runtime import Session
 from stages.lib.graph.session import Chain
 from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.baseline import Baseline
 from stages.lib.scoring.comparison import Comparison, Measurement, has_row_picker
 from stages.lib.scoring.feed import holdout
+from stages.lib.scoring.feeding import constant_doubts, feeding_faults
 from stages.lib.scoring.own_metrics import Figures, OwnMetrics
 from stages.lib.scoring.predict import SUMMARY
 from stages.lib.scoring.store import SampleStore
 from stages.lib.step.console import progress, say, warn
-from stages.lib.step.files import CALIBRATED_ON, PAIRED, read_json, sha256, write_json
+from stages.lib.step.files import CALIBRATED_ON, ORIENTATION, PAIRED, read_json, sha256, write_json
 from stages.lib.step.job import Job
 from stages.lib.step.parallel import ordered_map
 from stages.lib.step.predictor import Arrays
@@ -36,9 +32,6 @@ from stages.lib.step.provenance import artifact_id, source_id
 
 WORST_SHOWN = 4
 INPUTS_SHOWN = 6
-SAMPLES = 16
-# Every usual normalisation leaves a range at least 1 wide.
-SUSPECT_WIDTH = 0.1
 
 
 def main(job: Job) -> None:
@@ -55,10 +48,11 @@ def score_body(
     files: Iterable[str],
     metrics: dict[str, Any],
 ) -> None:
-    """`run_body` is called from several threads. `files` and `metrics` are the predictor's."""
+    """`run_body` is called from several threads, unless there is a state. `files` and `metrics` are the predictor's."""
     source = io.load(job.graph_folder / "model.onnx")
     comparison = Comparison(job.task, samples, labelled=True, picks_rows=has_row_picker(source))
     faults = [] if samples.synthetic else list(feeding_faults(source, samples))
+    constants = [] if samples.synthetic else list(constant_doubts(source, samples, job.artifact_folder, job.model))
     del source
     setup = comparison.scorer.setup
     baseline, own = Baseline(job, samples), OwnMetrics(setup)
@@ -73,14 +67,15 @@ def score_body(
 
     worst: list[tuple[tuple[float, float], Measurement]] = []
     inputs = []
-    for measured, figures in progress(ordered_map(measure, range(len(samples))), len(samples), f"scoring {job.name}"):
+    results = ordered_map(measure, range(len(samples)), 1 if samples.loops else None)
+    for measured, figures in progress(results, len(samples), f"scoring {job.name}"):
         comparison.record(measured)
         own.record(figures)
         worst = sorted([*worst, (loss(measured), measured)], key=lambda pair: pair[0], reverse=True)[:WORST_SHOWN]
         if comparison.count <= INPUTS_SHOWN and "picture" in (shown := setup.shown(measured.sample)):
             inputs.append(shown)
 
-    doubts = [*_damaged_files(job), *_doubts(job, samples, comparison, faults)]
+    doubts = [*_damaged_files(job), *_doubts(job, samples, comparison, faults), *constants]
     size = sum(_size_bytes(job.artifact_folder / name) for name in files)
     metrics = {"size_bytes": size, **comparison.metrics(), **metrics}
     own_figures = own.metrics([*metrics, *(metric.name for metric in job.task.metrics)])
@@ -90,6 +85,8 @@ def score_body(
     metrics |= identity(job, samples)
     if setup.labels:
         metrics["labelled"] = sum(setup.labels["key"] in entry for entry in samples.entries)
+        if objects := setup.labels.get("objects"):
+            metrics |= {"scored_objects": objects["scored"], "unscored_objects": objects["all"] - objects["scored"]}
     if (margin := comparison.margin()) is not None:
         metrics["margin"] = margin
     if unscored := comparison.unscored():
@@ -98,7 +95,7 @@ def score_body(
         metrics["collapsed"] = collapse
     if doubts:
         metrics["doubts"] = list(map(asdict, doubts))
-    for notice in score_notices(job.name, metrics, (*job.task.metrics, *DIFFERENCES), job.advice):
+    for notice in score_notices(job.name, metrics, (*job.task.metrics, *DIFFERENCES)):
         warn(f"{job.name}: {notice.message}")
     examples = [
         {
@@ -169,28 +166,6 @@ def _write(job: Job, metrics: dict[str, Any], details: dict[str, Any]) -> None:
             shutil.copyfile(job.artifact_folder / name, results / name)
 
 
-def feeding_faults(model: ir.Model, samples: Samples) -> Iterator[str]:
-    yield from (f"`preprocess.{key[0]}`: {text}" for key, text in samples.preprocess.warnings())
-    images = {image["name"] for image in samples.interface["images"]}
-    inner = {name_of(value): name_of(network_input(value)) for value in model.graph.inputs if value.name in images}
-    if not (inner := {name: seen for name, seen in inner.items() if seen != name}):
-        return
-    session = Session(model, optimize=False, fetch=list(inner.values()))
-    bounds: dict[str, list[float]] = {}
-    for feeds in (samples.load(index).feeds for index in range(min(SAMPLES, len(samples)))):
-        values = feeds | session.run(feeds)
-        for name in (*inner, *inner.values()):
-            bounds[name] = [*bounds.get(name, ()), float(values[name].min()), float(values[name].max())]
-    for name, seen in inner.items():
-        before, low, high = max(bounds[name]) - min(bounds[name]), min(bounds[seen]), max(bounds[seen])
-        # Subtracting a mean meant for 0-255 from a small input leaves every value far below zero.
-        if high - low < min(SUSPECT_WIDTH, before / 10) or (high < low - high and before < 10):
-            yield (
-                f"The graph normalises {name!r} itself, and leaves only {low:.4g} to {high:.4g}. "
-                "It may be normalised twice: try `mean: 0` and `std: 1` under `preprocess`."
-            )
-
-
 def identity(job: Job, samples: Samples) -> dict[str, Any]:
     found = {"samples": len(samples), "holdout_id": holdout_id(samples.entries), "source_id": source_id(job)}
     found |= {"artifact_id": artifact_id(job.artifact_folder), "scoring_id": _scoring_id(job, samples)}
@@ -205,7 +180,7 @@ def holdout_id(entries: list[dict[str, Any]]) -> str:
     """Of the samples' content and labels, whatever their names and order."""
 
     def content(entry: dict[str, Any]) -> dict[str, Any]:
-        kept = {key: value for key, value in entry.items() if key not in ("path", CALIBRATED_ON)}
+        kept = {key: value for key, value in entry.items() if key not in ("path", CALIBRATED_ON, ORIENTATION)}
         return kept | (
             {PAIRED: {name: content(file) for name, file in entry[PAIRED].items()}} if PAIRED in entry else {}
         )

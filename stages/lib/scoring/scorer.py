@@ -5,11 +5,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.metrics import ENOUGH_LABELLED, Doubt
 from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.decoding import Arrays, Decoding, T
+from stages.lib.scoring.misfits import Confusions, Turns, other_turn
 from stages.lib.scoring.pictures import input_picture
+from stages.lib.step.files import ORIENTATION
 
 M = TypeVar("M")
 
@@ -33,6 +37,11 @@ class Setup(Decoding[T]):
         """The sample's labels, or None if it has none or they are not to be used."""
         return sample.entry.get(self.labels["key"]) if self.labels else None
 
+    def other_turn(self, sample: Sample) -> int | None:
+        """For a labelled image that is not stored upright: see `misfits.other_turn`."""
+        orientation = sample.entry.get(ORIENTATION) if self.truth(sample) is not None else None
+        return orientation and other_turn(orientation, self.samples.preprocess.exif)
+
     def check_class(self, sample: Sample, index: int, classes: int) -> None:
         if index < classes or self.labels is None:
             return
@@ -51,6 +60,27 @@ class Setup(Decoding[T]):
             f"{self.labels['path']} has {ranked} classes and the model has {classes}, "
             f"so numbering them in sorted order may be wrong. {self._remedy(classes)}",
         )
+
+    def names_doubt(self, classes: int | None) -> Doubt | None:
+        """One score more than there are names is seldom a class. A background that comes last may have a name."""
+        names, spare = len(self.task.names), self.task.background_at == "last"
+        if not names or classes is None or classes <= names <= classes + spare:
+            return None
+        is_shifted = classes == names + 1 and self.task.label_offset != 1
+        return Doubt(
+            "class_names",
+            f"`task.classes` stands for {names} classes, and the model has scores for {classes}. Name each one, in "
+            "the model's order." + f" {self.task.one_more}" * is_shifted,
+            voids=is_shifted,
+        )
+
+    def left_out_doubt(self) -> Doubt | None:
+        objects = (self.labels or {}).get("objects")
+        if not objects or 2 * objects["scored"] >= objects["all"]:
+            return None
+        voids = objects["left_out"] > objects["scored"]
+        remedy = " Correct the labels, or leave such images out of the holdout." * voids
+        return Doubt("left_out", f"{objects['why']} So the scores leave out most of them.{remedy}", voids)
 
     def _remedy(self, classes: int) -> str:
         assert self.labels is not None
@@ -72,7 +102,7 @@ class Scorer(ABC, Generic[M]):
     """How many classes the model has. `record` sets it where the outputs show that."""
 
     def __init__(self, setup: Setup) -> None:
-        self.setup = setup
+        self.setup, self.confusions, self.turns = setup, Confusions(), Turns()
 
     @abstractmethod
     def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> M: ...
@@ -84,8 +114,16 @@ class Scorer(ABC, Generic[M]):
     def metrics(self) -> dict[str, float]: ...
 
     def float_score(self) -> float | None:
-        """The float model's score against the labels, in the task's first metric."""
-        return self.metrics().get(f"float_{self.setup.task.metrics[0].name}")
+        """The float model's score against the labels, in the task's `score`."""
+        return self.metrics().get(f"float_{self.setup.task.score.name}")
+
+    def resampled_float(self) -> np.ndarray:
+        """That score in each resampling of the images. Any two scorers draw the same ones, so that they pair up."""
+        raise NotImplementedError
+
+    def likely_settings(self) -> dict[str, Any]:
+        """Keys of the task that the labels have settled."""
+        return {}
 
     def blind_score(self) -> float:
         """What a model that gives every image the same answer could score in that metric."""
@@ -129,7 +167,15 @@ class Scorer(ABC, Generic[M]):
 
     def doubts(self) -> list[Doubt]:
         """Signs, other than `unscored`, that the settings or the labels do not fit the model."""
-        return list(filter(None, [self.setup.class_count_doubt(self.class_count)]))
+        setup, exchange = self.setup, self.confusions.exchange(self.setup.class_name)
+        found = [
+            setup.class_count_doubt(self.class_count),
+            setup.names_doubt(self.class_count),
+            setup.left_out_doubt(),
+            Doubt("misfit", exchange, voids=True) if exchange else None,
+            self.turns.doubt(setup.samples.preprocess.exif),
+        ]
+        return [each for each in found if each]
 
     def misfits(self) -> list[str]:
         """All those signs, in words."""

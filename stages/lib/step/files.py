@@ -11,6 +11,12 @@ from stages.lib.declare.errors import UserError
 
 # In a planned sample: the files of the image inputs after the first, by input name.
 PAIRED = "paired"
+# In a planned sample from a video: the frame's number, and its time in milliseconds.
+FRAME, TIME = "frame", "time"
+# Marks a sample whose state comes from the one before it.
+FOLLOWS = "follows"
+# In a planned sample: its EXIF orientation, unless it is stored upright.
+ORIENTATION = "orientation"
 # Marks a holdout sample whose content is also among the calibration samples.
 CALIBRATED_ON = "calibrated_on"
 MAX_TEXT_BYTES = 1 << 30
@@ -85,6 +91,13 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_lines(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> list[str]:
-    """The lines that hold something, stripped."""
-    return [stripped for line in read_text(path, max_bytes).split("\n") if (stripped := line.strip())]
+def read_names(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> list[str]:
+    """One name a line. Some programs count a blank line as a class and some do not, so only the end may have any."""
+    text = read_text(path, max_bytes).rstrip()
+    names = [line.strip() for line in text.split("\n")] if text else []
+    if "" in names:
+        raise UserError(
+            f"{path}:{names.index('') + 1}: this line is blank, so the numbers of the classes after it are in doubt. "
+            "Delete it, or give that class a name."
+        )
+    return names

@@ -24,7 +24,6 @@ class Job:
     """As the job file holds them. A step reads them through its settings class: `Settings.of(job)`."""
     preprocess: Preprocess = field(default_factory=lambda: Preprocess.from_json({}))
     task: Task = field(default_factory=lambda: Task.from_json({}))
-    advice: str = ""
     code: dict[str, Any] = field(default_factory=dict)
     steps: list[dict[str, Any]] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from stages.lib.step.files import files_of, read_json, sha256, write_json
+from stages.lib.step.files import FRAME, files_of, read_json, sha256, write_json
 from stages.lib.step.job import Job
 
 FORMAT = 1
@@ -49,7 +49,8 @@ def artifact_id(folder: Path) -> str:
 
 def _samples(job: Job) -> dict[str, Any]:
     plan = read_json(job.plan_folder / "calibration.json")
-    lines = "".join(f"{file['sha256']}  {file['path']}\n" for sample in plan["samples"] for file in files_of(sample))
+    files = (file for sample in plan["samples"] for file in files_of(sample))
+    lines = "".join(f"{each['sha256']}  {each['path']}{f'#{each[FRAME]}' if FRAME in each else ''}\n" for each in files)
     return {
         "count": len(plan["samples"]),
         "skipped": len(plan["skipped"]),

@@ -20,7 +20,7 @@ from stages.lib.graph.runtime import Arrays, Session
 from stages.lib.samples.preprocessing import ImageInput, image_inputs
 from stages.lib.scoring.decoding import check_names
 from stages.lib.step.console import warn
-from stages.lib.step.files import read_lines
+from stages.lib.step.files import read_names
 from stages.lib.step.job import Job
 from stages.targets.coreml.features import (
     CLASS_PROBABILITIES,
@@ -117,7 +117,7 @@ def read_classes(job: Job) -> list[str] | None:
     if (path := job.file("classes")) is None:
         listed = CoremlSettings.of(job).classes
         return listed if isinstance(listed, list) else None
-    if not (names := read_lines(path)):
+    if not (names := read_names(path)):
         raise UserError(f"`classes`: {path} is empty. Write one class name a line.")
     return names
 

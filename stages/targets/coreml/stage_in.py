@@ -39,7 +39,7 @@ def main(job: Job) -> None:
     chain, classes = parts.chain(optimize=False), read_classes(job)
     if settings.nms:
         examples = [chain.before(samples.load(index).feeds) for index in range(min(len(samples), PARITY_SAMPLES))]
-        classes = append_decoder(job, parts.body, prepared.interface, examples, classes or job.task.classes)
+        classes = append_decoder(job, parts.body, prepared.interface, examples, classes or job.task.names or None)
         parts.tail = None
     parts.save_ends(job.out_folder(job.artifact_folder))
 

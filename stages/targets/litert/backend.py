@@ -33,6 +33,7 @@ XNNPACK = Backend(
     costs=partial(Costs, table=read_json(Path(__file__).with_name("costs.json"))),
     writer=write_qdq,
     adds_pairs=False,
+    lowest_weight=-127,
 )
 
 _LEAVING_FLOATS = (keep_functions_whole, smooth, last_convs_to_gemms, keep_output_layers_float)

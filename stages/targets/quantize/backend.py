@@ -52,5 +52,6 @@ ONNX_RUNTIME = Backend(
     ],
     costs=OnnxRuntimeCosts,
     writer=write_qdq,
+    takes_unsigned_weights=True,
     stores_8_bits=lambda node: FOLDED.of(node) is None,  # `unfold_stems` needs its weights.
 )

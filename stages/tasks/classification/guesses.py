@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stages.lib.scoring.evidence import IMAGENET, Evidence, Reading, Support, are_probabilities, mentions
+from stages.lib.scoring.evidence import IMAGENET, Evidence, Reading, Support, mentions
+from stages.lib.scoring.maps import are_probabilities
 
 IMAGENET_CLASSES = 1000
 # Coordinates and unit vectors span less than this, and logits span more.
@@ -12,14 +13,12 @@ LOGIT_SPAN = 2.5
 
 
 def guesses(evidence: Evidence) -> Iterator[Reading]:
-    if not (only := evidence.only()) or not 1 < only[1][0].size == max(only[1][0].shape, default=0):
+    if (scores := evidence.vectors()) is None or scores.shape[1] < 2:
         return
-    if len({value.shape for value in only[1]}) > 1:
-        return
-    scores, side = np.stack([value.ravel() for value in only[1]]), max(evidence.size)
+    side = max(evidence.size)
     crop = {"resize": "crop", "short_side": round(side / 0.875), "interpolation": "pil-bilinear"}
     resizes = crop, {"resize": "stretch"}, crop | {"interpolation": "pil-bicubic"}, crop | {"short_side": side}
-    support, why = _support(evidence, only[0], scores)
+    support, why = _support(evidence, next(iter(evidence.first)), scores)
     # With one class more than ImageNet has, the first is the background.
     for offset in [{"label_offset": 1}] * (scores.shape[1] == IMAGENET_CLASSES + 1) + [{}]:
         yield Reading({"type": "classification", **offset}, support, why, crop | IMAGENET, resizes)
@@ -30,6 +29,8 @@ def _support(evidence: Evidence, name: str, scores: np.ndarray) -> tuple[Support
         return Support.STATED, "the model's metadata says that it classifies"
     if are_probabilities(scores) and np.allclose(scores.sum(axis=1), 1, atol=0.01):
         return Support.SHOWN, "the output's values are probabilities that add up to 1"
+    if are_probabilities(scores) and (scores > 0.5).sum(axis=1).max() > 1:
+        return Support.POSSIBLE, "the output is one vector"
     if mentions(name, "logit", "prob", "class", "score"):
         return Support.SHOWN, "the output is one vector, and is named as class scores are"
     if scores.shape[1] in (IMAGENET_CLASSES, IMAGENET_CLASSES + 1):

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from stages.lib.declare.errors import UserError, listing
-from stages.lib.labels.common import ClassNumbers, Labels, Sample, Source, class_index, folded, whole_number
+from stages.lib.labels.classes import ClassNumbers, folded
+from stages.lib.labels.common import Labels, Sample, Source, whole_number
 from stages.lib.labels.table import Row, Table, cell
 from stages.lib.samples.ignored import Ignored, subfolders_of
 from stages.lib.step.console import warn
@@ -17,10 +18,8 @@ from stages.tasks.classification.settings import ClassificationTask
 
 KEY = "label"
 FORMATS = ("csv", "folders")
-CLASS_HEADERS = (
-    "classindex", "classidx", "classid", "labelindex", "labelidx", "labelid", "categoryid",
-    "label", "labels", "class", "category", "target",
-)  # fmt: skip
+INDEX_HEADERS = ("classindex", "classidx", "classid", "labelindex", "labelidx", "labelid", "categoryid")
+CLASS_HEADERS = (*INDEX_HEADERS, "label", "labels", "class", "category", "target")
 NAME_HEADERS = ("classname", "labelname", "categoryname", "name")
 SPLITS = {"train", "training", "val", "valid", "validation", "test", ""}
 
@@ -35,7 +34,7 @@ def read(
 
 
 def _read_folders(source: Source) -> Labels:
-    """Folders named by numbers are those classes. Others count as in `task.classes`, or else in sorted order."""
+    """If the model has no names, folders that are named by numbers are those classes, and others count in order."""
     task, root, files = source.task, source.root, [Path(sample["path"]) for sample in source.samples]
     if not root.is_dir():
         root = Path(os.path.commonpath([file.parent.parent for file in files]))
@@ -45,27 +44,22 @@ def _read_folders(source: Source) -> Labels:
     homes = {number: home for number, home in homes.items() if home in known}
     if not homes:
         raise UserError(f"`labels: folders` needs one subfolder for each class, and the images lie directly in {root}.")
+    numbers = ClassNumbers(task, dict(enumerate(folders)))
     if all(name.isascii() and name.isdigit() for name in folders):
-        return Labels({number: class_index(int(home), task, str(root / home)) for number, home in homes.items()})
-    if task.classes and {folded(home) for home in homes.values()} <= set(map(folded, task.classes)):
-        numbers = ClassNumbers(task, [], ())
-        return Labels({number: numbers.index(home, str(root / home)) for number, home in homes.items()})
-    if len(folders) == 1:
+        numbers = ClassNumbers(task)
+    elif len(folders) == 1 and not (numbers.by_name and folded(folders[0]) in map(folded, task.names)):
         raise UserError(
             f"`labels: folders` needs one subfolder for each class, and {root} has only {folders[0]!r}. "
             "If the classes lie inside it, name that as the holdout."
         )
-    if empty := [name for name in folders if not any((root / name).iterdir())]:
+    ranked = len(folders) + task.label_offset if numbers.names and not numbers.by_name else None
+    if ranked and (empty := [name for name in folders if not any((root / name).iterdir())]):
         warn(
             f"{root} has empty class folders: {listing(empty)}. DVC does not keep them, so a clone would number the "
             "classes differently. Put a file such as .keep in each."
         )
-    indices = {name: class_index(rank, task, str(root / name)) for rank, name in enumerate(folders)}
-    return Labels(
-        {number: indices[home] for number, home in homes.items()},
-        names={index: name for name, index in indices.items()},
-        ranked=len(folders) + task.label_offset,
-    )
+    indices = {number: numbers.of_name(home, str(root / home)) for number, home in homes.items()}
+    return Labels(indices, numbers.names, ranked)
 
 
 def _read_table(source: Source[ClassificationTask]) -> Labels:
@@ -129,10 +123,15 @@ def _set_in(row: Row, columns: list[int]) -> list[int]:
 
 def _index_reader(table: Table, column: int, task: ClassificationTask, labels: Labels) -> Reader:
     worded = (other for other in table.named((*NAME_HEADERS, *CLASS_HEADERS)) if not _is_numeric(table, other))
+    listed: dict[int, str] = {}
     if (names := next(worded, None)) is not None:
         for row in table.all_rows():
             if (index := whole_number(cell(row, column))) is not None and cell(row, names):
-                labels.names.setdefault(index + task.label_offset, cell(row, names))
+                listed.setdefault(index, cell(row, names))
+    numbers = ClassNumbers(task, listed)
+    labels.names = numbers.names
+    # A model's classes may be called 0, 1, 10 and so on. Only a header then shows that a number is no name.
+    are_names = not listed and column not in table.named(INDEX_HEADERS) and all(map(str.isdigit, task.names))
 
     def read(row: Row) -> int:
         where, number = f"{table.path}:{row[0]}", whole_number(cell(row, column))
@@ -141,27 +140,29 @@ def _index_reader(table: Table, column: int, task: ClassificationTask, labels: L
                 f"{where}: expected a class index in {table.title(column)}, not {cell(row, column)[:40]!r}. "
                 "Write the class's place among the model's outputs, in plain digits, counting from 0."
             )
-        return class_index(number, task, where)
+        return numbers.of_name(str(number), where) if are_names else numbers.of_number(number, where)
 
     return read
 
 
 def _name_reader(table: Table, column: int, task: ClassificationTask, labels: Labels) -> Reader:
-    numbers = ClassNumbers(task, [], (cell(row, column) for row in table.all_rows()))
-    labels.names, labels.ranked = numbers.names, numbers.ranked
-    return lambda row: numbers.index(cell(row, column), f"{table.path}:{row[0]}")
+    numbers = ClassNumbers(task, used=(cell(row, column) for row in table.all_rows()))
+    labels.names, labels.ranked, labels.in_sorted_order = numbers.names, numbers.ranked, numbers.ranked is not None
+    return lambda row: numbers.of_name(cell(row, column), f"{table.path}:{row[0]}")
 
 
 def _one_hot_reader(table: Table, columns: list[int], task: ClassificationTask, labels: Labels) -> Reader:
     """The columns are in the model's order, unless `task.classes` gives another."""
-    names = {column: cell((0, table.header), column) or str(place) for place, column in enumerate(columns)}
-    numbers = ClassNumbers(task, list(names.values()), ())
-    labels.names, labels.ranked = numbers.names, None if task.classes else len(columns) + task.label_offset
+    numbers = ClassNumbers(task, table.names_of(columns))
+    labels.names, labels.ranked = numbers.names, None if numbers.by_name else len(columns) + task.label_offset
 
     def read(row: Row) -> int:
         where, ones = f"{table.path}:{row[0]}", _set_in(row, columns)
         if len(ones) != 1:
-            raise UserError(f"{where}: {len(ones)} of the one-hot columns are set, and an image needs exactly one.")
-        return numbers.index(names[ones[0]], where)
+            hint = " For several tags on an image, set `task.type: multilabel`." * (len(ones) > 1)
+            raise UserError(
+                f"{where}: {len(ones)} of the one-hot columns are set, and an image needs exactly one.{hint}"
+            )
+        return numbers.of_number(columns.index(ones[0]), where)
 
     return read

@@ -8,5 +8,5 @@ from stages.tasks.classification.results import probabilities
 
 def steps(outputs: Arrays, decoding: Decoding) -> Iterator[str]:
     yield origin(outputs, decoding, f"a score for each of {len(probabilities(outputs, decoding))} classes")
-    yield "If none is negative and their sum is within 0.05 of 1, they are probabilities. Otherwise take their softmax."
+    yield "If all lie from 0 to 1, they are probabilities. Otherwise take their softmax."
     yield "run.py prints the five highest."

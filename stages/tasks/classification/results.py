@@ -7,17 +7,16 @@ import numpy as np
 from stages.lib.declare.errors import UserError
 from stages.lib.samples.preprocessing import Geometry
 from stages.lib.scoring.decoding import Arrays, Decoding
-from stages.lib.scoring.maps import softmax
+from stages.lib.scoring.maps import are_probabilities, softmax
 
 
 def results(outputs: Arrays, geometry: Geometry, decoding: Decoding) -> dict[str, Any]:
     scores = probabilities(outputs, decoding)
-    return {
-        "classes": [
-            {"class": index, "name": decoding.class_name(index), "score": round(float(scores[index]), 6)}
-            for index in likeliest(scores, 5)
-        ]
-    }
+    return {"classes": described(scores, likeliest(scores, 5), decoding)}
+
+
+def described(scores: np.ndarray, indices: list[int], decoding: Decoding) -> list[dict[str, Any]]:
+    return [{"class": i, "name": decoding.class_name(i), "score": round(float(scores[i]), 6)} for i in indices]
 
 
 def distance(expected: dict[str, Any], given: dict[str, Any]) -> float:
@@ -33,23 +32,30 @@ def distance(expected: dict[str, Any], given: dict[str, Any]) -> float:
     return float(max(changes) / max(*first.values(), *second.values()))
 
 
-def probabilities(outputs: Arrays, decoding: Decoding) -> np.ndarray:
-    """Applies a softmax, unless the model has."""
-    value = decoding.one_array(outputs, "A classification task")
+def vector(outputs: Arrays, decoding: Decoding) -> np.ndarray:
+    reader = f"A {decoding.task.type} task"
+    value = decoding.one_array(outputs, reader)
     if value.size == 0 or value.size != max(value.shape, default=1):
         raise UserError(
-            f"A classification task needs one score for each class, and the output has shape {list(value.shape)}. "
+            f"{reader} needs one score for each class, and the output has shape {list(value.shape)}. "
             "Change `task.type`, or reduce it in a `task.function`."
         )
     if value.size == 1 and value.dtype.kind != "f":
         raise UserError("The output is a class index, and scores are needed. Name their output in `task.outputs`.")
-    scores = np.nan_to_num(value.astype(np.float64).ravel(), nan=-1e30, posinf=1e30, neginf=-1e30)
+    return np.nan_to_num(value.astype(np.float64).ravel(), nan=-1e30, posinf=1e30, neginf=-1e30)
+
+
+def probabilities(outputs: Arrays, decoding: Decoding) -> np.ndarray:
+    """Applies a softmax, unless the model has applied that or sigmoids."""
+    scores = vector(outputs, decoding)
     if scores.size == 1:
         raise UserError(
-            "The output is one score, so its top class is always the same. "
-            "Give a `task.function` that returns a score for each of the two classes."
+            "The output is one score, so its top class is always the same. Set `task.type: multilabel`, "
+            "or give a `task.function` that returns a score for each of the two classes."
         )
-    return scores if scores.min() >= 0 and abs(scores.sum() - 1) < 0.05 else softmax(scores)
+    return (
+        scores if are_probabilities(scores) or (scores.min() >= 0 and abs(scores.sum() - 1) < 0.05) else softmax(scores)
+    )
 
 
 def likeliest(scores: np.ndarray, count: int) -> list[int]:

@@ -10,7 +10,7 @@ import numpy as np
 from stages.lib.declare.metrics import ENOUGH_LABELLED, Doubt
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.decoding import Arrays
-from stages.lib.scoring.margins import share_margin
+from stages.lib.scoring.margins import Sums, share_margin
 from stages.lib.scoring.scorer import Scorer, Setup
 from stages.tasks.classification.results import likeliest, probabilities
 
@@ -25,13 +25,13 @@ class Answers:
 class ClassificationScorer(Scorer[Answers]):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._count = self._labelled = self._equal = self._lost = 0
+        self._count = self._labelled = self._equal = self._lost = self._several = 0
         self._right: Counter[str] = Counter()
         self._float_answers: Counter[int] = Counter()
         self._answers: Counter[int] = Counter()
         self._labels: Counter[int] = Counter()
         self._offsets: Counter[int] = Counter()
-        self._confusions: Counter[tuple[int, int]] = Counter()
+        self._float_right = Sums(2)
         self._sure: Counter[int] = Counter()
         self._agreed: Counter[int] = Counter()
 
@@ -49,12 +49,14 @@ class ClassificationScorer(Scorer[Answers]):
         self._equal += expected[0] == given[0]
         self._float_answers[expected[0]] += 1
         self._answers[given[0]] += 1
+        self._several += bool(measured.reference[expected[1]] > 0.55)
         self._sure[expected[0]] += bool(measured.reference[expected[0]] > 2 * measured.reference[expected[1]])
         self._agreed[expected[0]] += expected[0] == given[0]
         if measured.label is not None:
             self._labelled += 1
-            self._confusions[measured.label, expected[0]] += 1
+            self.confusions[measured.label, expected[0]] += 1
             self._labels[measured.label] += 1
+            self._float_right.add([100 * (expected[0] == measured.label), 1])
             self._lost += expected[0] == measured.label != given[0]
             self._offsets[expected[0] - measured.label] += 1
             for prefix, best in (("", given), ("float_", expected)):
@@ -65,6 +67,9 @@ class ClassificationScorer(Scorer[Answers]):
         keys = ("top1", "float_top1", "top5", "float_top5") if self._labelled else ()
         shares = {key: self._right[key] / self._labelled for key in keys} | {"agreement": self._equal / self._count}
         return {key: round(100 * share, 2) for key, share in shares.items()}
+
+    def resampled_float(self) -> np.ndarray:
+        return self._float_right.ratios(0, 1)[1:]
 
     def blind_score(self) -> float:
         return round(100 * max(self._labels.values()) / self._labelled, 2) if len(self._labels) > 1 else 0.0
@@ -98,8 +103,10 @@ class ClassificationScorer(Scorer[Answers]):
         return self.missed_class(self._sure, lambda index: not self._agreed[index])
 
     def doubts(self) -> list[Doubt]:
-        void = self._one_answer() or self._offset_doubt() or self._exchange() or self._chance()
-        return super().doubts() + ([Doubt("misfit", void, voids=True)] if void else [])
+        found, cause = super().doubts(), self._one_answer() or self._offset_doubt() or self._several_answers()
+        others = [each for each in found if each.kind != "misfit"]
+        void = cause or next((each.message for each in found if each not in others), None) or self._chance()
+        return others + ([Doubt("misfit", void, voids=True)] if void else [])
 
     def _one_answer(self) -> str | None:
         if self._count < 8 or len(self._float_answers) > 1:
@@ -120,28 +127,20 @@ class ClassificationScorer(Scorer[Answers]):
                 )
         return None
 
-    def _exchange(self) -> str | None:
-        """A weak model takes one class for another. It does not also take that other one for a third, or the first."""
-        taken_for = {
-            label: answer
-            for (label, answer), count in self._confusions.items()
-            if label != answer and count >= max(4, 0.75 * self._labels[label])
-        }
-        for label, answer in taken_for.items():
-            if answer in taken_for:
-                first, second, third = map(self.setup.class_name, (label, answer, taken_for[answer]))
-                return (
-                    f"The float model takes most images of {first!r} for {second!r}, and most of {second!r} for "
-                    f"{third!r}, so its classes seem to be in another order than the labels'. "
-                    "List the model's class names, in its order, in `task.classes`, or correct the labels."
-                )
-        return None
+    def _several_answers(self) -> str | None:
+        """Without labels, nothing else would show that an artifact has lost all but the best."""
+        if self._labelled or self._several <= max(1, self._count / 10):
+            return None
+        return (
+            f"On {self._several} of {self._count} images, the float model gives several classes a probability over "
+            "one half, so they do not exclude each other. Set `task.type: multilabel`."
+        )
 
     def _chance(self) -> str | None:
         """Cohen's kappa is low, and within what the same answers would score on shuffled labels."""
         if self._labelled < ENOUGH_LABELLED or len(self._labels) < 2:
             return None
-        lucky = sum(count * self._labels[answer] for (_, answer), count in self._confusions.items()) / self._labelled
+        lucky = sum(count * self._labels[answer] for (_, answer), count in self.confusions.items()) / self._labelled
         gain = self._right["float_top1"] - lucky
         if gain > min(0.2 * (self._labelled - lucky), 3 * math.sqrt(lucky * (1 - lucky / self._labelled))):
             return None
@@ -154,7 +153,9 @@ class ClassificationScorer(Scorer[Answers]):
         if not self._labelled:
             return None
         top1 = 100 * self._right["float_top1"] / self._labelled
-        explained = self._offset_doubt() or (self._labelled >= ENOUGH_LABELLED and super().doubts())
+        explained = self._offset_doubt() or (
+            self._labelled >= ENOUGH_LABELLED and self.setup.class_count_doubt(self.class_count)
+        )
         if (explained and top1 < 10) or (self._labelled >= ENOUGH_LABELLED and top1 < 1):
             return f"top-1 {top1:.1f} on {self._labelled} labelled images"
         return None

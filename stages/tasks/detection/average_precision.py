@@ -16,11 +16,12 @@ from typing import IO, Any, Literal
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
+from stages.lib.labels.common import CROWD, DIFFICULT
 from stages.lib.scoring.decoding import Decoding
 from stages.lib.scoring.margins import Bootstrap, resampled_margin
-from stages.tasks.detection.boxes import Detections, corner_and_size
+from stages.tasks.detection.boxes import Detections, corner_and_size, iou
 
-ROW = np.dtype([("image", "i4"), ("label", "i4"), ("box", "f4", 4), ("score", "f4"), ("crowd", "?"), ("shape", "i8")])
+ROW = np.dtype([("image", "i4"), ("label", "i4"), ("box", "f4", 4), ("score", "f4"), ("crowd", "u1"), ("shape", "i8")])
 ROWS_A_READ = 1 << 16
 RESAMPLINGS_AT_ONCE = 25
 IMAGES_AT_ONCE = 100
@@ -159,6 +160,7 @@ def average_precision(truth: Rows, found: Rows, overlap: Overlap = BOXES, keep: 
     """One class's AP; None if there is nothing of it to find. With `keep`, also the matches that it came from."""
     if truth.table["crowd"].all():
         return None
+    truth = _with_difficult_repeated(truth, found)
     images = np.union1d(truth.table["image"], found.table["image"])
     most = overlap.most or int(np.bincount(found.table["image"]).max(initial=1))
     matches = []
@@ -175,6 +177,16 @@ def average_precision(truth: Rows, found: Rows, overlap: Overlap = BOXES, keep: 
     return Precision(100 * precision.mean(axis=1), kept)
 
 
+def _with_difficult_repeated(truth: Rows, found: Rows) -> Rows:
+    """COCO matches an ignored object once. VOC forgives every detection of a difficult one, so each gets a copy."""
+    counts = np.ones(len(truth.table), int)
+    for index in np.flatnonzero(truth.table["crowd"] == DIFFICULT):
+        sides = truth.table[index : index + 1], found.table[found.table["image"] == truth.table["image"][index]]
+        boxes = (np.hstack([each["box"][:, :2], each["box"][:, :2] + each["box"][:, 2:]]) for each in sides)
+        counts[index] += np.count_nonzero(iou(*boxes) >= THRESHOLDS[0])
+    return Rows(truth.table.repeat(counts), truth.shapes)
+
+
 def _matched(truth: COCO, found: COCO, overlap: Overlap, most: int) -> COCOeval_faster:
     evaluation = COCOeval_faster(
         truth, found, overlap.kind, separate_eval=True, kpt_oks_sigmas=overlap.sigmas, rle_iou_max_workers=1
@@ -189,8 +201,10 @@ def _matched(truth: COCO, found: COCO, overlap: Overlap, most: int) -> COCOeval_
 def _dataset(rows: Rows, images: np.ndarray, overlap: Overlap) -> COCO:
     rows = rows.where((images[0] <= rows.table["image"]) & (rows.table["image"] <= images[-1]))
     columns = zip(*(rows.table[key].tolist() for key in ("image", "box", "score", "crowd")), strict=True)
-    annotations = [
-        {"id": number, "image_id": image, "category_id": 1, "bbox": box, "area": 1.0, "score": score, "iscrowd": +crowd}
+    annotations: list[dict[str, Any]] = [
+        {"id": number, "image_id": image, "category_id": 1, "bbox": box, "score": score}
+        # The library ignores an object whose area is out of range, and still matches it by plain IoU.
+        | {"iscrowd": int(crowd == CROWD), "area": -1.0 if crowd == DIFFICULT else 1.0}
         for number, (image, box, score, crowd) in enumerate(columns, 1)
     ]
     records: dict[int, dict[str, Any]] = {image: {"id": image} for image in images.tolist()}
@@ -259,16 +273,14 @@ class Tally:
         own, of_float = self.mean("artifact", overlap, loosest=loosest), self.mean("float", overlap, loosest=loosest)
         return {} if own is None or of_float is None else {name: own, f"float_{name}": of_float}
 
+    def resampled(self, side: Side) -> np.ndarray:
+        classes = [each.matches for each in self.by_class(side).values() if each.matches]
+        return resampled_means(classes, Bootstrap().weights(len(self.labelled))) if classes else np.array([np.nan])
+
     def margin(self) -> float | None:
-        weights = Bootstrap().weights(len(self.labelled))
-
-        def resampled(side: Side) -> np.ndarray:
-            classes = [each.matches for each in self.by_class(side).values() if each.matches]
-            return resampled_means(classes, weights) if classes else np.array([np.nan])
-
         if self.truth.counts:
-            return resampled_margin(resampled("float") - resampled("artifact"), sum(self.labelled))
-        return resampled_margin(resampled("agreement"), len(self.labelled))
+            return resampled_margin(self.resampled("float") - self.resampled("artifact"), sum(self.labelled))
+        return resampled_margin(self.resampled("agreement"), len(self.labelled))
 
     def classes(self, decoding: Decoding) -> list[dict[str, Any]]:
         labelled = self.by_class("float")

@@ -1,8 +1,9 @@
 """From the outputs of each `task.format` to boxes, before NMS and in the units that the model writes.
 
-`yolov5`, `yolov8` and `yolox` have a row for each candidate box, and `detr` one for each query. `heads` is the raw maps
-of an anchor-based YOLO, one for each stride. `gfl` has, for each cell, class scores and the distance to each side of a
-box as a softmax over bins. `boxes`, like a user's function, gives one row for each object, with its score and class.
+`yolov5`, `yolov8`, `yolox` and `ssd` have a row for each candidate box, and `detr` one for each query. `heads` is the
+raw maps of an anchor-based YOLO, one for each stride. `gfl` has, for each cell, class scores and the distance to each
+side of a box as a softmax over bins. `boxes`, like a user's function, gives one row for each object, with its score
+and class. Classes keep the model's own numbers, so after a background that comes first they count from 1.
 
 `extra` is the number of columns after the classes, which hold keypoints or mask coefficients.
 """
@@ -10,15 +11,16 @@ box as a softmax over bins. `boxes`, like a user's function, gives one row for e
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from stages.lib.declare.errors import UserError
+from stages.lib.declare.task import ORIENTED, is_background
 from stages.lib.scoring.decoding import Arrays, numbers, only_output, shapes
-from stages.lib.scoring.maps import are_logits, planes, sigmoid, softmax
+from stages.lib.scoring.maps import are_logits, are_probabilities, planes, sigmoid, softmax
 from stages.tasks.detection.boxes import Detections, corners, corners_by_name
 from stages.tasks.detection.settings import DetectionTask
 
@@ -32,7 +34,7 @@ USUAL_COLUMNS = ("x0", "y0", "x1", "y1", "score", "class")
 
 def yolov5(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: int) -> Detections:
     rows = rows_of(without_raw_maps(outputs), task, 5, extra)
-    return with_objectness(rows[rows[:, 4] >= task.score_threshold], extra)
+    return with_objectness(rows[rows[:, 4] >= task.score_threshold], task, extra)
 
 
 def yolox(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: int) -> Detections:
@@ -41,14 +43,14 @@ def yolox(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: in
     rows, cells = rows[kept], cells_for(len(rows), size, task.strides)[kept]
     rows[:, :2] = (rows[:, :2] + cells[:, :2]) * cells[:, 2:]
     rows[:, 2:4] = np.exp(rows[:, 2:4].clip(max=20)) * cells[:, 2:]
-    return with_objectness(rows, extra)
+    return with_objectness(rows, task, extra)
 
 
 def yolov8(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: int) -> Detections:
     rows = rows_of(outputs, task, 4, extra)
     end = rows.shape[1] - extra
     rows = rows[rows[:, 4:end].max(axis=1) >= task.score_threshold]
-    return best_class(corners(rows), rows[:, 4:end], rows[:, end:])
+    return best_class(task, corners(rows), rows[:, 4:end], rows[:, end:])
 
 
 def without_raw_maps(outputs: Arrays) -> Arrays:
@@ -74,13 +76,47 @@ def rows_of(outputs: Arrays, task: DetectionTask, leading: int, extra: int) -> n
     return rows.astype(np.float32, copy=False)
 
 
-def with_objectness(rows: np.ndarray, extra: int) -> Detections:
+def with_objectness(rows: np.ndarray, task: DetectionTask, extra: int) -> Detections:
     end = rows.shape[1] - extra
-    return best_class(corners(rows), rows[:, 5:end] * rows[:, 4:5], rows[:, end:])
+    return best_class(task, corners(rows), rows[:, 5:end] * rows[:, 4:5], rows[:, end:])
 
 
-def best_class(boxes: np.ndarray, scores: np.ndarray, extra: np.ndarray | None = None) -> Detections:
-    return Detections(boxes, scores.max(axis=1), scores.argmax(axis=1), scores.shape[1], extra)
+def object_columns(task: DetectionTask, count: int) -> range:
+    """Those of the class scores that are not the background's."""
+    columns = range(task.background_at == "first", count - (task.background_at == "last"))
+    if not columns:
+        raise UserError("The model has one class, so none is left beside the background. Set `task.background: none`.")
+    return columns
+
+
+def best_class(
+    task: DetectionTask, boxes: np.ndarray, scores: np.ndarray, extra: np.ndarray | None = None
+) -> Detections:
+    columns = object_columns(task, scores.shape[1])
+    scores = scores[:, columns.start : columns.stop]
+    return Detections(boxes, scores.max(axis=1), scores.argmax(axis=1) + columns.start, columns.stop, extra)
+
+
+def background_class(task: DetectionTask) -> int | None:
+    """For rows that come with their class."""
+    last = len(task.names) - any(map(is_background, task.names[-1:]))
+    return {"first": 0, "last": last}.get(task.background_at)
+
+
+def refuse_angles(outputs: Arrays, task: DetectionTask, extra: int) -> None:
+    """For the float model's outputs. An angle follows the class scores, and leaves their range."""
+    if task.format in ("yolov5", "yolov8", "yolox") and not extra:
+        scores = rows_of(without_raw_maps(outputs), task, 4, 0)[:, 4:]
+        if ends_in_angles(scores):
+            raise UserError(
+                f"The last number of each box in {shapes(outputs)} runs from {scores[:, -1].min():.3g} to "
+                f"{scores[:, -1].max():.3g}, so it is an angle and no class score. {ORIENTED}"
+            )
+
+
+def ends_in_angles(scores: np.ndarray) -> bool:
+    last = scores[:, -1]
+    return not are_probabilities(last) and np.abs(last).max() <= 2 * np.pi and are_probabilities(scores[:, :-1])
 
 
 def detr_names(outputs: Arrays, task: DetectionTask) -> tuple[str, str]:
@@ -91,28 +127,43 @@ def detr_names(outputs: Arrays, task: DetectionTask) -> tuple[str, str]:
         four = [name for name in four if "box" in name.casefold()] or (four[1:] if task.outputs else [])
     if len(names) != 2 or len(four) != 1 or outputs[names[0]].shape[1] != outputs[names[1]].shape[1]:
         raise UserError(
-            f"Format detr expects logits [1, queries, classes] and boxes [1, queries, 4], and the outputs are "
-            f"{shapes(outputs)}. Check `task.format`, or name the two in `task.outputs`, logits first."
+            f"Format {task.format} expects scores [1, N, classes] and boxes [1, N, 4], and the outputs are "
+            f"{shapes(outputs)}. Check `task.format`, or name the two in `task.outputs`, scores first."
         )
     names.remove(four[0])
     return names[0], four[0]
 
 
 def detr_queries(outputs: Arrays, task: DetectionTask) -> tuple[np.ndarray, np.ndarray]:
-    """Each query's box, and its score for each class."""
+    """Each query's box, and its score for each class. An `ssd` has a row for each prior box in the same way."""
     logits, boxes = (outputs[name][0].astype(np.float32, copy=False) for name in detr_names(outputs, task))
-    boxes = corners_by_name(boxes, task.columns) if task.columns else corners(boxes)
-    if task.activation == "softmax":
-        return boxes, softmax(logits)[:, :-1]
-    return boxes, sigmoid(logits) if task.activation == "sigmoid" else logits
+    activation = activation_of(logits, task)
+    scores = {"softmax": softmax, "sigmoid": sigmoid, "none": np.asarray}[activation](logits)  # type: ignore[operator]
+    return corners_by_name(boxes, box_columns(task)), scores
+
+
+def box_columns(task: DetectionTask) -> Sequence[str]:
+    return task.columns or (USUAL_COLUMNS[:4] if task.format == "ssd" else ("cx", "cy", "w", "h"))
+
+
+def activation_of(logits: np.ndarray, task: DetectionTask) -> str:
+    if task.format != "ssd":
+        return task.activation
+    return "none" if not are_logits(logits) else "sigmoid" if task.background_at == "none" else "softmax"
+
+
+def has_best_class(task: DetectionTask) -> bool:
+    """Whether a row of `detr_queries` is one box. If not, it is a box for each class."""
+    return task.format == "ssd" or task.activation == "softmax"
 
 
 def detr(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: int) -> Detections:
     boxes, scores = detr_queries(outputs, task)
-    if task.activation == "softmax":
-        return best_class(boxes, scores)
-    queries, labels = np.nonzero(scores >= task.score_threshold)
-    return Detections(boxes[queries], scores[queries, labels], labels, scores.shape[1])
+    if has_best_class(task):
+        return best_class(task, boxes, scores)
+    columns = object_columns(task, scores.shape[1])
+    queries, labels = np.nonzero(scores[:, columns.start : columns.stop] >= task.score_threshold)
+    return Detections(boxes[queries], scores[queries, labels + columns.start], labels + columns.start, columns.stop)
 
 
 @functools.cache
@@ -169,7 +220,7 @@ def heads(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: in
         extras.append(raw[:, end:])
     if len({each.shape[1] for each in scores}) > 1:
         raise UserError(f"With these `task.anchors`, the outputs {shapes(outputs)} differ in their number of classes.")
-    return best_class(np.concatenate(boxes), np.concatenate(scores), np.concatenate(extras))
+    return best_class(task, np.concatenate(boxes), np.concatenate(scores), np.concatenate(extras))
 
 
 def anchor_cells(name: str, value: np.ndarray, anchors: int, size: tuple[int, int], extra: int) -> np.ndarray:
@@ -207,7 +258,7 @@ def gfl(outputs: Arrays, task: DetectionTask, size: tuple[int, int], extra: int)
         scores.append(activate(class_scores[kept].astype(np.float32)))
     if len({each.shape[1] for each in scores}) > 1:
         raise _gfl_misfit(outputs)
-    return best_class(np.concatenate(boxes), np.concatenate(scores))
+    return best_class(task, np.concatenate(boxes), np.concatenate(scores))
 
 
 def by_level(outputs: Arrays, size: tuple[int, int], strides: list[int] | None = None) -> dict[int, Arrays]:

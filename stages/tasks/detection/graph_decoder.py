@@ -58,6 +58,7 @@ class GraphDecoder:
             "yolov8": self._yolov8,
             "heads": self._heads,
             "gfl": self._gfl,
+            "ssd": self._detr,
             "detr": self._detr,
             "boxes": self._final_boxes,
         }
@@ -69,8 +70,12 @@ class GraphDecoder:
         """Raises UserError unless the nodes gave what scoring decodes from the same `outputs`."""
         with np.errstate(all="ignore"):
             expected = self._decoder.rows(outputs)
-        is_ranked = self._task.format == "detr" and self._task.activation != "softmax"
+        is_ranked = self._task.format == "detr" and not formats.has_best_class(self._task)
         expected = expected.best(len(scores)) if is_ranked else expected
+        if expected.classes is None:
+            expected = replace(
+                expected, scores=expected.scores * (expected.labels != formats.background_class(self._task))
+            )
         frame, scores = np.tile(self._decoder.frame[::-1], 2), scores.ravel()
         # Classes are weighted, since those of a box with a score of 0 all tie.
         meant, given = (
@@ -137,23 +142,26 @@ class GraphDecoder:
         return self._joined(levels)
 
     def _detr(self) -> Candidates:
-        logits, boxes = (self._tensor(self._outputs[name][0]) for name in formats.detr_names(self._outputs, self._task))
-        boxes = self._centres_and_sizes(boxes, self._task.columns or ["cx", "cy", "w", "h"])
-        if self._task.activation == "softmax":
-            scores = self._build("Softmax", logits, axis=1)
-            return self._best_class(boxes, self._columns(scores, 0, shape(scores)[1] - 1))
-        return self._best_pairs(boxes, logits)
+        arrays = [self._outputs[name][0] for name in formats.detr_names(self._outputs, self._task)]
+        (logits, boxes), activation = map(self._tensor, arrays), formats.activation_of(arrays[0], self._task)
+        boxes = self._centres_and_sizes(boxes, formats.box_columns(self._task))
+        if not formats.has_best_class(self._task):
+            return self._best_pairs(boxes, logits)
+        scores = self._build("Softmax", logits, axis=1) if activation == "softmax" else logits
+        return self._best_class(boxes, scores, logits=activation == "sigmoid")
 
     def _best_pairs(self, boxes: ir.Value, logits: ir.Value) -> Candidates:
         """Each pair of a query and a class is a box of its own, so one query can give several."""
+        columns = formats.object_columns(self._task, shape(logits)[1])
+        logits = self._columns(logits, columns.start, columns.stop)
         build, (queries, classes) = self._build, shape(logits)
         count = min(queries * classes, max(queries, self._task.max_detections))
         best, pairs = build.several(2, "TopK", build.reshape(logits, [queries * classes]), [count], axis=0)
         query = build("Div", pairs, [classes])
-        labels = build("Sub", pairs, build("Mul", query, [classes]))
+        labels = self._numbered(build("Sub", pairs, build("Mul", query, [classes])), columns)
         scores = build("Sigmoid", best) if self._task.activation == "sigmoid" else best
         scores, labels = (build.reshape(each, [count, 1]) for each in (scores, labels))
-        return Candidates(build("Gather", boxes, query, axis=0), scores, labels, classes)
+        return Candidates(build("Gather", boxes, query, axis=0), scores, labels, columns.stop)
 
     def _final_boxes(self) -> Candidates:
         build = self._build
@@ -164,7 +172,10 @@ class GraphDecoder:
             return self._best_class(boxes, scores)
         labels = self._tensor(parts["class"].reshape(-1, 1), as_float=False)
         labels = build("Round", build.cast(labels, np.float32)) if dtype(labels).kind == "f" else labels
-        return Candidates(boxes, scores, build.cast(labels, np.int64), None)
+        labels = build.cast(labels, np.int64)
+        if (background := formats.background_class(self._task)) is not None:
+            scores = build("Where", build("Equal", labels, [background]), _floats([0]), scores)
+        return Candidates(boxes, scores, labels, None)
 
     def _tensor(self, view: np.ndarray, as_float: bool = True) -> ir.Value:
         """The tensor that holds what a numpy view of an output holds: all of it rearranged, or a run of columns."""
@@ -199,9 +210,14 @@ class GraphDecoder:
         return build("Concat", centres, sizes, axis=1)
 
     def _best_class(self, boxes: ir.Value, scores: ir.Value, logits: bool = False) -> Candidates:
+        columns = formats.object_columns(self._task, shape(scores)[1])
+        scores = self._columns(scores, columns.start, columns.stop)
         best = self._build.reduce("ReduceMax", scores, [1])
-        labels = self._build("ArgMax", scores, axis=1)
-        return Candidates(boxes, self._build("Sigmoid", best) if logits else best, labels, shape(scores)[1])
+        labels = self._numbered(self._build("ArgMax", scores, axis=1), columns)
+        return Candidates(boxes, self._build("Sigmoid", best) if logits else best, labels, columns.stop)
+
+    def _numbered(self, places: ir.Value, columns: range) -> ir.Value:
+        return self._build("Add", places, [columns.start]) if columns.start else places
 
     def _joined(self, levels: list[Candidates]) -> Candidates:
         columns = zip(*((level.boxes, level.scores, level.labels) for level in levels), strict=True)

@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from stages.lib.declare.errors import UserError
-from stages.lib.scoring.evidence import IMAGENET, Evidence, Reading, Support, are_probabilities, correlation
-from stages.lib.scoring.maps import softmax
+from stages.lib.declare.task import ORIENTED
+from stages.lib.scoring.evidence import IMAGENET, Evidence, Reading, Support, Unsupported, correlation
+from stages.lib.scoring.maps import are_probabilities, sigmoid, softmax
 from stages.tasks.detection.formats import (
     USUAL_COLUMNS,
     anchor_cells,
     by_level,
+    ends_in_angles,
     gfl,
+    object_columns,
     split_level,
     strides_for,
     without_raw_maps,
@@ -42,11 +45,19 @@ ANCHORS = {
 NANODET = {"color": "bgr", "mean": IMAGENET["mean"][::-1], "std": IMAGENET["std"][::-1]}
 # Nearly every cell is background, so the typical logit of a score lies below this.
 BACKGROUND = -2
+IN_ORDER = 0.4
 
 
 def guesses(evidence: Evidence) -> Iterator[Reading]:
+    if evidence.stated("task") == "obb" or any(map(_are_oriented, tables(evidence))):
+        raise Unsupported(f"each of the model's boxes has an angle. {ORIENTED}")
     found = [*rows_with(evidence, 0), *queries(evidence), *distance_maps(evidence), *anchor_maps(evidence, 0)]
     return as_task(found, "detection", evidence.stated("task") == "detect")
+
+
+def _are_oriented(table: tuple[np.ndarray, bool]) -> bool:
+    rows = table[0]
+    return len(rows) > rows.shape[1] and ends_in_angles(rows[:, 4:]) and rows[:, 2:4].min() >= 0
 
 
 def rows_with(evidence: Evidence, extra: int) -> list[Reading]:
@@ -144,22 +155,34 @@ def queries(evidence: Evidence) -> Iterator[Reading]:
     boxes, scores = (np.concatenate([run[name][0] for run in evidence.runs]).astype(np.float32) for name in by_width)
     if boxes.shape[1] != 4 or not len(boxes):
         return
-    base: dict[str, Any] = {"format": "detr"} | ({} if box_frame(boxes) else {"box_frame": list(evidence.size)})
-    base |= {"nms": True} if first[by_width[0]].shape[1] > MOST_QUERIES or "box_frame" in base else {}
-    for activation in _activations(scores):
-        ids = IDS_OF_COUNT.get(scores.shape[1] - (activation == "softmax"))
-        for order in box_orders(boxes):
-            task = base | ({} if activation == "sigmoid" else {"activation": activation})
-            task |= ({} if order == CENTRE else {"columns": order}) | ({"category_ids": ids} if ids else {})
-            why = "one output holds boxes, and the other a score for each class"
-            yield reading(task, Support.SHOWN, why, IMAGENET if activation == "softmax" else {})
+    activation, background = _activation(scores)
+    every = {"softmax": softmax, "sigmoid": sigmoid, "none": np.asarray}[activation](scores)  # type: ignore[operator]
+    of_objects = every[:, object_columns(DetectionTask(type="detection", background=background), every.shape[1])]
+    # Most rows hold no object.
+    support = Support.SHOWN if np.median(of_objects.max(axis=1)) < 0.5 else Support.POSSIBLE
+    has_priors = first[by_width[0]].shape[1] > MOST_QUERIES or not box_frame(boxes)
+    base: dict[str, Any] = {"format": "ssd" if has_priors else "detr"}
+    base |= {"activation": activation} if not has_priors and activation != "sigmoid" else {}
+    base |= (
+        {"background": background} if has_priors or background != DetectionTask(type="", **base).background_at else {}
+    )
+    base |= {} if box_frame(boxes) else {"box_frame": list(evidence.size)}
+    ids = IDS_OF_COUNT.get(scores.shape[1] - (background == "last"))
+    for order in box_orders(boxes):
+        task = base | ({} if order == (CORNERS if has_priors else CENTRE) else {"columns": order})
+        why = "one output holds boxes, and the other a score for each class"
+        usual = IMAGENET if activation == "softmax" and not has_priors else {}
+        yield reading(task | ({"category_ids": ids} if ids else {}), support, why, usual)
 
 
-def _activations(scores: np.ndarray) -> list[str]:
-    if are_probabilities(scores):
-        return ["none"]
-    # With a softmax, most queries choose the last class, which means no object.
-    return ["softmax"] if np.median(softmax(scores)[:, -1]) > 0.5 and scores.shape[1] > 1 else ["sigmoid"]
+def _activation(scores: np.ndarray) -> tuple[str, Literal["first", "last", "none"]]:
+    """Also gives the background: with a softmax, most rows choose the class that means no object."""
+    shares = scores if are_probabilities(scores) else softmax(scores)
+    first, last = np.median(shares[:, [0, -1]], axis=0) > 0.5 if scores.shape[1] > 1 else (False, False)
+    # Independent logits are all low where there is no object, and one of few is then the highest by chance.
+    is_exclusive = (first or last) and (shares is scores or np.median(scores.max(axis=1)) > BACKGROUND)
+    activation = "none" if shares is scores else "softmax" if is_exclusive else "sigmoid"
+    return activation, "none" if not is_exclusive else "first" if first else "last"
 
 
 def final_rows(evidence: Evidence, extra: int) -> Iterator[Reading]:
@@ -215,10 +238,13 @@ def distance_maps(evidence: Evidence) -> Iterator[Reading]:
     if not is_quiet or np.median(distances) < BACKGROUND or are_probabilities(distances):
         return
     is_nanodet = distances.shape[1] == 4 * 8
+    # The bins of a side stand for distances in order, so neighbours rise and fall together. Other features do not.
+    bins = distances.reshape(len(distances), 4, -1) - distances.reshape(len(distances), 4, -1).mean(axis=2)[..., None]
+    support = Support.SHOWN if correlation(bins[..., 1:], bins[..., :-1]) > IN_ORDER else Support.POSSIBLE
     why = f"each cell has {scores.shape[1]} class score(s), and {distances.shape[1] // 4} bins for each side of a box"
     # NanoDet-Plus, which measures from a cell's corner, is the one that joins everything in one output.
     for offset in ({}, {"cell_offset": 0})[:: -1 if is_nanodet and len(evidence.first) == 1 else 1]:
-        yield reading({"format": "gfl", **offset}, Support.SHOWN, why, NANODET if is_nanodet else LETTERBOX)
+        yield reading({"format": "gfl", **offset}, support, why, NANODET if is_nanodet else LETTERBOX)
 
 
 def anchor_maps(evidence: Evidence, extra: int) -> Iterator[Reading]:

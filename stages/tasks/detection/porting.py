@@ -37,6 +37,8 @@ def box_steps(decoder: Decoder, outputs: Arrays, extra_meaning: str = "") -> Ite
         yield from _layout(decoder, tables)
         if extra:
             yield f"Each box's last {extra} numbers are no classes, but {extra_meaning}."
+    if not in_artifact and task.background_at != "none":
+        yield f"The {task.background_at} class is the background, which no box has. The others keep their numbers."
     yield f"Keep the boxes whose score is at least {task.score_threshold}."
     if not in_artifact:
         x, y = decoder.to_pixels.tolist()
@@ -68,11 +70,15 @@ def _layout(decoder: Decoder, tables: Arrays) -> Iterator[str]:
         yield from _heads(decoder, tables)
     elif task.format == "gfl":
         yield from _bins(decoder, tables)
+    elif task.format == "ssd":
+        yield f"{named} hold each box ({', '.join(formats.box_columns(task))}) and its score for each class."
+        function = "sigmoid" if task.background_at == "none" else "softmax"
+        yield f"If any score is under -0.5 or over 1.5, they are logits, so take their {function}. {BEST_CLASS}."
     elif task.format == "detr":
         yield f"{named} hold each query's box ({', '.join(task.columns) if task.columns else BOX}) and its logits."
         every = "Each pair of a query and a class is a box."
         yield {
-            "softmax": f"Take the softmax of the logits, and drop the last class, which means no object. {BEST_CLASS}.",
+            "softmax": f"Take the softmax of the logits. {BEST_CLASS}.",
             "sigmoid": f"The scores are the sigmoids of the logits. {every}",
             "none": f"The logits are scores already. {every}",
         }[task.activation]

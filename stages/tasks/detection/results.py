@@ -27,6 +27,7 @@ READERS = {
     "yolox": formats.yolox,
     "gfl": gfl,
     "heads": heads,
+    "ssd": formats.detr,
     "detr": formats.detr,
     "boxes": final_boxes,
 }
@@ -47,7 +48,7 @@ class Decoder:
     def __init__(self, decoding: Decoding[DetectionTask]) -> None:
         self.decoding, self.task, self.size = decoding, decoding.task, decoding.input_size
         self.format = self.task.format or "function"
-        self.frame = self.task.box_frame or ((1, 1) if self.format == "detr" else self.size)
+        self.frame = self.task.box_frame or ((1, 1) if self.format in ("ssd", "detr") else self.size)
         self.to_pixels = np.array([self.size[1] / self.frame[1], self.size[0] / self.frame[0]], np.float32)
 
     def detect(self, outputs: Arrays) -> Detections:
@@ -55,8 +56,14 @@ class Decoder:
         if isinstance(outputs, Decoded):
             found = decoded(outputs["boxes"], outputs["scores"], outputs["labels"])
             return self.above_threshold(found).best(self.task.max_detections)
+        return self.select(self.candidates(outputs))
+
+    def candidates(self, outputs: Arrays) -> Detections:
         with np.errstate(all="ignore"):
             found = self.above_threshold(self.rows(outputs))
+        return found[found.labels != formats.background_class(self.task)] if found.classes is None else found
+
+    def select(self, found: Detections) -> Detections:
         found = replace(found, boxes=found.boxes * np.tile(self.to_pixels, 2))
         if self.task.runs_nms:
             # A box is dropped only by better ones, so if enough of the best remain, the others do not matter.

@@ -1,7 +1,7 @@
 """Task `detection`: COCO mAP against labels, and agreement with the float model's confident detections."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from stages.lib.declare.metrics import Doubt
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.decoding import Arrays
+from stages.lib.scoring.misfits import turned_boxes
 from stages.lib.scoring.scorer import Scorer, Setup
 from stages.tasks.detection import formats
 from stages.tasks.detection.average_precision import BOXES, Objects, Overlap, Shape, Tally
@@ -78,6 +79,10 @@ class ImageDetections:
     truth: Objects | None
     on_input: Detections
     """The float model's detections before they were mapped back and clipped."""
+    filling: int | None = None
+    """The class that float is confident of in most of its rows, if there is one."""
+    turned: Detections | None = None
+    """The labels, if they were made for the image the other way up."""
 
 
 class DetectionScorer(Scorer[ImageDetections]):
@@ -96,6 +101,7 @@ class DetectionScorer(Scorer[ImageDetections]):
         self._float_levels: set[float] = set()
         self._found_in: Counter[int] = Counter()
         self._sure: Counter[str] = Counter()
+        self._filled_by: Counter[int | None] = Counter()
 
     def overlaps(self) -> tuple[Overlap, Overlap]:
         """For the headline metric, and for `agreement`."""
@@ -113,10 +119,38 @@ class DetectionScorer(Scorer[ImageDetections]):
         return reference, candidate
 
     def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> ImageDetections:
-        on_input = self.decoder.detect(reference)
+        if not self.setup.function:
+            tables, extra = self.decoder.tables(self.setup.chosen(reference))
+            formats.refuse_angles(tables, self.decoder.task, extra)
+        on_input = self.decoder.select(rows := self.decoder.candidates(reference))
         expected = self._objects(on_input, reference, sample)
         given = expected if candidate is reference else self._objects(self.decoder.detect(candidate), candidate, sample)
-        return ImageDetections(expected, given, self._truth(sample, on_input.classes), on_input)
+        truth = self._truth(sample, on_input.classes)
+        turned = self._turned(sample, truth.found) if truth else None
+        return ImageDetections(expected, given, truth, on_input, self._filling(rows, reference), turned)
+
+    def _filling(self, rows: Detections, outputs: Arrays) -> int | None:
+        values = [value for value in self.setup.chosen(outputs).values() if value.ndim == 3]
+        if not values or (rows.classes or 0) < 2:
+            return None
+        counts = np.bincount(rows.labels[rows.scores >= 0.5], minlength=1)
+        is_filled = counts.max() > max(MANY, *(side * 3 / 4 for value in values for side in value.shape))
+        return int(counts.argmax()) if is_filled else None
+
+    def _turned(self, sample: Sample, truth: Detections) -> Detections | None:
+        if not (turn := self.setup.other_turn(sample)):
+            return None
+        assert self.setup.labels is not None
+        sides = np.array([sample.geometry.width, sample.geometry.height] * 2)
+        drawn_on = sides[::-1] if turn > 4 and self.setup.labels["format"] != "yolo" else sides
+        return replace(truth, boxes=turned_boxes(truth.boxes / drawn_on, turn) * sides)
+
+    def _record_fit(self, sure: Detections, truth: Detections, turned: Detections | None) -> None:
+        overlaps = iou(truth.boxes, sure.boxes)
+        for label, row in zip(truth.labels.tolist(), overlaps >= 0.5, strict=True):
+            self.confusions.update((label, answer) for answer in sure.labels[row][:1].tolist())
+        if turned:
+            self.turns.add(*((each >= 0.5).any(axis=1).sum() for each in (overlaps, iou(turned.boxes, sure.boxes))))
 
     def measure_decoded(self, sample: Sample, reference: Arrays, results: Arrays) -> ImageDetections:
         if self.decoder.extra_name:
@@ -140,6 +174,9 @@ class DetectionScorer(Scorer[ImageDetections]):
         self._plausibility.add(measured.on_input)
         self.class_count = measured.on_input.classes
         sure = self.shown(measured)
+        self._filled_by[measured.filling] += 1
+        if measured.truth:
+            self._record_fit(sure["float"], measured.truth.found, measured.turned)
         self._found_in.update(set(sure["float"].labels.tolist()))
         self._sure.update({side: len(found) for side, found in sure.items()})
         for levels, objects in ((self._levels, measured.candidate), (self._float_levels, measured.reference)):
@@ -154,6 +191,9 @@ class DetectionScorer(Scorer[ImageDetections]):
 
     def float_score(self) -> float | None:
         return self.tally.mean("float")
+
+    def resampled_float(self) -> np.ndarray:
+        return self.tally.resampled("float")
 
     def margin(self) -> float | None:
         return self.tally.margin() if self.tally.truth.counts or not self.unscored() else None
@@ -235,6 +275,12 @@ class DetectionScorer(Scorer[ImageDetections]):
         if self.class_count is None and named and unseen > truth.total() / 2:
             message = "Most labelled boxes are of classes that the model never names: they may be out of its range."
             found.append(Doubt("unnamed_classes", message))
+        for label in (label for label, _ in self._filled_by.most_common(1) if label is not None):
+            message = (
+                f"The float model finds {self.setup.class_name(label)!r} in most rows of most images, so that class "
+                f"is no object. Set `task.background: {'last' if label else 'first'}`."
+            )
+            found.append(Doubt("background", message, voids=True))
         return found
 
     def float_failure(self) -> str | None:
@@ -243,7 +289,9 @@ class DetectionScorer(Scorer[ImageDetections]):
 
 def labelled_boxes(sample: Sample) -> Objects:
     rows = np.array(sample.entry["boxes"], np.float64).reshape(-1, 6)
-    return Objects(Detections(rows[:, :4], np.ones(len(rows)), rows[:, 4].astype(int)), crowd=rows[:, 5] > 0)
+    return Objects(
+        Detections(rows[:, :4], np.ones(len(rows)), rows[:, 4].astype(int)), crowd=rows[:, 5].astype(np.uint8)
+    )
 
 
 def matched_rows(decoder: Decoder, reference: Arrays, candidate: Arrays) -> tuple[Arrays, Arrays]:
@@ -269,7 +317,9 @@ def matched_rows(decoder: Decoder, reference: Arrays, candidate: Arrays) -> tupl
 def _rows(decoder: Decoder, outputs: Arrays) -> Detections:
     with np.errstate(all="ignore"):
         if decoder.format == "detr":
-            return formats.best_class(*formats.detr_queries(decoder.decoding.chosen(outputs), decoder.task))
+            return formats.best_class(
+                decoder.task, *formats.detr_queries(decoder.decoding.chosen(outputs), decoder.task)
+            )
         return decoder.rows(outputs)
 
 

@@ -1,10 +1,10 @@
 """The keys and the metrics of `task: {type: detection}`."""
 
-from typing import Annotated, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from stages.lib.declare.metrics import AGREEMENT, Metric
 from stages.lib.declare.settings import Count, Expecting, Fraction, KeyProblem, Limits, Positive, fields_of
-from stages.lib.declare.task import Task
+from stages.lib.declare.task import Task, is_background
 
 MAP = Metric(name="map", title="mAP", needs_labels=True, in_summary=True)
 MAP50 = Metric(name="map50", title="mAP50", needs_labels=True)
@@ -14,7 +14,7 @@ FORMATS_OF_KEY = {
     "activation": ("detr",),
     "transposed": ("yolov5", "yolov8", "yolox"),
     "strides": ("yolox", "gfl"),
-    "columns": ("boxes", "detr"),
+    "columns": ("boxes", "detr", "ssd"),
 }
 BOX_COLUMNS = (["x0", "x1", "y0", "y1"], ["cx", "cy", "h", "w"], ["h", "w", "x0", "y0"])
 
@@ -37,9 +37,16 @@ class DetectionTask(Task):
         "confident_threshold",
         "nms",
     )
+    lowest_score_key = "score_threshold"
+    one_more = (
+        "If one is a background, set `task.background`. If the last is an angle: oriented boxes are not supported."
+    )
 
-    format: Literal["yolov5", "yolov8", "yolox", "gfl", "heads", "detr", "boxes"] | None = None
+    format: Literal["yolov5", "yolov8", "yolox", "gfl", "heads", "ssd", "detr", "boxes"] | None = None
     """The layout of the outputs."""
+    background: Literal["first", "last", "none"] | None = None
+    """The class that stands for no object, and is never a detection. Absent: the one that `classes` calls so, or else
+    the first for `ssd`, the last for a `detr` with a softmax, and otherwise none."""
     anchors: list[list[float]] | None = None
     """For `heads`: widths and heights in pixels, as one flat list for each output."""
     style: Literal["v5", "v4"] = "v5"
@@ -55,13 +62,13 @@ class DetectionTask(Task):
     nms: bool | None = None
     """Whether to run NMS. Absent: yes, but not for `detr` and `boxes`."""
     box_frame: Annotated[list[Positive], Limits(min_length=2, max_length=2)] | None = None
-    """The height and width that boxes are measured in. Absent: the input's, or [1, 1] for `detr`."""
+    """The height and width that boxes are measured in. Absent: the input's, or [1, 1] for `ssd` and `detr`."""
     scale_xy: Positive | None = None
     """For `heads`: how many cells wide a centre's reach is (Darknet's `scale_x_y`). Absent: 2 for v5, 1 for v4."""
     activation: Literal["sigmoid", "softmax", "none"] = "sigmoid"
-    """For `detr`: from logits to scores. With `softmax`, the last class means no object."""
+    """For `detr`: from logits to scores."""
     columns: list[Column] | None = None
-    """For `boxes` and `detr`: what each column of the boxes' output holds, such as [y0, x0, y1, x1, score, class]."""
+    """For `boxes`, `ssd` and `detr`: what each column of the boxes holds, such as [y0, x0, y1, x1, score, class]."""
     transposed: bool = False
     """For `yolov5`, `yolov8` and `yolox`: the output's last two axes are the other way round than usual."""
     strides: Annotated[list[Count], Limits(min_length=1)] | None = None
@@ -74,6 +81,22 @@ class DetectionTask(Task):
     """For `gfl`: the point in a cell that distances are measured from. NanoDet-Plus has 0."""
     category_ids: CategoryIds = "ranked"
     """For COCO labels: class i is the i-th smallest category id (`ranked`), the id i (`direct`), or a list's i-th."""
+
+    @property
+    def background_at(self) -> str:
+        if self.background:
+            return self.background
+        names = self.classes or [""]
+        named = [place for place, name in (("first", names[0]), ("last", names[-1])) if is_background(name)]
+        return next(
+            iter(named), "first" if self.format == "ssd" else "last" if self.activation == "softmax" else "none"
+        )
+
+    def for_labels(self) -> dict[str, Any]:
+        return super().for_labels() | {"background": self.background_at}
+
+    def for_building(self) -> dict[str, Any] | None:
+        return (keys := super().for_building()) and keys | {"background": self.background_at}
 
     @property
     def gives_final_boxes(self) -> bool:
@@ -101,7 +124,9 @@ class DetectionTask(Task):
                 where = " or ".join(f"`format: {owner}`" for owner in owners)
                 raise KeyProblem(key, f"this applies only to {where}. Set that, or remove this key.")
         if self.columns is not None:
-            _check_columns(self.columns, is_box_alone=self.format == "detr")
+            _check_columns(self.columns, is_box_alone=self.format != "boxes")
+        if self.background == "last" and self.format in ("boxes", None) and not self.classes:
+            raise KeyProblem("background", "the outputs do not show which class is the last. List them in `classes`.")
         if self.format == "heads" and not (self.anchors and all(_are_pairs(each) for each in self.anchors)):
             raise KeyProblem(
                 "anchors", "`heads` needs one list of anchors for each output: width, height, width, ... in pixels."
@@ -121,7 +146,7 @@ def _check_columns(columns: list[Column], is_box_alone: bool) -> None:
             "columns", "name each column once. A box is x0, y0, x1 and y1; or cx, cy, w and h; or x0, y0, w and h."
         )
     if is_box_alone and len(columns) > 4:
-        raise KeyProblem("columns", "with `format: detr`, name only the four columns of the box.")
+        raise KeyProblem("columns", "with `format: ssd` or `detr`, name only the four columns of the box.")
 
 
 def _are_pairs(sizes: list[float]) -> bool:

@@ -23,7 +23,9 @@ def guesses(evidence: Evidence) -> Iterator[Reading]:
     low, high = min(each.min() for each in made), max(each.max() for each in made)
     if evidence.is_real and (high > 16 or low < -0.6):
         task["range"] = [0, 255] if high > 16 else [-1, 1]
-    if np.median([abs(_likeness(*pair)) for pair in zip(evidence.inputs, made, strict=False)]) > ALIKE:
+    likeness = np.median([_likeness(*pair) for pair in zip(evidence.inputs, made, strict=False)])
+    # One map from a colour image may follow its brightness and still be something else, such as depth.
+    if abs(likeness) > ALIKE and (len(made[0]) > 1 or not evidence.has_colour or (likeness > 0 and high < 1.5)):
         yield Reading(task, Support.SHOWN, "the output looks like the input")
     elif made[0].shape[1] > evidence.size[0] or len(made[0]) == 3:
         yield Reading(task, Support.LIKELY, "the output has the shape of a picture")

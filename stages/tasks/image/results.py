@@ -1,15 +1,13 @@
 """One image's result: the `picture` that the model made, as a PNG in a data URI, with its `width` and `height`."""
 
-import base64
 from typing import Any
 
-import cv2
 import numpy as np
 
 from stages.lib.declare.errors import UserError
 from stages.lib.samples.preprocessing import Geometry
 from stages.lib.scoring.decoding import Arrays, Decoding, relative_error
-from stages.lib.scoring.pictures import as_picture, channels_last, data_uri
+from stages.lib.scoring.pictures import as_picture, channels_last, data_uri, from_data_uri
 from stages.tasks.image.settings import ImageTask
 
 
@@ -19,8 +17,7 @@ def results(outputs: Arrays, geometry: Geometry, decoding: Decoding[ImageTask]) 
 
 
 def distance(expected: dict[str, Any], given: dict[str, Any]) -> float:
-    files = (base64.b64decode(side["picture"].partition(",")[2]) for side in (expected, given))
-    first, second = (np.asarray(cv2.imdecode(np.frombuffer(file, np.uint8), cv2.IMREAD_UNCHANGED)) for file in files)
+    first, second = (from_data_uri(side["picture"]) for side in (expected, given))
     return relative_error(first, second) if first.shape == second.shape else 1.0
 
 

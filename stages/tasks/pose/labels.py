@@ -6,7 +6,7 @@ from typing import Any
 from stages.lib.declare.errors import UserError, listing
 from stages.lib.labels.common import Labelled, Labels, Sample, Source
 from stages.lib.samples.ignored import Ignored
-from stages.tasks.detection.labels import as_rows, read_objects
+from stages.tasks.detection.labels import as_rows, read_boxes
 from stages.tasks.pose.settings import PoseTask
 
 KEY = "boxes"
@@ -15,8 +15,8 @@ FORMATS = ("coco", "yolo")
 
 def read(format: str, path: Path, task: PoseTask, root: Path, samples: list[Sample], ignored: Ignored) -> Labels:
     source = Source(format, path, task, root, samples, ignored)
-    found = read_objects(source, "keypoints")
-    marked = {index: [each for each in row if _is_marked(each)] for index, row in found.by_sample.items()}
+    found = read_boxes(source, "keypoints")
+    marked = {index: [each for each in row if each.is_marked] for index, row in found.by_sample.items()}
     counts = {len(each.keypoints or ()) // 3 for row in found.by_sample.values() for each in row} - {0}
     if not any(marked.values()):
         raise UserError(f"{path} has no keypoints on any of the {len(samples)} holdout images.")
@@ -31,10 +31,6 @@ def read(format: str, path: Path, task: PoseTask, root: Path, samples: list[Samp
     else:
         found.more = {index: _keys(row, count) for index, row in found.by_sample.items()}
     return as_rows(found)
-
-
-def _is_marked(found: Labelled) -> bool:
-    return not found.crowd and any((found.keypoints or [])[2::3])
 
 
 def _keys(objects: list[Labelled], count: int) -> dict[str, Any]:

@@ -155,6 +155,9 @@ class OneObjectScorer(Scorer[Points]):
         found = self._tally.scores(KEYPOINT_MAP.name) if self._tally else {}
         return found if self.unscored() else found | {"agreement": round(self._stayed.value, 2)}
 
+    def resampled_float(self) -> np.ndarray:
+        return self._tally.resampled("float") if self._tally else np.array([np.nan])
+
     def margin(self) -> float | None:
         return self._tally.margin() if self._tally else None if self.unscored() else self._stayed.margin()
 

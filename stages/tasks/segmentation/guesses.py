@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stages.lib.scoring.evidence import IMAGENET, Evidence, Reading, Support, are_probabilities
-from stages.lib.scoring.maps import planes
+from stages.lib.scoring.evidence import IMAGENET, Evidence, Reading, Support
+from stages.lib.scoring.maps import are_probabilities, planes
 
 COARSEST_STRIDE, MOST_CLASSES = 16, 255
 # The share of pixels that have their neighbour's class. In a map of features it is far lower.

@@ -3,9 +3,7 @@
 It is painted from outlines, or read from a PNG in which a pixel's value, or its place in the palette, is its class.
 """
 
-import re
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -14,17 +12,18 @@ from faster_coco_eval.core import mask as coco_masks
 from PIL import Image
 
 from stages.lib.declare.errors import UserError
-from stages.lib.labels.coco import read_coco
-from stages.lib.labels.common import Labelled, Labels, Sample, Source, check_size, class_index
-from stages.lib.labels.matching import base_names, match_files
+from stages.lib.labels.classes import ClassNumbers
+from stages.lib.labels.common import Labelled, Labels, Sample, Source, check_size
+from stages.lib.labels.matching import common_ending, match_files
+from stages.lib.labels.objects import count_objects, read_objects, without_crowds
 from stages.lib.labels.outlines import check_outlined, encoded_mask
-from stages.lib.labels.yolo import read_yolo
 from stages.lib.samples.ignored import Ignored
+from stages.lib.step.console import warn
 from stages.tasks.segmentation.results import MAX_CLASS
 from stages.tasks.segmentation.settings import SegmentationTask
 
 KEY = "masks"
-FORMATS = ("coco", "masks", "yolo")
+FORMATS = ("coco", "masks", "yolo", "labelme")
 WHITE = 255
 # Black and white masks with soft edges use more greys than this, on few of their pixels.
 MANY_GREYS, SOFT_SHARE = 64, 0.2
@@ -38,29 +37,27 @@ def read(
     if format == "masks":
         found, maps = read_png_masks(source)
     else:
-        if format == "coco":
-            found = read_coco(source, task.category_ids, "outlines", first=1)
-        else:
-            found = read_yolo(source, "outlines")
+        # Outlines have no class for the background.
+        found = read_objects(source, "outlines", task.category_ids, first=1)
         check_outlined(path, found)
-        # YOLO has no class for the background.
-        shift, objects = int(format == "yolo"), sorted(found.by_sample.items())
-        found.names = {0: "background"} | {index + shift: name for index, name in found.names.items()}
+        found.names = {0: "background"} | found.names
         if len(found.names) == 2:
             # With one class there is only foreground and background, and a crowd is foreground.
-            objects = [(index, [replace(each, crowd=False) for each in row]) for index, row in objects]
-        maps = ((index, _painted(row, shift, samples[index], path)) for index, row in objects)
+            without_crowds(found)
+        count_objects(found, "outlines")
+        objects = sorted(found.by_sample.items())
+        maps = ((index, _painted(row, samples[index], path)) for index, row in objects)
     found.by_sample = dict.fromkeys(found.by_sample)
     found.masks = ((index, _as_png(classes, samples[index], path)) for index, classes in maps)
     return found
 
 
-def _painted(objects: list[Labelled], shift: int, sample: Sample, path: Path) -> np.ndarray:
+def _painted(objects: list[Labelled], sample: Sample, path: Path) -> np.ndarray:
     """Smaller objects lie over larger ones. A crowd, or a box with no outline, is -1."""
     classes = np.zeros((sample["height"], sample["width"]), np.int32, order="F")
     masks = [(encoded_mask(each, sample, path), each) for each in objects]
     for mask, each in sorted(masks, key=lambda pair: -int(coco_masks.area(pair[0]))):
-        classes[coco_masks.decode(mask).view(bool)] = -1 if each.crowd or not each.outline else each.label + shift
+        classes[coco_masks.decode(mask).view(bool)] = -1 if each.ignored or not each.outline else each.label
     return classes
 
 
@@ -74,7 +71,7 @@ def _as_png(classes: np.ndarray, sample: Sample, path: Path) -> bytes:
 def read_png_masks(source: Source[SegmentationTask]) -> tuple[Labels, Iterator[tuple[int, np.ndarray]]]:
     """Also gives each sample's classes, with -1 for the pixels that are not scored."""
     path, task, samples, files = source.path, source.task, source.samples, source.files(".png")
-    matches = dict(sorted(match_files(files, source, _common_ending(files, samples)).items()))
+    matches = dict(sorted(match_files(files, source, common_ending(files, samples)).items()))
     counts = np.zeros(1 << 16, np.int64)
     for index, file in matches.items():
         counts += np.bincount(_values(file, samples[index]).ravel(), minlength=len(counts))
@@ -83,26 +80,19 @@ def read_png_masks(source: Source[SegmentationTask]) -> tuple[Labels, Iterator[t
     if not is_binary and not scored:
         raise UserError(f"{path}: every pixel has the value of `task.ignore_index`, so there is nothing to score.")
 
-    def classes(values: np.ndarray) -> np.ndarray:
-        if is_binary:
-            return (values > WHITE // 2).astype(np.int32)
+    numbers, classes = ClassNumbers(task, source.listed_names()), np.full(len(counts), -1, np.int32)
+    if is_binary:
+        classes[: WHITE + 1] = np.arange(WHITE + 1) > WHITE // 2
+    else:
         # With `label_offset: -1`, the value 0 is not scored, as in ADE20K.
-        return np.where(values == task.ignore_index, -1, (values.astype(np.int32) + task.label_offset).clip(-1))
-
-    if not is_binary:
-        class_index(scored[-1], task, str(path))
-    names = dict(enumerate(source.listed_names(), task.label_offset))
-    maps = ((index, classes(_values(file, samples[index]))) for index, file in matches.items())
-    return Labels(dict(matches), names), maps
-
-
-def _common_ending(files: list[Path], samples: list[Sample]) -> str:
-    """Such as `_mask`."""
-    if base_names(samples) & {file.stem.casefold() for file in files}:
-        return ""
-    endings = {re.search(r"([-_.][A-Za-z_]+)?$", file.stem) for file in files}
-    shortest = min((ending[0] for ending in endings if ending), key=len, default="")
-    return shortest if all(file.stem.endswith(shortest) for file in files) else ""
+        scored = [value for value in scored if value + task.label_offset >= 0] or scored
+        classes[scored] = [numbers.of_number(value, str(path)) for value in scored]
+    if (unscored := counts[classes < 0].sum() / counts.sum()) > 0.5:
+        warn(
+            f"{unscored:.0%} of the pixels in {path} are not scored, since they have the value of `task.ignore_index`."
+        )
+    maps = ((index, classes[_values(file, samples[index])]) for index, file in matches.items())
+    return Labels(dict(matches), numbers.names), maps
 
 
 def _is_black_and_white(counts: np.ndarray) -> bool:

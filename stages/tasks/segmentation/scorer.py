@@ -8,8 +8,10 @@ import cv2
 import numpy as np
 
 from stages.lib.labels.mask_file import read_masks
+from stages.lib.samples.decode import turned
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.decoding import Arrays
+from stages.lib.scoring.maps import picture_in
 from stages.lib.scoring.margins import RESAMPLINGS, Bootstrap, resampled_margin
 from stages.lib.scoring.pictures import painted
 from stages.lib.scoring.scorer import Scorer, Setup
@@ -25,6 +27,8 @@ class Maps:
     candidate: ClassMap
     counts: dict[str, np.ndarray]
     """For `agreement`, and with labels for `float` and `artifact`: see `pixel_counts`."""
+    fits: tuple[float, float] | None
+    """For `Turns`."""
 
 
 def pixel_counts(truth: np.ndarray, found: np.ndarray) -> np.ndarray:
@@ -79,25 +83,28 @@ class SegmentationScorer(Scorer[Maps]):
     def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> Maps:
         expected = class_map(reference, self.setup)
         given = expected if candidate is reference else class_map(candidate, self.setup)
-        whole = np.array([0, 0, sample.geometry.width, sample.geometry.height])
-        left, top, right, bottom = sample.geometry.to_input(whole).round().clip(0).astype(int)
-        picture = np.s_[top : max(bottom, top + 1), left : max(right, left + 1)]
+        picture, fits = picture_in(expected.pixels.shape, self.setup.input_size, sample.geometry), None
         counts = {"agreement": pixel_counts(expected.pixels[picture] + 1, given.pixels[picture])}
         if self.setup.labels and "masks" in sample.entry:
             content = np.frombuffer(read_masks(self.setup.labels, sample.entry), np.uint8)
             truth = np.asarray(cv2.imdecode(content, cv2.IMREAD_UNCHANGED))
             if expected.classes:
                 self.setup.check_class(sample, int(truth.max()) - 1, expected.classes)
-            counts["float"] = pixel_counts(truth, expected.on_source(sample.geometry))
+            counts["float"] = pixel_counts(truth, found := expected.on_source(sample.geometry))
+            if turn := self.setup.other_turn(sample):
+                other = cv2.resize(turned(truth, turn), truth.shape[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+                fits = counts["float"][1:, 2].sum(), pixel_counts(other, found)[1:, 2].sum()
             counts["artifact"] = (
                 counts["float"] if given is expected else pixel_counts(truth, given.on_source(sample.geometry))
             )
-        return Maps(expected, given, counts)
+        return Maps(expected, given, counts, fits)
 
     def record(self, measured: Maps) -> None:
         weights = self._bootstrap.weights(1)
         for side, counts in measured.counts.items():
             self._sums[side].add(counts, weights)
+        if measured.fits:
+            self.turns.add(*measured.fits)
         areas = measured.counts["agreement"][:, 0]
         self._covering.update(np.flatnonzero(areas >= 0.01 * areas.sum()).tolist())
         self.class_count, self._first = measured.reference.classes, int(measured.reference.is_probability)
@@ -109,6 +116,9 @@ class SegmentationScorer(Scorer[Maps]):
         sides = {"miou": "artifact", "float_miou": "float"} | ({} if self.unscored() else {"agreement": "agreement"})
         means = {name: float(self._means(side)[0]) for name, side in sides.items()}
         return {name: round(mean, 2) for name, mean in means.items() if np.isfinite(mean)}
+
+    def resampled_float(self) -> np.ndarray:
+        return self._means("float")[1:]
 
     def margin(self) -> float | None:
         if "miou" in (measured := self.metrics()):

@@ -5,11 +5,13 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.metrics import ENOUGH_LABELLED, Doubt
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.decoding import Arrays
-from stages.lib.scoring.margins import share_margin
+from stages.lib.scoring.margins import Sums, share_margin
 from stages.lib.scoring.scorer import Scorer, Setup
 from stages.tasks.text.results import read_line
 from stages.tasks.text.settings import TextTask
@@ -43,6 +45,7 @@ class TextScorer(Scorer[Lines]):
         if setup.labels and not (self._task.tokens or setup.function):
             raise UserError("To score text against labels, set `task.characters` to the model's, in its order.")
         self._counts: Counter[str] = Counter()
+        self._float_right = Sums(2)
         # Two of each are enough to tell that they vary.
         self._float_lines: set[str] = set()
         self._lines: set[str] = set()
@@ -60,6 +63,7 @@ class TextScorer(Scorer[Lines]):
         label, expected, given = map(self._comparable, (measured.label, measured.reference, measured.candidate))
         self._counts.update(labelled=1, characters=len(label), lost=int(expected == label != given))
         self._counts.update(exact=int(given == label), float_exact=int(expected == label))
+        self._float_right.add([100 * (expected == label), 1])
         self._counts.update(cer=edit_distance(given, label), float_cer=edit_distance(expected, label))
         self._counts.update(other_case=int(expected != label and expected.casefold() == label.casefold()))
 
@@ -71,6 +75,9 @@ class TextScorer(Scorer[Lines]):
         found = {name: (self._counts[name], self._counts[total]) for name, total in totals.items()}
         found |= {} if self.unscored() else {"agreement": (self._counts["equal"], self._counts["images"])}
         return {name: round(100 * count / total, 2) for name, (count, total) in found.items() if total}
+
+    def resampled_float(self) -> np.ndarray:
+        return self._float_right.ratios(0, 1)[1:]
 
     def margin(self) -> float | None:
         counts = self._counts

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.plugins import target_module, target_names
 from stages.lib.declare.preprocess import Preprocess
+from stages.lib.declare.settings import KeyProblem
 from stages.lib.declare.target import Cut
 from stages.lib.graph import io
 from stages.lib.graph.cut import Parts, split
@@ -19,12 +20,13 @@ from stages.lib.step.job import Job
 from stages.prepare.canonical import prepare
 from stages.prepare.settings import PrepareSettings
 from stages.tools.inspect.guessing import Given, Guess, find_meaning
+from stages.tools.inspect.scaling import UNIT
 
 
 def main(job: Job) -> None:
     """A model that cannot be built from still gets its facts, with the reason as `problem`."""
     path = Path(job.settings["onnx"])
-    model, guess = io.load(path), Guess()
+    model, guess = io.load(path), Guess(preprocess=_stated(job.settings.get("preprocess") or {}))
     found, metadata = _facts(model, path), dict(model.metadata_props)
     images = Path(job.settings["images"]) if job.settings.get("images") else None
     try:
@@ -42,9 +44,17 @@ def main(job: Job) -> None:
         folder = job.settings.get("calibration")
         count = len(find_samples(Path(folder), "--images")) // max(len(guess.subfolders), 1) if folder else None
         found |= _preflights(parts.body, guess, count)
-        scales = any(node.op_type in ("Mul", "Div", "Sub") for node in parts.head.graph) if parts.head else False
-        found |= find_meaning(guess, prepared, metadata, scales, Given(images, job.settings.get("labels"), job.work))
-    write_json(job.out_file("inspect.json"), found | {"guess": vars(guess)})
+        found |= find_meaning(guess, prepared, metadata, Given(images, job.settings.get("labels"), job.work))
+    write_json(job.out_file("inspect.json"), found | {"guess": vars(guess) | {"unconfirmed": guess.unconfirmed}})
+
+
+def _stated(keys: dict[str, Any]) -> dict[str, Any]:
+    """The keys of `preprocess` that options give. `mean` and `std` go together, each with its default."""
+    try:
+        Preprocess(**keys).validate()
+    except KeyProblem as problem:
+        raise UserError(f"--{problem.key[0]}: {problem}") from None
+    return UNIT | keys if keys.keys() & UNIT.keys() else keys
 
 
 def _facts(model: ir.Model, path: Path) -> dict[str, Any]:

@@ -1,73 +1,99 @@
 """Runs the model on a few images, fed in the common ways, and asks every task what the outputs could mean."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.plugins import task_module, task_names
 from stages.lib.declare.preprocess import Preprocess
 from stages.lib.declare.task import make_task
+from stages.lib.graph.metadata import class_names
 from stages.lib.graph.runtime import Session
+from stages.lib.labels.classes import are_names
 from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.comparison import make_scorer
 from stages.lib.scoring.decoding import Arrays, first_row
 from stages.lib.scoring.evidence import IMAGENET, Evidence, Reading, Support
+from stages.tools.inspect.scaling import CENTRED, RAW, UNIT, Balance, Keys, fills
 
-Keys = dict[str, Any]
-
-UNIT, RAW = {"mean": 0, "std": 255}, {"mean": 0, "std": 1}
 _SCALINGS: dict[str, Keys] = {
     "0 to 1": UNIT,
     "0 to 255": RAW,
-    "-1 to 1": {"mean": 127.5, "std": 127.5},
+    "-1 to 1": CENTRED,
     "ImageNet mean and std": IMAGENET,
-    "Caffe mean": {"mean": [103.939, 116.779, 123.68], "std": 1},
+    "Caffe mean": {"mean": [123.68, 116.779, 103.939], "std": 1},
 }
 _PIXEL_KEYS = ("color", "mean", "std")
 IMAGES_LOOKED_AT = 6
+# In `Balance.imbalance`: the start that the task's usual scaling gets, and the handicap of Caffe's, which is rare.
+USUAL_START, CAFFE_HANDICAP = 0.01, 0.03
 
 
 @dataclass(frozen=True)
 class Choices:
     image: Mapping[str, Any]
     """The image input, as the interface describes it."""
-    normalises_itself: bool
+    stated: Keys
+    """The keys of `preprocess` that the user, the metadata or the graph has settled."""
+    by_constants: Keys | None = None
+    have_its_size: bool = False
+    """Whether the images are as large as the input already."""
+    bounds: tuple[float, float] | None = None
+    """Of the source's own quantizer at that input."""
+
+    def scalings(self) -> dict[str, Keys]:
+        """By name, the likeliest first. Lists are in RGB order."""
+        if self.stated.keys() & {"mean", "std"}:
+            return {"as stated": {}}
+        if not self.image["dtype"].startswith("float"):
+            return {"0 to 255": {}}
+        found = [each for each in _SCALINGS.items() if self.image["channels"] == 3 or np.ndim(each[1]["mean"]) == 0]
+        found = [each for each in found if self.bounds and fills(each[1], self.bounds)] or found
+        return dict(sorted(found, key=lambda item: item[1] != self.by_constants))
 
     def pixels(self) -> dict[str, Keys]:
-        """By name, the likeliest first."""
-        found = dict(self._pixels())
-        return dict(sorted(found.items(), key=lambda item: self.normalises_itself and not _has(item[1], RAW)))
+        """Each scaling with each order of the colours, by name."""
+        if self.image["channels"] != 3:
+            return self.scalings()
+        return {
+            f"{color.upper()}, {name}": {"color": color}
+            | {key: value[::-1] if color == "bgr" and np.ndim(value) else value for key, value in scaling.items()}
+            for name, scaling in self.scalings().items()
+            for color in ([self.stated["color"]] if "color" in self.stated else ["rgb", "bgr"])
+            if (name, color) != ("Caffe mean", "rgb") or "color" in self.stated
+        }
 
-    def _pixels(self) -> Iterator[tuple[str, Keys]]:
-        scalings = _SCALINGS if self.image["dtype"].startswith("float") else {"0 to 255": {}}
-        for name, scaling in scalings.items():
-            if self.image["channels"] != 3:
-                yield from [] if isinstance(scaling.get("mean"), list) else [(name, scaling)]
-                continue
-            if name != "Caffe mean":
-                yield f"RGB, {name}", scaling
-            in_order = {key: value[::-1] for key, value in IMAGENET.items()} if scaling is IMAGENET else scaling
-            yield f"BGR, {name}", {"color": "bgr", **in_order}
+    def in_color(self, color: str) -> dict[str, Keys]:
+        """One of `pixels` for each scaling, with this order of the colours where there is a choice."""
+        best = sorted(self.pixels().items(), key=lambda item: item[1].get("color") != color)
+        return dict(next(each for each in best if each[0].endswith(name)) for name in self.scalings())
 
     def usual(self, reading: Reading) -> tuple[str, Keys]:
         """The name of the pixel values that such a model usually takes, and how it usually fits an image."""
-        wanted = {key: reading.preprocess[key] for key in _PIXEL_KEYS if key in reading.preprocess}
-        pixels = self.pixels()
-        fitting = (name for name, keys in pixels.items() if keys == wanted and not self.normalises_itself)
+        pixels = self.in_color(reading.preprocess.get("color", "rgb"))
+        wanted = (self.by_constants or reading.preprocess).get("std", 255)
+        fitting = (name for name, keys in pixels.items() if np.isclose(np.mean(keys.get("std", 0)), np.mean(wanted)))
         resize = {key: value for key, value in reading.preprocess.items() if key not in _PIXEL_KEYS}
-        return next(fitting, next(iter(pixels))), resize or {"resize": "stretch"}
+        return next(fitting, next(iter(pixels))), self.resizes([resize or {"resize": "stretch"}, *reading.resizes])[0]
+
+    def resizes(self, likely: Sequence[Keys]) -> list[Keys]:
+        """Those that are still open."""
+        if "resize" in self.stated:
+            likely = [each for each in likely if each["resize"] == self.stated["resize"]]
+            settled = {key: self.stated[key] for key in ("resize", "short_side", "interpolation") if key in self.stated}
+            return [each | settled for each in likely or [{}]][: 1 if len(settled) > 1 else None]
+        if self.have_its_size:
+            return [each if "short_side" not in each else {"resize": "stretch"} for each in likely[:1]]
+        return list(likely)
 
 
 def resize_name(resize: Keys) -> str:
     words = [resize.get("align"), resize.get("interpolation", "").removeprefix("pil-"), resize["resize"]]
     return " ".join(filter(None, words)) + (f" from {resize['short_side']}" if "short_side" in resize else "")
-
-
-def _has(keys: Keys, wanted: Keys) -> bool:
-    return all(keys.get(key) == value for key, value in wanted.items())
 
 
 @dataclass(frozen=True)
@@ -79,12 +105,12 @@ class Subject:
     metadata: Mapping[str, str]
     plan: dict[str, Any]
     fixed: Keys
-    """The keys of `preprocess` that the graph decides."""
+    """The keys of `preprocess` that are no matter of choice."""
     choices: Choices
     _runs: dict[str, list[tuple[Sample, Arrays]]] = field(default_factory=dict)
 
     def samples(self, preprocess: Keys, plan: dict[str, Any] | None = None, limit: int | None = None) -> Samples:
-        return Samples(plan or self.plan, self.interface, Preprocess(**self.fixed | preprocess), limit)
+        return Samples(plan or self.plan, self.interface, Preprocess(**preprocess | self.fixed), limit)
 
     def outputs(self, sample: Sample) -> Arrays:
         return first_row(self.session.run(sample.feeds), self.interface["batch"])
@@ -97,17 +123,41 @@ class Subject:
         return self._runs[key]
 
 
-def find_readings(subject: Subject) -> list[Reading]:
-    """The best supported first. With the wrong pixel values a model may show nothing, so others are then tried."""
+def find_readings(subject: Subject, first: str) -> list[Reading]:
+    """The best supported first. With the wrong pixel values a model may show nothing, so others follow `first`."""
     found: list[Reading] = []
-    for pixels in subject.choices.pixels().values():
-        if "color" not in pixels:
-            evidence = _evidence(subject, pixels)
-            found += [each for each in _readings(evidence) if all(_is_news(each, other) for other in found)]
+    pixels = subject.choices.in_color("rgb")
+    for name in sorted(pixels, key=lambda name: not name.endswith(first)):
+        evidence = _evidence(subject, pixels[name])
+        found += [each for each in _readings(evidence) if all(_is_news(each, other) for other in found)]
         if subject.plan["synthetic"] or any(each.support > Support.POSSIBLE for each in found):
             break
     ordered = sorted(found, key=lambda reading: -reading.support)
     return [each for at, each in enumerate(ordered) if all(each.task != other.task for other in ordered[:at])]
+
+
+def imbalances(subject: Subject, model: ir.Model) -> dict[str, float]:
+    """For each scaling, by name. Empty where the layers cannot tell, or need not."""
+    choices, pixels = subject.choices, subject.choices.in_color("rgb")
+    if (
+        subject.plan["synthetic"]
+        or choices.by_constants
+        or len(pixels) < 2
+        or not (balance := Balance(model)).is_telling
+    ):
+        return {}
+    return {
+        name: balance.imbalance(sample.feeds for sample in subject.samples(keys, limit=IMAGES_LOOKED_AT))
+        + CAFFE_HANDICAP * (name == "Caffe mean")
+        for name, keys in zip(choices.scalings(), pixels.values(), strict=True)
+    }
+
+
+def likeliest_pixels(choices: Choices, reading: Reading, imbalance: Mapping[str, float]) -> list[str]:
+    """The names of some of `choices.pixels`, the likeliest first."""
+    usual, names = choices.usual(reading)[0], choices.in_color(reading.preprocess.get("color", "rgb"))
+    figures = dict(zip(names, (imbalance.get(name, 1) for name in choices.scalings()), strict=True))
+    return sorted(names, key=lambda name: figures[name] - USUAL_START * (name == usual))
 
 
 def _is_news(reading: Reading, other: Reading) -> bool:
@@ -117,27 +167,31 @@ def _is_news(reading: Reading, other: Reading) -> bool:
 def _evidence(subject: Subject, pixels: Keys) -> Evidence:
     image, fed = subject.interface["image"], subject.first_runs(pixels)
     inputs, runs = [sample.feeds[image["name"]] for sample, _ in fed], [outputs for _, outputs in fed]
-    return Evidence(tuple(image["size"]), inputs, runs, not subject.plan["synthetic"], subject.metadata)
+    return Evidence(
+        tuple(image["size"]), inputs, runs, not subject.plan["synthetic"], subject.metadata, image["channels"] > 1
+    )
 
 
 def _readings(evidence: Evidence) -> Iterator[Reading]:
     values = [value for run in evidence.runs for value in run.values()]
     if not all(value.dtype.kind in "biuf" and np.isfinite(value).all() for value in values):
         return
-    names = evidence.class_names()
+    names = class_names(evidence.metadata) or []
     for module in filter(None, (task_module(name, "guesses") for name in task_names())):
         for reading in module.guesses(evidence):
-            is_named = names and make_task(reading.task).takes_labels()
+            task = make_task(reading.task)
+            is_named = are_names(dict(enumerate(names))) and task.takes_labels() and "classes" in task.label_keys
             yield replace(reading, task={**reading.task, "classes": names}) if is_named else reading
 
 
-def first_plausible(subject: Subject, readings: list[Reading]) -> tuple[Reading, str] | str:
+def first_plausible(
+    subject: Subject, readings: list[Reading], imbalance: Mapping[str, float]
+) -> tuple[Reading, str] | str:
     """The first reading whose results make sense on the images, with its pixel values. Else what the best one lacks."""
-    faults, pixels = [], subject.choices.pixels()
+    faults, choices = [], subject.choices
     for reading in readings:
-        usual, resize = subject.choices.usual(reading)
-        for name in dict.fromkeys([usual, *(name for name, keys in pixels.items() if "color" not in keys)]):
-            if (fault := _fault(subject, reading, resize | pixels[name])) is None:
+        for name in likeliest_pixels(choices, reading, imbalance):
+            if (fault := _fault(subject, reading, choices.usual(reading)[1] | choices.pixels()[name])) is None:
                 return reading, name
             faults.append(fault)
     return faults[0]

@@ -1,6 +1,7 @@
 """Scores readings and preprocessing choices on the user's labels, since a wrong one raises no error.
 
-The choices race: all see a few images, and only those that are still close to the best see more.
+The choices race: all see a few images, and only those that the best has not beaten see more. To be taken, a
+choice must beat the usual one by the paired margin.
 """
 
 import contextlib
@@ -12,6 +13,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.task import Task, make_task
 from stages.lib.labels.attaching import attach_labels
@@ -20,16 +23,16 @@ from stages.lib.samples.samples import Sample
 from stages.lib.scoring.comparison import make_scorer
 from stages.lib.scoring.decoding import Arrays
 from stages.lib.scoring.evidence import Reading
+from stages.lib.scoring.margins import resampled_margin
 from stages.lib.scoring.scorer import Scorer
 from stages.lib.step.console import progress
 from stages.lib.step.parallel import ordered_map
-from stages.tools.inspect.readings import Keys, Subject, resize_name
+from stages.tools.inspect.readings import IMAGES_LOOKED_AT, Subject, resize_name
+from stages.tools.inspect.scaling import Keys
 
 # For each round: the images seen by its end, the share of the best score that stays in, and the most choices that do.
-ROUNDS = ((12, 0.6, 9), (40, 0.85, 4), (120, 0.96, 3), (300, 1.0, 1))
+ROUNDS = ((12, 0.6, 9), (40, 0.6, 4), (120, 0.6, 3), (300, 1.0, 1))
 SAMPLES = ROUNDS[-1][0]
-# Scores this close differ by chance, so the usual choice is given that much of a start.
-CHANCE = 0.015
 
 
 @dataclass(eq=False)
@@ -44,12 +47,25 @@ class Trial:
     score: float = 0.0
 
     @property
-    def standing(self) -> float:
-        return self.score * (1 + CHANCE * self.is_usual)
-
-    @property
     def metric(self) -> str:
-        return self.scorer.setup.task.metrics[0].name
+        return self.scorer.setup.task.score.name
+
+    def beats(self, other: "Trial") -> bool:
+        """By more than chance gives, which the paired margin tells."""
+        if self.score <= other.score or self.seen != other.seen:
+            return self.seen > other.seen
+        margin = resampled_margin(self.scorer.resampled_float() - other.scorer.resampled_float(), self.seen)
+        return margin is not None and self.score - other.score > margin
+
+    def is_rival_of(self, other: "Trial") -> bool:
+        """A way to fit the image that scores about the same does no harm, and nor do colours that it cannot see."""
+        if self.reading.task != other.reading.task:
+            return True
+        own, others = (trial.scorer.setup.samples for trial in (self, other))
+        some = range(min(len(own), IMAGES_LOOKED_AT)) if self.pixels != other.pixels else ()
+        return any(
+            not all(map(np.array_equal, own.load(i).feeds.values(), others.load(i).feeds.values())) for i in some
+        )
 
     def name(self, beside: "Trial") -> str:
         """With the keys of its task that differ from the other's."""
@@ -74,7 +90,7 @@ class Race:
     _plans: dict[str, dict[str, Any] | None] = field(default_factory=dict)
 
     def run(self, readings: list[Reading]) -> list[Trial]:
-        """Of readings that share a metric. Gives the trials of the last round, best first."""
+        """Of readings that share a metric. Gives the choice, and then the rivals that it does not beat."""
         usual, pixels = self.subject.choices.usual, self.subject.choices.pixels()
         readings = [variant for reading in readings for variant in self._with_label_settings(reading)]
         running = [
@@ -87,25 +103,34 @@ class Race:
             limit = max(round(count / self.thinning), min(count, 8))
             running = self._advance(running, limit)
             if number == 1 and running:
-                running = self._advance([*running, *self._other_resizes(running[0], readings[0])], limit)
+                running = self._advance([*running, *self._other_resizes(_chosen(running), readings[0])], limit)
             if not running or number == len(ROUNDS) - 1 or (number > 0 and not running[0].score):
                 break
-            kept = [each for each in running if each.standing >= share * running[0].standing][:most]
+            best = running[0]
+            close = [each for each in running if number == 0 or not best.beats(each)]
+            kept = [each for each in close if each.score >= share * best.score][:most]
             # A few images can be unkind to the right choice, which is most often the usual one.
-            kept += [
-                each for each in running if each.is_usual and each not in kept and each.score > share**3 * kept[0].score
-            ]
-            if (number > 0 and len(kept) == 1) or (number > 1 and kept[0].is_usual):
+            running = kept + [each for each in close if each.is_usual and each not in kept and each.score]
+            if number > 0 and not any(each.is_rival_of(best) for each in running) and (number > 1 or len(running) == 1):
                 break
-            running = kept
-        return running
+        if not running:
+            return []
+        chosen = _chosen(running)
+        return [chosen, *(each for each in running if each.is_rival_of(chosen) and not chosen.beats(each))]
 
     def _with_label_settings(self, reading: Reading) -> list[Reading]:
-        """Adds the numbering of the classes that the label file itself suggests."""
-        plan = self._plan(make_task(reading.task))
-        if plan and (ids := plan["labels"]["likely_ids"]):
+        """Adds the numbering of the classes that the label file suggests, or else the model's own answers."""
+        if not (plan := self._plan(make_task(reading.task))):
+            return []
+        if ids := plan["labels"]["likely_ids"]:
             return [reading, replace(reading, task=reading.task | {"category_ids": ids})]
-        return [reading] if plan else []
+        if plan["labels"]["in_sorted_order"] and (trial := self._trial(reading, *self.subject.choices.usual(reading))):
+            self._score([trial], ROUNDS[1][0])
+            self.trials = [each for each in self.trials if each is not trial]
+            if order := trial.scorer.confusions.order(dict(trial.scorer.setup.class_names)):
+                notes = reading.notes | {"classes": "the labels give no order, so it is taken from the model's answers"}
+                return [reading, replace(reading, task=reading.task | {"classes": order}, notes=notes)]
+        return [reading]
 
     def _plan(self, task: Task) -> dict[str, Any] | None:
         """The labelled samples, as this task reads the labels."""
@@ -124,7 +149,7 @@ class Race:
                 self._plans[key] = self.subject.plan | {"samples": labelled, "labels": labels}
         return self._plans[key]
 
-    def _trial(self, reading: Reading, pixels: str, resize: Keys, is_first: bool) -> Trial | None:
+    def _trial(self, reading: Reading, pixels: str, resize: Keys, is_first: bool = False) -> Trial | None:
         task, preprocess = make_task(reading.task), resize | self.subject.choices.pixels()[pixels]
         if (plan := self._plan(task)) is None:
             return None
@@ -138,7 +163,11 @@ class Race:
         return self.trials[-1]
 
     def _other_resizes(self, best: Trial, first: Reading) -> list[Trial]:
-        others = (resize for resize in best.reading.resizes if resize != best.resize)
+        others = (
+            resize
+            for resize in self.subject.choices.resizes([best.resize, *best.reading.resizes])
+            if resize != best.resize
+        )
         return list(
             filter(None, (self._trial(best.reading, best.pixels, each, best.reading is first) for each in others))
         )
@@ -153,7 +182,7 @@ class Race:
         for group in progress(groups.values(), len(groups), f"trying choices on {limit} images"):
             self._score(group, limit)
         scored = [trial for trial in running if trial in self.trials]
-        return sorted(scored, key=lambda trial: (-trial.standing, not trial.is_usual))
+        return sorted(scored, key=lambda trial: (-trial.score, not trial.is_usual))
 
     def _score(self, group: list[Trial], limit: int) -> None:
         samples, start = group[0].scorer.setup.samples, group[0].seen
@@ -173,6 +202,11 @@ class Race:
                     trial.scorer.record(result)
         for trial in group:
             trial.seen, trial.score = stop, (trial.scorer.float_score() or 0.0) if trial in self.trials else 0.0
+
+
+def _chosen(running: list[Trial]) -> Trial:
+    """The usual choice, unless the best one beats it."""
+    return next((each for each in running if each.is_usual and not running[0].beats(each)), running[0])
 
 
 def _measured(scorer: Scorer[Any], sample: Sample, outputs: Arrays) -> Any:

@@ -1,0 +1,1 @@
+"""The output gives each pixel a distance."""

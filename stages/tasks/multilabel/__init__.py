@@ -1,0 +1,1 @@
+"""The output is an independent score for each tag."""
