@@ -9,9 +9,9 @@ from PIL import Image
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.preprocess import Preprocess
 from stages.lib.samples.decode import BadSample
+from stages.lib.samples.feeder import Feeder
 from stages.lib.samples.functions import load_function
 from stages.lib.samples.preprocessing import fit
-from stages.lib.samples.samples import Feeder
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (20, 40, 3), np.uint8)
 WEIGHT = {"name": "w", "dtype": "float64", "shape": [1]}
@@ -28,12 +28,6 @@ def interface(layout="nchw", dtype="float32", batch=1, channels=3, more=()):
     return {"inputs": inputs, "batch": batch, "images": [image]}
 
 
-def png():
-    content = io.BytesIO()
-    Image.fromarray(PIXELS).save(content, "PNG")
-    return content.getvalue()
-
-
 def npz(**arrays):
     content = io.BytesIO()
     np.savez(content, **arrays)
@@ -43,17 +37,17 @@ def npz(**arrays):
 def test_colour_order_and_normalisation():
     feeder = Feeder(interface(), preprocess(color="bgr", mean=[1, 2, 3], std=[4, 5, 6]))
     expected = ((PIXELS[..., ::-1] - np.array([1, 2, 3])) / [4, 5, 6]).transpose(2, 0, 1)[None]
-    np.testing.assert_allclose(feeder.from_image(png()).feeds["x"], expected, rtol=1e-6)
+    np.testing.assert_allclose(feeder.from_pixels({"x": PIXELS}).feeds["x"], expected, rtol=1e-6)
 
 
 def test_gray_is_luma():
-    found = Feeder(interface(channels=1), preprocess(color="gray", std=1)).from_image(png()).feeds["x"]
+    found = Feeder(interface(channels=1), preprocess(color="gray", std=1)).from_pixels({"x": PIXELS}).feeds["x"]
     np.testing.assert_allclose(found[0, 0], PIXELS @ [0.299, 0.587, 0.114], atol=0.51)
 
 
 def test_an_integer_input_takes_the_pixels_and_a_fixed_batch_is_filled():
     feeder = Feeder(interface("nhwc", "uint8", batch=3, more=[WEIGHT | {"value": [0.5]}]), preprocess())
-    feeds = feeder.from_image(png()).feeds
+    feeds = feeder.from_pixels({"x": PIXELS}).feeds
     np.testing.assert_array_equal(feeds["x"], [PIXELS] * 3, strict=True)
     np.testing.assert_array_equal(feeds["w"], [0.5], strict=True)
 
@@ -93,7 +87,7 @@ def test_each_interpolation_is_a_filter_of_its_own():
 )
 def test_settings_that_do_not_fit_the_graph_are_named(graph, keys, expected):
     with pytest.raises(UserError, match=expected):
-        Feeder(graph, preprocess(**keys)).from_image(png())
+        Feeder(graph, preprocess(**keys)).from_pixels({"x" if graph["images"] else "": PIXELS})
 
 
 def test_arrays_serve_inputs_by_name():
@@ -114,7 +108,7 @@ def users_feeder(folder, code):
 
 def test_a_users_function_does_the_preprocessing(tmp_path):
     feeder = users_feeder(tmp_path, "def feed(image):\n    return image.transpose(2, 0, 1) * 2.0\n")
-    np.testing.assert_array_equal(feeder.from_image(png()).feeds["x"][0], PIXELS.transpose(2, 0, 1) * 2.0)
+    np.testing.assert_array_equal(feeder.from_pixels({"x": PIXELS}).feeds["x"][0], PIXELS.transpose(2, 0, 1) * 2.0)
 
 
 @pytest.mark.parametrize(
@@ -129,4 +123,4 @@ def test_a_users_function_does_the_preprocessing(tmp_path):
 )
 def test_a_fault_in_a_users_function_is_one_message(tmp_path, code, expected):
     with pytest.raises(UserError, match=expected):
-        users_feeder(tmp_path, code).from_image(png())
+        users_feeder(tmp_path, code).from_pixels({"x": PIXELS})

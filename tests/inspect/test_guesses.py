@@ -14,9 +14,8 @@ from tests.support.models import classifier, parse
 from tests.support.zoo import MODELS, ZOO, model_path
 
 FIRST_ROUND = ROUNDS[0][0]
-# The demo's model is not in the zoo. No format reads UltraFace's SSD outputs, and LYT-Net shows its range only once it
-# is fed as it was trained.
-NOT_GUESSED = {"resnet18", "ultraface_rfb320", "lytnet_320x240"}
+# The demo's model is not in the zoo.
+NOT_GUESSED = {"resnet18"}
 
 
 @pytest.fixture
@@ -52,7 +51,7 @@ def test_every_guess_is_marked_and_what_the_graph_settles_is_not(inspect):
 
 def test_a_graph_that_normalises_is_given_raw_pixels(inspect):
     text = "g (float[1, 3, 8, 8] x) => (float[1, 3, 8, 8] y) { a = Div(x, k) y = Conv(a, w) }"
-    found = inspect(parse(text, k=(1,), w=(3, 3, 1, 1)))
+    found = inspect(parse(text, k=np.float32(255), w=(3, 3, 1, 1)))
     assert (found["guess"]["preprocess"]["std"], found["cut"]["inputs"]) == (1, ["a"])
 
 

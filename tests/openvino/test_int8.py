@@ -79,6 +79,16 @@ def test_no_kernel_saturates_without_vnni(channels):
     assert result.kernels == ["u8"] and result.against_its_qdq > 80
 
 
+def test_a_product_of_several_rows_runs_as_an_integer_conv():
+    net = Net([1, 50, 64])
+    source = prepared(net.model(net.linear(net.Relu(net.linear("x", 64, 96)), 96, 33))).model
+    result = quantize(source, Recipe(), calibration := calibrated(source), OPENVINO)
+    tensors = {side: [value.name for value in getattr(source.graph, side)] for side in ("inputs", "outputs")}
+    arguments = ir.to_proto(result.finished()).SerializeToString(), tensors, calibration.samples[0]
+    run = call("tests.openvino.inside:operators", *arguments, toolchain="openvino")
+    assert run.count("Convolution") == 2 and "FullyConnected" not in run
+
+
 def test_a_hard_swish_and_the_scaling_of_its_channels_run_inside_the_conv():
     net, gains = Net([1, 16, 8, 8]), np.where(np.arange(16) % 2, 12, 0.24).reshape(-1, 1, 1, 1)
     x = net.HardSwish(net.Conv("x", net.normal(16, 16, 1, 1, scale=0.3) * gains))

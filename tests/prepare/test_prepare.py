@@ -155,7 +155,7 @@ def test_a_constant_input_takes_the_inputs_shape(given, value):
         (TWO_INPUTS, {"inputs": {"w": [1, 2, 3]}}, "does not fit the int64 input 'w'"),
         (TWO_INPUTS, {"inputs": {"w": 0.5}}, "does not fit the int64 input 'w'"),
         ("g (float[1, 4] x) => (float[1, 4] y) { [mine] y = custom.Op(x) }", {}, r"custom::Op \(node 'mine'\)"),
-        ("g (float[1] x) => (uint8[1] y) { y = QuantizeLinear(x, x) }", {}, "already quantized.*`from`"),
+        ("g (float[1] x) => (uint8[1] y) { y = QuantizeLinear(x, x) }", {}, "computes the scale 'x'.*`from`"),
         ("g (float[1, 4] x) => (float[1, 4] y) { y = Add(x, nowhere) }", {}, "cannot load.*nowhere"),
         ("g (float[1, 4] x) => (float[1, 4] y) { a = Add(x, y)  y = Neg(a) }", {}, "cycle"),
     ],

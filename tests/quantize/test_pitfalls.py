@@ -242,13 +242,11 @@ def test_external_data_does_not_grow_from_build_to_build(project, monkeypatch):
         assert closeness(project, name, IMAGES) > 22
 
 
-def test_a_quantized_source_is_refused_and_from_takes_it_as_it_is(project):
+def test_from_takes_a_file_as_it_is(project):
     build_targets(project, stack(), IMAGES, t={})
     project.link("data/old.onnx", artifact(project, "t"))
     build_targets(project, stack(), IMAGES, old={"from": "data/old.onnx"})
     assert artifact(project, "old").read_bytes() == (project.root / "data/old.onnx").read_bytes()
-    with pytest.raises(UserError, match=r"already quantized.*`from`"):
-        build_targets(project, onnx.load(project.root / "data/old.onnx"), IMAGES, t={})
 
 
 def test_from_refuses_a_file_with_other_inputs(project):

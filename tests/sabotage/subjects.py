@@ -14,6 +14,8 @@ from tests.support.models import parse
 
 CELL, COLOURS, HOLDOUT = 8, ("red", "green", "blue"), 48
 POINTS = np.random.default_rng(0).uniform(1, CELL - 1, (17, 2))
+# For `depth`, every cell has a colour, which gives its distance.
+FARTHEST, NEARER = 12, np.array([10, 8, 5])
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,9 @@ def objects(task, index):
     random = np.random.default_rng(index)
     if task == "text":
         return [(0, 2 * place, int(random.integers(3))) for place in range(random.integers(2, 5))]
-    rows = random.permutation(8)[: 1 if task == "classification" else 3]
+    if task == "depth":
+        return [(row, column, int(random.integers(3))) for row, column in np.ndindex(8, 8)]
+    rows = random.permutation(8)[: {"classification": 1, "multilabel": 1 + index % 2}.get(task, 3)]
     return [(int(row), int(random.integers(8)), (index + at) % 3) for at, row in enumerate(rows)]
 
 
@@ -61,6 +65,16 @@ def write_labels(task, folder, indices, shift=0):
         say = (lambda cells: "".join("abc"[cell[2]] for cell in cells)) if task == "text" else lambda cells: cells[0][2]
         (folder / "labels.csv").write_text("".join(f"{index}.png,{say(cells)}\n" for index, cells in found.items()))
         return folder / "labels.csv"
+    if task == "multilabel":
+        rows = [f"{index}.png,{' '.join(str(cell[2]) for cell in cells)}\n" for index, cells in found.items()]
+        (folder / "labels.csv").write_text("".join(["file,tags\n", *rows]))
+        return folder / "labels.csv"
+    if task == "depth":
+        (folder / "labels").mkdir(exist_ok=True)
+        for index, cells in found.items():
+            metres = FARTHEST - NEARER[[cell[2] for cell in cells]].reshape(8, 8)
+            np.save(folder / f"labels/{index}.npy", np.kron(metres, np.ones((CELL, CELL), "f4")))
+        return folder / "labels"
     if task not in ("detection", "instances", "pose", "segmentation"):
         return None
     names, annotations = COLOURS[:1] if task == "pose" else COLOURS, []
@@ -97,6 +111,11 @@ ROWS = """
 """
 HEADS = {
     "classification": ("float[1, 3] logits", "top = GlobalMaxPool(seen)  logits = Flatten(top)"),
+    "multilabel": ("float[1, 3] tags", "top = GlobalMaxPool(seen)  logits = Flatten(top)  tags = Sigmoid(logits)"),
+    "depth": (
+        "float[1, 64, 64] depth",
+        "sure = Sigmoid(seen)  metres = Conv(sure, to_metres, farthest)  depth = Reshape(metres, as_map)",
+    ),
     "detection": ("float[1, 7, 64] rows", ROWS.format("best = Identity(flat)", "")),
     "instances": (
         "float[1, 9, 64] rows, float[1, 2, 64, 64] prototypes",
@@ -126,7 +145,7 @@ METADATA = {
 
 def model(task, flaws=Flaws()):
     height, width = shape_of(task)
-    window = {"segmentation": (1, 1), "image": (1, 1), "text": (height, CELL)}.get(task, (CELL, CELL))
+    window = (1, 1) if task in ("segmentation", "image", "depth") else (height if task == "text" else CELL, CELL)
     contrast = (1.5 * np.eye(3) - 0.5)[list(flaws.order)]
     random = np.random.default_rng(1).standard_normal((3, 3))
     mixing = (1 - flaws.scramble) * np.diag(flaws.gains) + flaws.scramble * random * [1, -1, 1]
@@ -150,6 +169,9 @@ def model(task, flaws=Flaws()):
         "with_blank": np.vstack([np.zeros(3), np.eye(3), np.zeros(3)])[..., None, None],
         "blank_bias": np.array([0.0, 0, 0, 0, -9]),
         "projection": np.random.default_rng(2).standard_normal((192, 64)),
+        "to_metres": -1.0 * NEARER[None, :, None, None],
+        "farthest": np.array([float(FARTHEST)]),
+        "as_map": np.array([1, 64, 64]),
         "to_picture": np.hstack([mixing, np.zeros((3, 3))])[..., None, None],
     }
     outputs, head = HEADS[task]

@@ -16,6 +16,7 @@ import onnx
 import pytest
 from ruamel.yaml import YAML
 
+from edgekiln.files import remove
 from stages.lib.declare.plugins import task_names
 from tests.host.in_process import run_in_process
 from tests.host.team import at, command, copy_of
@@ -27,7 +28,7 @@ pytestmark = [pytest.mark.pipeline, pytest.mark.accuracy]
 
 TARGET, HELD_OUT = "net-int8", range(HOLDOUT)
 WITH_BOXES = ("detection", "instances", "pose")
-LABELLED = ("classification", "text", "segmentation", *WITH_BOXES)
+LABELLED = ("classification", "multilabel", "depth", "text", "segmentation", *WITH_BOXES)
 
 
 def reproduce(project):
@@ -60,6 +61,10 @@ def started(tmp_path_factory):
         project = at(home / "project", YAML(typ="safe").load(home / "project/params.yaml"))
         assert project.params["models"]["net"]["task"]["type"] == task and "gates" not in project.params
         assert reproduce(project)
+        if project.params["models"]["net"].pop("unconfirmed", None) or task not in LABELLED:
+            assert "unconfirmed" in verdicts(project)[TARGET][0]
+            project.write_params(project.params)
+            assert reproduce(project)
         project.commit()
         project.run("git", "switch", "-qc", "change")
         return project
@@ -118,7 +123,7 @@ def flaws_of(task):
     """Those that harm this task's answers."""
     found = {"scrambled": Flaws(scramble=1), "one-class-lost": Flaws(gains=(1, 1, 0))}
     found |= {} if task == "pose" else {"classes-swapped": Flaws(order=(1, 0, 2))}
-    found |= {} if task == "classification" else {"mirrored": Flaws(mirrored=True)}
+    found |= {} if task in ("classification", "multilabel") else {"mirrored": Flaws(mirrored=True)}
     return found | ({"faint": Flaws(score_scale=0.1), "wide": Flaws(box_scale=2)} if task in WITH_BOXES else {})
 
 
@@ -177,15 +182,15 @@ def drop_labels(project):
     del project.model["labels"]
 
 
-def mislabel(project):
-    path = project.root / project.model["labels"]
-    path.unlink()
-    shutil.move(subjects.write_labels(project.task, project.root.parent, HELD_OUT, shift=1), path)
+def relabel(project, indices, shift=0):
+    if labels := subjects.write_labels(project.task, project.root.parent, indices, shift):
+        remove(project.root / project.model["labels"])
+        shutil.move(labels, project.root / project.model["labels"])
 
 
 def misdecode(project):
     wrong = {"text": {"characters": "bac"}, "classification": {"function": "data/turn.py:turn"}}
-    wrong["segmentation"] = wrong["classification"]
+    wrong |= dict.fromkeys(("segmentation", "multilabel", "depth"), wrong["classification"])
     Path(project.root / "data/turn.py").write_text("def turn(outputs):\n    return [*outputs.values()][0][:, ::-1]\n")
     project.model["task"] |= wrong.get(project.task, {"box_frame": [48, 48]})
 
@@ -200,7 +205,7 @@ DAMAGES = {
     "scaling": preprocess(mean=0, std=1),
     "colour": preprocess(color="bgr"),
     "decoder": misdecode,
-    "labels": mislabel,
+    "labels": lambda project: relabel(project, HELD_OUT, shift=1),
     "hard images": drop_hard_images,
     "no labels": drop_labels,
 }
@@ -231,9 +236,7 @@ def test_a_harmless_change_passes(changed):
     more = range(HOLDOUT + 12)
     shutil.rmtree(changed.root / changed.model["holdout"])
     subjects.write_pictures(changed.task, changed.root / changed.model["holdout"], more)
-    if labels := subjects.write_labels(changed.task, changed.root.parent, more):
-        (changed.root / changed.model["labels"]).unlink()
-        shutil.move(labels, changed.root / changed.model["labels"])
+    relabel(changed, more)
     changed.model |= {"seed": 1, "samples": 20}
     changed.write_params(changed.params)
     assert reproduce(changed)

@@ -59,7 +59,11 @@ MODELS = {
     "reid_retail_0288": _COCO
     | {"holdout": _PEOPLE["holdout"], "preprocess": {"color": "bgr", "std": 1}, "task": {"type": "embedding"}},
     "ultraface_rfb320": _COCO
-    | {"holdout": _PEOPLE["holdout"], "preprocess": {"mean": 127, "std": 128}, "task": {"type": "tensors"}},
+    | {
+        "holdout": _PEOPLE["holdout"],
+        "preprocess": {"mean": 127, "std": 128},
+        "task": {"type": "detection", "format": "ssd", "background": "first"},
+    },
     "lytnet_320x240": _COCO
     | {
         "holdout": "data/first30.txt",

@@ -105,6 +105,41 @@ def class_table(project):
     return write(project, "data/labels.csv", "".join(f"{index}.png,{index % 4}\n" for index in range(COUNT)))
 
 
+TAGS = np.random.default_rng(2).random((COUNT, 5)) < 0.4
+
+
+def tags():
+    return {"logits": 8.0 * TAGS - 4}
+
+
+def tag_table(project):
+    rows = (",".join([f"{index}.png", *map(str, row.astype(int))]) for index, row in enumerate(TAGS))
+    return write(project, "data/labels.csv", "\n".join(["file,a,b,c,d,e", *rows]))
+
+
+def distances():
+    """A floor that rises from each image's own distance, with the object nearer."""
+    floor = 1.4 ** (np.arange(COUNT) % 6)[:, None, None] * np.linspace(2, 3, SIDE)[:, None]
+    return {"metres": (floor * np.where(class_maps() > 0, 0.9, 1))[:, None]}
+
+
+def depth_files(project):
+    (project.root / "data/depth").mkdir(exist_ok=True)
+    for index, metres in enumerate(distances()["metres"][:, 0]):
+        Image.fromarray(np.rint(1000 * metres.repeat(2, 1)).astype("u2")).save(project.root / f"data/depth/{index}.png")
+    return "data/depth"
+
+
+def priors(count=1100):
+    """As an SSD gives them: the background fills every row but the first."""
+    scores = np.tile([0.998, 0.001, 0.001], (COUNT, count, 1))
+    scores[np.arange(COUNT), 0, 0], scores[np.arange(COUNT), 0, 1 + CLASSES] = 0.999 - SCORES, SCORES
+    corners = np.random.default_rng(3).uniform(0, 0.7, (COUNT, count, 2))
+    boxes = np.concatenate([corners, corners + 0.3], axis=2)
+    boxes[:, 0] = np.column_stack([BOXES[:, :2], BOXES[:, :2] + BOXES[:, 2:]]) / SIDE
+    return {"scores": scores, "boxes": boxes}
+
+
 def one_class(project):
     return coco(project, categories=1)
 
@@ -118,6 +153,9 @@ TASKS = {
         coco,
         "map",
     ),
+    "ssd": (priors, {"type": "detection", "format": "ssd"}, coco, "map"),
+    "multilabel": (tags, {"type": "multilabel"}, tag_table, "f1"),
+    "depth": (distances, {"type": "depth"}, depth_files, "delta1"),
     "instances": (instances, {"type": "instances", "format": "yolov8"}, coco, "mask_map"),
     "people": (people, {"type": "pose", "format": "yolov8"}, one_class, "keypoint_map"),
     "heatmaps": (heatmaps, {"type": "pose", "format": "heatmaps", "top_down": False}, one_class, "keypoint_map"),

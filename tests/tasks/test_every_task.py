@@ -14,7 +14,7 @@ from tests.support.scripted import details, evaluate, scripted_model, write
 from tests.tasks import outputs as scripted
 from tests.tasks.outputs import COUNT, TASKS, damaged
 
-PICTURES = {"answers", "boxes", "masks", "keypoints", "neighbours", "strings"}
+PICTURES = {"answers", "boxes", "masks", "keypoints", "neighbours", "strings", "pictures"}
 
 
 def passed(project):

@@ -13,6 +13,7 @@ from PIL import Image
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.task import make_task
 from stages.lib.labels.attaching import attach_labels
+from stages.lib.labels.common import DIFFICULT
 from stages.lib.labels.mask_file import MaskFile, read_masks
 
 VOC = """<?xml version="1.0" encoding="utf-8"?>
@@ -74,7 +75,7 @@ def test_yolo_keypoints_are_cropped_around_for_a_top_down_model():
 def test_voc_classes_follow_the_models_names_and_difficult_objects_are_not_counted():
     assert attach("data/l", {"data/l/a.xml": VOC}, type="detection")[0]["boxes"] == [
         [5, 2, 15, 8, 1, 0],
-        [0, 0, 4.5, 4, 0, 1],
+        [0, 0, 4.5, 4, 0, DIFFICULT],
     ]
     assert attach("data/l", {}, type="detection", classes=["Dog", "owl", "Cat"])[0]["boxes"][1][4] == 2
     with pytest.raises(UserError, match="has no class 'dog'"):

@@ -35,7 +35,7 @@ def attach(labels, files, names=NAMES, hidden=(), **task):
     samples = [{"path": f"data/val/{name}", "width": 200, "height": 100} for name in names]
     task.setdefault("type", "classification" if labels.endswith((".csv", "folders")) else "detection")
     summary = attach_labels(labels, make_task(task), Path("data/val"), samples, Ignored(hidden))
-    return [sample.get("label", sample.get("boxes")) for sample in samples], summary
+    return [sample.get(summary["key"]) for sample in samples], summary
 
 
 def from_csv(text, **options):

@@ -14,8 +14,8 @@ from stages.lib.graph.nodes import ancestors, kind, name_of
 from stages.lib.graph.runtime import Arrays, Session, size_in_bytes
 from stages.lib.int8.calibration import Calibration, portable_session
 from stages.lib.int8.yardstick import (
-    MOST_JITTER,
     SELECTING,
+    SELECTING_JITTER,
     USUAL_JITTER,
     Yardstick,
     contrasts,
@@ -60,7 +60,7 @@ class Check:
         self.yardstick = self._measure_jitter()
 
     def _measure_jitter(self) -> Yardstick:
-        """A network that selects rows, as a DETR does, picks others for a moved picture: it has the most jitter."""
+        """A network that selects rows, as a DETR does, picks others for a moved picture, which is no jitter."""
         calibration = self._calibration
 
         def summarise(index: int) -> tuple[Arrays, Arrays]:
@@ -79,7 +79,7 @@ class Check:
             {name: [each[name] for each in column if name in each] for name in self._ends}
             for column in zip(*found, strict=True)
         )
-        return Yardstick(results, jitters, calibration.batch, MOST_JITTER if self._picks else USUAL_JITTER)
+        return Yardstick(results, jitters, calibration.batch, SELECTING_JITTER if self._picks else USUAL_JITTER)
 
     def _case(self, index: int) -> tuple[Sample, Arrays, Arrays]:
         """The sample, the body's inputs, and the float results."""

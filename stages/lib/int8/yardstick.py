@@ -29,6 +29,8 @@ NEIGHBOUR = 0.75
 # The jitter's power is held between these shares of the channel's variance, since blank pictures have none and noise
 # has nothing else. The usual share stands in for a model that takes no picture.
 LEAST_JITTER, USUAL_JITTER, MOST_JITTER = 1 / 128, 1 / 32, 1 / 8
+# The share that stands in for a model that selects rows.
+SELECTING_JITTER = 1 / 2
 # A channel that hardly varies in a few samples must not count for much more than the others.
 _SHARE_OF_MEAN_VARIANCE = 0.25
 

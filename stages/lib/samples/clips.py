@@ -50,7 +50,7 @@ def _opened(path: Path, upright: bool = True) -> Iterator[cv2.VideoCapture]:
     try:
         if not capture.isOpened():
             raise BadSample("it is damaged or cut short, or is no video that OpenCV can decode")
-        capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, upright)
+        capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, float(upright))
         yield capture
     finally:
         capture.release()

@@ -201,6 +201,5 @@ class Scorer(ABC, Generic[M]):
     def refuse_misfit(self, *other_signs: str) -> None:
         """Raises UserError where scores against the labels would mean nothing."""
         if self.setup.labels and (failure := self.float_failure()):
-            usual = "Check `preprocess`, `task`, and that the labels number the classes as it does."
-            path, causes = self.setup.labels["path"], " ".join([*self.misfits(), *other_signs]) or usual
+            path, causes = self.setup.labels["path"], " ".join([*self.misfits(), *other_signs]) or self.usual_causes
             raise UserError(f"{path} does not fit the float model, which scores {failure}. {causes}")

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from stages.lib.graph import layers
 from stages.lib.graph.builder import Editor
-from stages.lib.graph.nodes import float_inputs, kind, name_of, source
+from stages.lib.graph.nodes import constant, dims, float_inputs, kind, name_of, producer, source
 from stages.lib.int8.costs import Costs
 from stages.lib.int8.equalization import equalize, smooth
 from stages.lib.int8.parameters import MOVING, ROUNDED_BEFORE, QuantParams, Rounded
@@ -62,6 +62,20 @@ def spell_out_hard_sigmoids(editor: Editor) -> None:
         apply_rule(editor, hard_sigmoid, node)
 
 
+def products_to_convs(editor: Finishing) -> None:
+    """Without VNNI, OpenVINO's integer matrix product is slower than the float one, and its 1x1 Conv is quicker."""
+    for node in [node for node in editor.graph if kind(node) == "Gemm" and node.name in editor.integer]:
+        if (shape := dims(node.outputs[0])) is None or shape[0] == 1:
+            continue
+        weights, build = producer(source(node, 1)), editor.before(node)
+        levels = np.moveaxis(np.asarray(constant(source(weights))), layers.output_axis(node), 0)
+        kernel = build("DequantizeLinear", levels[..., None, None], source(weights, 1), axis=0)
+        image = build("Transpose", build("Reshape", source(node), [1, shape[0], 1, -1]), perm=[0, 3, 1, 2])
+        result = build("Conv", image, kernel, source(node, 2))
+        producer(result).name, node.name = node.name, None
+        editor.replace(node.outputs[0], build("Reshape", build("Transpose", result, perm=[0, 2, 3, 1]), list(shape)))
+
+
 def _rounded_tensors(graph: ir.Graph, plan: Plan) -> tuple[set[ir.Value], set[ir.Node]]:
     """The tensors that are rounded, and the nodes that only pass such values on."""
     rounded: set[ir.Value] = set()
@@ -94,7 +108,7 @@ OPENVINO = Backend(
     ],
     costs=partial(Costs, table=read_json(Path(__file__).with_name("costs.json"))),
     writer=add_quantizers,
-    finishing=[store_in_half, spell_out_hard_sigmoids],
+    finishing=[store_in_half, products_to_convs, spell_out_hard_sigmoids],
     rounds_results=False,
     needs_7_bits=_has_other_pairs,
     scales_anywhere=True,

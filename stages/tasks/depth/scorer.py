@@ -63,6 +63,8 @@ def _share_close(expected: np.ndarray, given: np.ndarray | np.floating) -> float
 
 
 class DepthScorer(Scorer[Depths]):
+    usual_causes = "Check `preprocess`, `task.scale` and `task.label_units`."
+
     def __init__(self, setup: Setup[DepthTask]) -> None:
         super().__init__(setup)
         self._stated = setup.task.scale

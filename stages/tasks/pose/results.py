@@ -44,7 +44,7 @@ def confidence(outputs: Arrays, decoding: Decoding[PoseTask]) -> float:
 
 
 class KeypointDecoder(Decoder):
-    """For boxes with keypoints, which `detect` puts in `extra`."""
+    """For boxes with keypoints, which `select` puts in `extra`."""
 
     extra_name = "keypoints"
     task: PoseTask
@@ -52,8 +52,8 @@ class KeypointDecoder(Decoder):
     def tables(self, outputs: Arrays) -> tuple[Arrays, int]:
         return outputs, (self.task.keypoints or COCO_KEYPOINTS) * len(self.task.keypoint_columns or USUAL_COLUMNS)
 
-    def detect(self, outputs: Arrays) -> Detections:
-        found = super().detect(outputs)
+    def select(self, found: Detections) -> Detections:
+        found = super().select(found)
         assert found.extra is not None
         if not len(found):
             return replace(found, extra=np.zeros((0, self.task.keypoints or COCO_KEYPOINTS, 3), np.float32))
