@@ -11,7 +11,7 @@ from edgekiln.project.new_model import flow
 from edgekiln.project.sources import Sources, separate_holdout
 from stages.lib.declare.plugins import target_names
 from tests.host.team import at, command, hashes
-from tests.support.models import classifier
+from tests.support.models import classifier, parse
 
 pytestmark = [pytest.mark.pipeline, pytest.mark.usefixtures("in_process")]
 
@@ -45,6 +45,34 @@ def test_a_new_project_is_committed_and_marks_its_guesses(sources):
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(params, schema)
     assert "is a project already" in command(sources.root, "init", "new one", *FROM_SOURCES, status=1)
+
+
+def test_stated_preprocessing_is_no_guess(sources):
+    stated = "--mean", "124,116,104", "--std", "58", "--color", "bgr", "--resize", "letterbox"
+    command(sources.root, "init", "new", *FROM_SOURCES, *stated)
+    model = read_yaml(sources.root / "new/params.yaml")["models"]["model"]
+    assert model["preprocess"] == {"mean": [124, 116, 104], "std": 58, "color": "bgr", "resize": "letterbox"}
+    assert model["unconfirmed"] == ["task"]
+
+
+def test_a_source_that_would_not_build_starts_no_project(sources):
+    sources.add_model("odd.onnx", parse("g (float[1, 3, 8, 8] x) => (float[1, 3, 8, 8] y) { y = custom.Magic(x) }"))
+    said = command(sources.root, "init", "new", "--model", "odd.onnx", "--images", "photos", status=1)
+    assert "custom::Magic" in said and "dvc repro" not in said and not (sources.root / "new").exists()
+
+
+def test_a_data_set_may_list_its_images_and_only_count_its_classes(sources):
+    sources.add_images("set/images", 6)
+    for name, some in (("train", (0, 1, 2)), ("val", (4, 5))):
+        (sources.root / f"set/{name}2017.txt").write_text("".join(f"./images/{index:04}.png\n" for index in some))
+    (sources.root / "set/labels").mkdir()
+    (sources.root / "set/labels/0004.txt").write_text("0 .5 .5 .5 .5")
+    (sources.root / "set/data.yaml").write_text("path: ../datasets/x\ntrain: train2017.txt\nval: val2017.txt\nnc: 5\n")
+    command(sources.root, "init", "new", "--model", "model.onnx", "--labels", "set/data.yaml")
+    copied = (
+        [file.stem for file in sorted(sources.root.glob(f"new/data/{key}/*.png"))] for key in ("images", "holdout")
+    )
+    assert list(copied) == [["0000", "0001", "0002"], ["0004", "0005"]]
 
 
 def test_an_existing_repository_is_joined_and_nothing_overwritten(sources):

@@ -1,33 +1,18 @@
 """What `init` makes of outputs that the shapes alone would not tell apart."""
 
 import numpy as np
-import onnx
 import pytest
-from PIL import Image
 
 from edgekiln.errors import UserError
 from edgekiln.project.new_model import guessed_lines
 from edgekiln.project.sources import Sources
-from tests.inspect.test_guesses import inspect  # noqa: F401
-from tests.support.scripted import HEIGHT, SIDE, WIDTH, scripted_model, write
+from tests.support.scripted import SIDE, write
 from tests.tasks import outputs as scripted
 from tests.tasks.outputs import BOXES, CLASSES, COUNT, SCORES
 
 X0, Y0 = BOXES[:, :2].T
 COLUMNS = {"x0": X0, "y0": Y0, "x1": X0 + BOXES[:, 2], "y1": Y0 + BOXES[:, 3], "score": SCORES, "class": CLASSES}
 COLUMNS |= {"w": BOXES[:, 2], "h": BOXES[:, 3], "cx": X0 + BOXES[:, 2] / 2, "cy": Y0 + BOXES[:, 3] / 2, "other": 0 * X0}
-
-
-@pytest.fixture
-def guess(project, inspect):  # noqa: F811
-    def run(outputs, labels=None, **metadata):
-        (project.root / "data/val").mkdir(exist_ok=True)
-        for index in range(COUNT):
-            Image.new("RGB", (WIDTH, HEIGHT), (index,) * 3).save(project.root / f"data/val/{index}.png")
-        onnx.helper.set_model_props(model := scripted_model(outputs), metadata)
-        return inspect(model, images="data/val", labels=labels)
-
-    return run
 
 
 def final_rows(columns):
@@ -63,7 +48,7 @@ def test_keypoint_columns_are_not_classes(guess):
 
 def test_the_exporters_metadata_is_used(guess):
     found = guess(dense_rows(5), task="pose", kpt_shape="[5, 3]", names="{0: 'cat', 1: 'dog'}")["guess"]
-    assert found["task"]["classes"] == ["cat", "dog"] and "metadata" in found["notes"]["task"]
+    assert found["task"]["classes"] == ["cat", "dog"] and "metadata" in found["findings"]["task"]
     assert guess(dense_rows(5), kpt_shape="[[", names="{9: 1}")["guess"]["task"]["keypoints"] == 5
 
 

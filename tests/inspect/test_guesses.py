@@ -1,14 +1,10 @@
 """What `edgekiln inspect` and `init` read off a graph."""
 
-import contextlib
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from stages.lib.step.files import read_json
-from stages.lib.step.job import Job
-from stages.tools.inspect.__main__ import main
 from stages.tools.inspect.trials import ROUNDS
 from tests.support.models import classifier, parse
 from tests.support.zoo import MODELS, ZOO, model_path
@@ -16,17 +12,6 @@ from tests.support.zoo import MODELS, ZOO, model_path
 FIRST_ROUND = ROUNDS[0][0]
 # The demo's model is not in the zoo.
 NOT_GUESSED = {"resnet18"}
-
-
-@pytest.fixture
-def inspect(project, tmp_path):
-    def run(model, **settings):
-        path = model if isinstance(model, str) else project.add_model("data/net.onnx", model)
-        with contextlib.chdir(project.root):
-            main(Job("inspect", tmp_path, settings={"onnx": path} | settings))
-        return read_json(tmp_path / "out/inspect.json")
-
-    return run
 
 
 def test_the_facts_are_the_files_own(inspect):

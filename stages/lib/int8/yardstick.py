@@ -30,7 +30,7 @@ NEIGHBOUR = 0.75
 # has nothing else. The usual share stands in for a model that takes no picture.
 LEAST_JITTER, USUAL_JITTER, MOST_JITTER = 1 / 128, 1 / 32, 1 / 8
 # The share that stands in for a model that selects rows.
-SELECTING_JITTER = 1 / 2
+SELECTING_JITTER = 1.0
 # A channel that hardly varies in a few samples must not count for much more than the others.
 _SHARE_OF_MEAN_VARIANCE = 0.25
 

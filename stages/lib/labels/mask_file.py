@@ -1,14 +1,10 @@
 """The labels' masks. They are too large to hold in memory, so `plan` keeps them in one file, each under its hash."""
 
 import hashlib
-import io
-import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from stages.lib.declare.errors import UserError
 
@@ -36,16 +32,6 @@ class MaskFile:
                 if digest not in places:
                     places[digest] = [file.tell(), file.write(content)]
         return {"file": self.published.as_posix(), "places": places}
-
-
-def map_bytes(values: np.ndarray) -> bytes:
-    """For a map of real numbers, which no PNG can hold."""
-    np.save(file := io.BytesIO(), np.ascontiguousarray(values, np.float32))
-    return zlib.compress(file.getvalue(), 1)
-
-
-def read_map(labels: Mapping[str, Any], entry: Mapping[str, Any]) -> np.ndarray:
-    return np.load(io.BytesIO(zlib.decompress(read_masks(labels, entry))))
 
 
 def read_masks(labels: Mapping[str, Any], entry: Mapping[str, Any]) -> bytes:

@@ -98,6 +98,8 @@ class Scorer(ABC, Generic[M]):
 
     watches_channels = False
     """Whether to call out channels that have gone constant, for want of a better sign of a collapse."""
+    usual_causes = "Check `preprocess`, `task`, and that the labels number the classes as it does."
+    """What to say of a float model that fails on the labels with no sign of why."""
     class_count: int | None = None
     """How many classes the model has. `record` sets it where the outputs show that."""
 

@@ -1,5 +1,7 @@
 """A labelled sample gains `masks`: its distances in the model's units, as compressed float32. 0 is not scored."""
 
+import io
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +9,6 @@ from PIL import Image
 
 from stages.lib.declare.errors import UserError
 from stages.lib.labels.common import Labels, Sample, Source
-from stages.lib.labels.mask_file import map_bytes
 from stages.lib.labels.matching import common_ending, match_files
 from stages.lib.samples.decode import MAX_FILE_BYTES, MAX_PIXELS, BadSample, decode_arrays
 from stages.lib.samples.ignored import Ignored
@@ -29,7 +30,9 @@ def read(format: str, path: Path, task: DepthTask, root: Path, samples: list[Sam
     def stored(index: int) -> bytes:
         file = matches[index]
         values = _checked(_from_png(file) if format == "masks" else _from_array(file), file, samples[index])
-        return map_bytes(np.where(np.isfinite(values) & (values > 0), values / units, 0))
+        distances = np.where(np.isfinite(values) & (values > 0), values / units, 0)
+        np.save(content := io.BytesIO(), np.ascontiguousarray(distances, np.float32))
+        return zlib.compress(content.getvalue(), 1)
 
     return Labels(dict.fromkeys(matches), masks=((index, stored(index)) for index in matches))
 

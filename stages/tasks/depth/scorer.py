@@ -3,6 +3,8 @@
 Relative depth is first aligned to each image's labels by least squares, as in MiDaS (Ranftl et al., 2020).
 """
 
+import io
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +13,7 @@ import numpy as np
 
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.metrics import Doubt
-from stages.lib.labels.mask_file import read_map
+from stages.lib.labels.mask_file import read_masks
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.decoding import Arrays
 from stages.lib.scoring.maps import picture_in
@@ -84,7 +86,8 @@ class DepthScorer(Scorer[Depths]):
     def _against_labels(self, sample: Sample, maps: dict[str, np.ndarray]) -> dict[tuple[str, str], list[float]]:
         assert self.setup.labels is not None
         size, found = (sample.geometry.width, sample.geometry.height), {}
-        whole = cv2.resize(read_map(self.setup.labels, sample.entry), size, interpolation=cv2.INTER_NEAREST_EXACT)
+        stored = np.load(io.BytesIO(zlib.decompress(read_masks(self.setup.labels, sample.entry))))
+        whole = cv2.resize(stored, size, interpolation=cv2.INTER_NEAREST_EXACT)
         for side, plane in (maps | {"flat": np.zeros_like(maps["float"])}).items():
             values, (left, top, right, bottom) = on_source(plane, sample.geometry, self.setup)
             truth = whole[top:bottom, left:right]

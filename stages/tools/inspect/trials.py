@@ -59,7 +59,7 @@ class Trial:
 
     def is_rival_of(self, other: "Trial") -> bool:
         """A way to fit the image that scores about the same does no harm, and nor do colours that it cannot see."""
-        if self.reading.task != other.reading.task:
+        if self.reading.task != other.reading.task or (self.pixels != other.pixels and self.score != other.score):
             return True
         own, others = (trial.scorer.setup.samples for trial in (self, other))
         some = range(min(len(own), IMAGES_LOOKED_AT)) if self.pixels != other.pixels else ()
