@@ -1,6 +1,6 @@
 """How often `init` finds the pixel values that each model of the zoo was trained on, with no labels.
 
-It sees the model under another name, with no metadata, and six photos. The rival always takes 0 to 1.
+It sees the model under another name, with no metadata, and 24 photos. The rival always takes 0 to 1.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from stages.tools.inspect.__main__ import main as inspect
 from tests.support.project import Project
 from tests.support.zoo import MODELS, ZOO, model_path
 
-PHOTOS = 6
+PHOTOS = 24
 
 
 def guessed(model: Path, photos: list[Path]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """What `edgekiln inspect` and `init` read off a graph."""
 
-
 import numpy as np
 import pytest
 from PIL import Image

@@ -59,7 +59,7 @@ def test_the_constants_at_the_input_show_its_range(project, inspect, mean, std, 
 @pytest.mark.zoo
 @pytest.mark.parametrize("name", ["mobilenetv3_small_224", "reid_retail_0288", "mobilenetv1_025_128", "yolov5n_320"])
 def test_the_layers_of_a_real_model_show_its_scaling(name):
-    photos = sorted((ZOO / "data/coco_val/images").iterdir())[:6]
+    photos = sorted((ZOO / "data/coco_val/images").iterdir())[:24]
     assert is_same(guessed(model_path(name), photos), MODELS[name]["preprocess"])
 
 

@@ -4,12 +4,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from stages.lib.scoring.decoding import Arrays, Decoding
 from stages.lib.scoring.evidence import IMAGENET, Evidence, Reading, Support, mentions
 from stages.lib.scoring.maps import are_probabilities
+from stages.tasks.classification.results import probabilities
 
 IMAGENET_CLASSES = 1000
 # Coordinates and unit vectors span less than this, and logits span more.
 LOGIT_SPAN = 2.5
+
+
+def certainty(outputs: Arrays, decoding: Decoding) -> float:
+    """The chance that two draws from its answer agree."""
+    return float(np.square(probabilities(outputs, decoding)).sum())
 
 
 def guesses(evidence: Evidence) -> Iterator[Reading]:

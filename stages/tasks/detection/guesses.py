@@ -21,6 +21,7 @@ from stages.tasks.detection.formats import (
     strides_for,
     without_raw_maps,
 )
+from stages.tasks.detection.results import confidence
 from stages.tasks.detection.settings import DetectionTask
 
 LETTERBOX = {"resize": "letterbox"}
@@ -46,6 +47,8 @@ NANODET = {"color": "bgr", "mean": IMAGENET["mean"][::-1], "std": IMAGENET["std"
 # Nearly every cell is background, so the typical logit of a score lies below this.
 BACKGROUND = -2
 IN_ORDER = 0.4
+
+certainty = confidence
 
 
 def guesses(evidence: Evidence) -> Iterator[Reading]:

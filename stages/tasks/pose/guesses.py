@@ -11,11 +11,13 @@ from stages.lib.scoring.decoding import Decoding
 from stages.lib.scoring.evidence import IMAGENET, Evidence, Reading, Support, correlation, mentions
 from stages.lib.scoring.maps import planes
 from stages.tasks.detection.guesses import as_task, keypoints_start, rows_with, tables
-from stages.tasks.pose.results import COCO_KEYPOINTS, one_object
+from stages.tasks.pose.results import COCO_KEYPOINTS, confidence, one_object
 from stages.tasks.pose.settings import PoseTask
 
 FEWEST_POINTS, MOST_POINTS = 4, 1000
 STRETCH = ({"resize": "stretch"},)
+
+certainty = confidence
 
 
 def guesses(evidence: Evidence) -> Iterator[Reading]:

@@ -26,7 +26,7 @@ from stages.lib.scoring.misfits import EXIF
 from stages.lib.step.files import ORIENTATION
 from stages.prepare.interface import USUAL_CHANNELS, describe, image_layouts
 from stages.tools.inspect.readings import (
-    IMAGES_LOOKED_AT,
+    IMAGES_COMPARED,
     Choices,
     Subject,
     find_readings,
@@ -232,7 +232,7 @@ def _some_samples(guess: Guess, given: Given, most: int) -> tuple[Picked, int]:
     folders = {name: f"{given.images}/{subfolder}" for name, subfolder in guess.subfolders.items()}
     files, partners = find_pairs(folders or str(given.images), "images")
     candidates = ranked(with_frames(files, "trial", skip_bad=True), "holdout")
-    count = most if given.labels else IMAGES_LOOKED_AT
+    count = most if given.labels else IMAGES_COMPARED
     return pick(candidates, count, "trial", skip_bad=True, exif=True, partners=partners), len(candidates)
 
 
@@ -331,7 +331,7 @@ def _adopt(guess: Guess, choices: Choices, reading: Reading, imbalance: dict[str
     likeliest, resize = likeliest_pixels(choices, reading, imbalance)[0], choices.usual(reading)[1]
     keys = choices.pixels()[pixels or likeliest]
     if pixels not in ("", likeliest):
-        why = "with likelier pixel values, the model finds nothing"
+        why = "the model is surest of its answers with these"
     elif choices.by_constants:
         why = "the graph's own arithmetic on its input fits these"
     else:

@@ -18,6 +18,7 @@ from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.comparison import make_scorer
 from stages.lib.scoring.decoding import Arrays, first_row
 from stages.lib.scoring.evidence import IMAGENET, Evidence, Reading, Support
+from stages.lib.step.parallel import ordered_map
 from stages.tools.inspect.scaling import CENTRED, RAW, UNIT, Balance, Keys, fills
 
 _SCALINGS: dict[str, Keys] = {
@@ -28,9 +29,10 @@ _SCALINGS: dict[str, Keys] = {
     "Caffe mean": {"mean": [123.68, 116.779, 103.939], "std": 1},
 }
 _PIXEL_KEYS = ("color", "mean", "std")
-IMAGES_LOOKED_AT = 6
-# In `Balance.imbalance`: the start that the task's usual scaling gets, and the handicap of Caffe's, which is rare.
-USUAL_START, CAFFE_HANDICAP = 0.01, 0.03
+IMAGES_LOOKED_AT, IMAGES_COMPARED = 6, 24
+# In `Balance.imbalance`: the start that the task's usual scaling gets, the handicap of Caffe's, which is rare, and the
+# difference that another choice of images can make.
+USUAL_START, CAFFE_HANDICAP, TOO_CLOSE = 0.01, 0.03, 0.04
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,25 @@ def likeliest_pixels(choices: Choices, reading: Reading, imbalance: Mapping[str,
     return sorted(names, key=lambda name: figures[name] - USUAL_START * (name == usual))
 
 
+def _surest_first(subject: Subject, reading: Reading, imbalance: Mapping[str, float]) -> list[str]:
+    """As `likeliest_pixels`. Where the layers fit several, the model's `certainty` on the images decides."""
+    choices, task = subject.choices, make_task(reading.task)
+    names = likeliest_pixels(choices, reading, imbalance)
+    close = names[: sum(each < min(imbalance.values()) + TOO_CLOSE for each in imbalance.values())]
+    if len(close) < 2 or not (certainty := getattr(task_module(task.type, "guesses"), "certainty", None)):
+        return names
+
+    def sureness(name: str) -> float:
+        samples = subject.samples(choices.usual(reading)[1] | choices.pixels()[name], limit=IMAGES_COMPARED)
+        decoding = make_scorer(task, samples, labelled=False).setup
+        return sum(ordered_map(lambda i: certainty(subject.outputs(samples.load(i)), decoding), range(len(samples))))
+
+    try:
+        return [*sorted(close, key=sureness, reverse=True), *names[len(close) :]]
+    except UserError:
+        return names
+
+
 def _is_news(reading: Reading, other: Reading) -> bool:
     return reading.task != other.task or reading.support > other.support
 
@@ -190,7 +211,7 @@ def first_plausible(
     """The first reading whose results make sense on the images, with its pixel values. Else what the best one lacks."""
     faults, choices = [], subject.choices
     for reading in readings:
-        for name in likeliest_pixels(choices, reading, imbalance):
+        for name in _surest_first(subject, reading, imbalance):
             if (fault := _fault(subject, reading, choices.usual(reading)[1] | choices.pixels()[name])) is None:
                 return reading, name
             faults.append(fault)

@@ -3,7 +3,9 @@
 The exporter's metadata may say. Constants at the graph's input may show it, since they make sense for only one range.
 Otherwise the layers do. Training leaves each layer's bias, or its BatchNormalization, cancelling much of the mean that
 its weights give on real images. With other pixel values those means change all through the network, and the biases
-cancel less. `benchmarks.preprocessing` measures how often that is right.
+cancel less. Between scalings that differ too little for that, the model's certainty decides.
+
+`benchmarks.preprocessing` measures how often that is right.
 """
 
 import math
