@@ -89,6 +89,40 @@ def test_a_product_of_several_rows_runs_as_an_integer_conv():
     assert run.count("Convolution") == 2 and "FullyConnected" not in run
 
 
+def tokens_and_maps(seed):
+    """Products between maps, tokens and heads, with the changes of layout that transformers make."""
+    random = np.random.default_rng(seed)
+    height, width, channels = random.choice([(4, 4, 16), (8, 8, 64), (1, 16, 32), (16, 1, 16), (4, 8, 32)]).tolist()
+    net = Net([1, channels, height, width], seed)
+
+    def through_map(x):
+        x = net.Reshape(net.Transpose(x, perm=[0, 2, 1]), [1, channels, height, width])
+        larger = [lambda: net.Resize(x, "", [1.0, 1, 2, 2], mode="linear"), lambda: net.Concat(x, x, axis=2), lambda: x]
+        x = net.conv(net.Resize(larger[random.integers(3)](), "", "", [1, channels, height, width]), channels, channels)
+        return as_tokens(x)
+
+    def as_tokens(x):
+        return net.Transpose(net.Reshape(x, [1, channels, -1]), perm=[0, 2, 1])
+
+    def attention(x):
+        heads = net.Transpose(net.Reshape(x, [1, -1, 4, channels // 4]), perm=[0, 2, 1, 3])
+        mixed = net.MatMul(net.Softmax(net.MatMul(heads, net.Transpose(heads, perm=[0, 1, 3, 2]))), heads)
+        return net.Reshape(net.Transpose(mixed, perm=[0, 2, 1, 3]), [1, -1, channels])
+
+    def across_tokens(x):
+        return net.Transpose(net.linear(net.Transpose(x, perm=[0, 2, 1]), *[height * width] * 2), perm=[0, 2, 1])
+
+    x, steps = as_tokens("x"), [through_map, through_map, attention, across_tokens, net.Relu]
+    for _ in range(3):
+        x = steps[random.integers(len(steps))](net.linear(x, channels, channels))
+    return net.model(x)
+
+
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 150))])
+def test_products_give_the_right_values_whatever_layouts_surround_them(seed):
+    assert converted(tokens_and_maps(seed), loss_budget=50).against_its_qdq > 25
+
+
 def test_a_hard_swish_and_the_scaling_of_its_channels_run_inside_the_conv():
     net, gains = Net([1, 16, 8, 8]), np.where(np.arange(16) % 2, 12, 0.24).reshape(-1, 1, 1, 1)
     x = net.HardSwish(net.Conv("x", net.normal(16, 16, 1, 1, scale=0.3) * gains))

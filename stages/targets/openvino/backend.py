@@ -63,14 +63,17 @@ def spell_out_hard_sigmoids(editor: Editor) -> None:
 
 
 def products_to_convs(editor: Finishing) -> None:
-    """Without VNNI, OpenVINO's integer matrix product is slower than the float one, and its 1x1 Conv is quicker."""
+    """Without VNNI, OpenVINO's integer matrix product is slower than the float one, and its 1x1 Conv is quicker.
+
+    The rows lie along the width. Along the height, OpenVINO gives wrong values where a Transpose and a Resize follow.
+    """
     for node in [node for node in editor.graph if kind(node) == "Gemm" and node.name in editor.integer]:
         if (shape := dims(node.outputs[0])) is None or shape[0] == 1:
             continue
         weights, build = producer(source(node, 1)), editor.before(node)
         levels = np.moveaxis(np.asarray(constant(source(weights))), layers.output_axis(node), 0)
         kernel = build("DequantizeLinear", levels[..., None, None], source(weights, 1), axis=0)
-        image = build("Transpose", build("Reshape", source(node), [1, shape[0], 1, -1]), perm=[0, 3, 1, 2])
+        image = build("Transpose", build("Reshape", source(node), [1, 1, shape[0], -1]), perm=[0, 3, 1, 2])
         result = build("Conv", image, kernel, source(node, 2))
         producer(result).name, node.name = node.name, None
         editor.replace(node.outputs[0], build("Reshape", build("Transpose", result, perm=[0, 2, 3, 1]), list(shape)))
