@@ -5,7 +5,7 @@ models:
     onnx: data/restorer.onnx
     images: data/faces
     samples: 32
-    inputs: {w: [0.5]}
+    inputs: {w: {range: [0, 1]}}
     preprocess: {size: [512, 512], interpolation: lanczos, mean: 127.5, std: 127.5}
     task: {type: image, range: [-1, 1]}
 

@@ -31,7 +31,8 @@ def checkout(tmp_path):
 
 def run_block(project, block, but):
     commands = [line for line in block.splitlines() if not line.startswith(but)]
-    return project.run("bash", "-ec", "\n".join(commands)).stdout
+    script = re.sub(r"# .*delete its line `unconfirmed`.*", "sed -i /unconfirmed:/d params.yaml", "\n".join(commands))
+    return project.run("bash", "-ec", script).stdout
 
 
 @pytest.mark.pipeline
