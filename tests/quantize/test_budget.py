@@ -75,9 +75,9 @@ def deep_network():
 
 
 def test_a_smaller_budget_keeps_more_in_float_and_says_what_that_costs(project, capsys):
-    build_targets(project, deep_network(), loose={"loss_budget": 50}, tight={"loss_budget": 0.02})
+    build_targets(project, deep_network(), loose={"loss_budget": 50}, tight={"loss_budget": 0.05})
     loose, tight = (project.read_json(f"artifacts/{name}/layers.json") for name in ("loose", "tight"))
-    assert tight["budget"]["expected_loss"] <= 0.02 < loose["budget"]["expected_loss"]
+    assert tight["budget"]["expected_loss"] <= 0.05 < loose["budget"]["expected_loss"]
     assert (
         0 < tight["integer_share"] < loose["integer_share"] - 0.2
         and tight["check"]["sqnr_db"] > loose["check"]["sqnr_db"]
@@ -86,6 +86,14 @@ def test_a_smaller_budget_keeps_more_in_float_and_says_what_that_costs(project, 
     said = capsys.readouterr().err
     assert said.count("A larger `loss_budget` trades it back") == 1
     assert f"adds about {tight['budget']['extra_time']}% to the time" in said
+
+
+def test_a_budget_that_no_choice_meets_leaves_one_integer_layer_and_says_the_loss(project, capsys):
+    build_targets(project, deep_network(), t={"loss_budget": 0.02})
+    found = project.read_json("artifacts/t/layers.json")
+    assert [row["precision"] for row in found["layers"]].count("int8") == 1
+    assert 0.02 < (loss := found["budget"]["expected_loss"]) <= 0.025
+    assert f"the expected loss is {loss}% of the score, and `loss_budget` is 0.02%" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("section", ["quantize", "litert", "openvino"])

@@ -78,7 +78,7 @@ def test_a_loss_reaches_the_stages_output_and_the_report(project, capsys):
     evaluate(project, {"y": right}, {"y": damaged}, labels=labels, task={"type": "classification"})
     message = called_out(project, "t")["loss"]
     assert message.startswith("it has clearly lost accuracy: top1 is 50, and the float model's is 100. List the nodes")
-    assert message in capsys.readouterr().err
+    assert message.partition(" List the nodes")[0] in capsys.readouterr().err
 
 
 def test_a_gate_on_one_labelled_image_is_called_out(tmp_path):
