@@ -176,3 +176,15 @@ def test_a_data_set_that_only_counts_its_classes_is_read():
 )
 def test_every_form_of_a_table_of_tags_gives_the_same_tags(text):
     assert from_csv(text, names=IMAGES, type="multilabel", classes=["cat", "dog", "sea lion"]) == [[0, 2], [], [1]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("file,cat,dog\na.jpg,#N/A,1\nb.jpg,?,0\nc.jpg,0,1\n", r"l\.csv:2: expected 0 or 1 in column 2"),
+        ("file,dog\na.jpg,1\nb.jpg,0\nc.jpg,1\n", "no column for the model's tags 'cat'"),
+    ],
+)
+def test_no_tag_is_dropped_in_silence(text, message):
+    with pytest.raises(UserError, match=message):
+        from_csv(text, names=IMAGES, type="multilabel", classes=["cat", "dog"])

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from stages.lib.declare.errors import UserError
-from stages.lib.labels.classes import ClassNumbers
+from stages.lib.declare.errors import UserError, listing
+from stages.lib.labels.classes import ClassNumbers, folded
 from stages.lib.labels.common import Labels, Sample, Source, whole_number
 from stages.lib.labels.table import Row, Table, cell
 from stages.lib.samples.ignored import Ignored
@@ -28,17 +28,22 @@ NUMBERS: dict[int | None, bool] = {1: True, 0: False, -1: False}
 def read(format: str, path: Path, task: MultilabelTask, root: Path, samples: list[Sample], ignored: Ignored) -> Labels:
     table = Table(Source(format, path, task, root, samples, ignored), HEADERS)
     others = [c for c in table.other_columns() if not {cell(row, c).casefold() for row in table.rows} <= SPLITS]
-    listing = [table.stated(task.label_column)] if task.label_column is not None else table.named(HEADERS)[:1]
-    flags = [column for column in others if _are_flags(cell(row, column) for row in table.rows)]
-    if flags and not listing:
+    listed = [table.stated(task.label_column)] if task.label_column is not None else table.named(HEADERS)[:1]
+    named = {*map(folded, task.names)}
+    flags = [
+        column
+        for column in others
+        if folded(cell((0, table.header), column)) in named or _are_flags(cell(row, column) for row in table.rows)
+    ]
+    if flags and not listed:
         # A tag that no image of the holdout has may be blank all the way down.
         last = max(flags[-1], len(table.header) - 1)
         blank = [c for c in range(table.file_column + 1, last + 1) if not any(cell(row, c) for row in table.rows)]
         labels = _from_flags(table, sorted({*flags, *(c for c in blank if cell((0, table.header), c))}), task)
-    elif len(listing or others) > 1:
+    elif len(listed or others) > 1:
         raise table.in_doubt(others)
     else:
-        labels = _from_lists(table, (listing or others or [table.file_column + 1])[0], task)
+        labels = _from_lists(table, (listed or others or [table.file_column + 1])[0], task)
     if not any(labels.by_sample.values()):
         raise UserError(f"{path} has no tag on any of the holdout's images.")
     return labels
@@ -51,7 +56,7 @@ def _flag(text: str) -> bool | None:
 def _are_flags(texts: Iterable[str]) -> bool:
     """In most rows, that is. The reader names those in which they are not."""
     flags = [_flag(text) is not None for text in texts]
-    return sum(flags) > 0.75 * len(flags)
+    return sum(flags) > len(flags) / 2
 
 
 def _from_flags(table: Table, columns: list[int], task: MultilabelTask) -> Labels:
@@ -65,6 +70,12 @@ def _from_flags(table: Table, columns: list[int], task: MultilabelTask) -> Label
             raise UserError(f"{where}: expected 0 or 1 in {table.title(column)}, not {cell(row, column)[:40]!r}.")
         return tuple(sorted(numbers.of_number(place, where) for place, flag in enumerate(flags) if flag))
 
+    present = {numbers.of_number(place, str(table.path)) for place in range(len(columns))}
+    if numbers.by_name and (absent := [name for index, name in numbers.names.items() if index not in present]):
+        raise UserError(
+            f"{table.path} has no column for the model's tags {listing(map(repr, absent))}, so they cannot be scored. "
+            "If no image has them, add columns of zeros."
+        )
     ranked = None if numbers.by_name else len(columns) + task.label_offset
     return Labels({index: list(each) for index, each in table.labels(tags, "tags").items()}, numbers.names, ranked)
 
