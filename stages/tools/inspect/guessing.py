@@ -331,7 +331,7 @@ def _adopt(guess: Guess, choices: Choices, reading: Reading, imbalance: dict[str
     likeliest, resize = likeliest_pixels(choices, reading, imbalance)[0], choices.usual(reading)[1]
     keys = choices.pixels()[pixels or likeliest]
     if pixels not in ("", likeliest):
-        why = "the model is surest of its answers with these"
+        why = "the model's answers on your images fit these best"
     elif choices.by_constants:
         why = "the graph's own arithmetic on its input fits these"
     else:
