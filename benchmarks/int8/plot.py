@@ -46,7 +46,7 @@ def draw(results: Mapping[str, Mapping[str, Any]], path: Path) -> None:
         axes.plot(*zip(*theirs.values(), strict=True), "s", color=PEER, label=peers.TITLES[section], markersize=5)
         axes.axvline(1, color=GREY, linewidth=0.8, linestyle=":")
         axes.set_title(title, fontsize="medium")
-        axes.legend(frameon=False, loc="upper right")
+        axes.legend(frameon=False, loc="lower left")
         loss_axis(axes)
     figure.supxlabel(f"Speed as a multiple of float in the same runtime, one thread ({machine()})", fontsize="medium")
     save(figure, path)

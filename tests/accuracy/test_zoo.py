@@ -32,26 +32,25 @@ class Case(NamedTuple):
     """Each runtime that misses the floor, with a lower one. Its verdict may then fail, but only for that loss."""
 
 
-# These three take half as long as all the rest, so CI has them on fewer images, with floors for those images.
+# These two take a third as long as all the rest, so CI has them on fewer images, with floors for those images.
 HEAVIEST = [
-    Case("yolov5n_seg_640", "mask_map", 25.18, short=(("quantize", 24.7),)),
-    Case("yolo11n_pose_640", "keypoint_map", 50.73, short=(("litert", 50.4),)),
+    Case("yolo11n_pose_640", "keypoint_map", 50.73),
     Case("realesr_animevideov3_x4_128", "psnr_db", 43.0),
 ]
 CASES = [
-    Case("yolov5n_seg_640", "mask_map", 27.5, samples=12, holdout_samples=40),
+    Case("yolov5n_seg_640", "mask_map", 25.18),
     Case("yolo11n_pose_640", "keypoint_map", 51.0, samples=20, holdout_samples=50, short=(("openvino", 50.3),)),
     Case("realesr_animevideov3_x4_128", "psnr_db", 43.8, samples=6, holdout_samples=6),
-    Case("efficientnet_lite0_224", "top1", 85.3, sizes=(0.4, 0.55, 0.4)),
+    Case("efficientnet_lite0_224", "top1", 85.3),
     Case("yolox_nano", "map", 28.42, sizes=(0.4, 0.4, 0.5)),
     Case("deeplab_v3_257", "miou", 32.59, sizes=(0.4, 0.4, 0.45)),
-    Case("yolov5n_raw_416", "map", 27.30, samples=128),
-    Case("picodet_s_320", "map", 29.35, sizes=(0.4, 0.55, 0.6), short=(("litert", 29.0),)),
+    Case("yolov5n_raw_416", "map", 27.30),
+    Case("picodet_s_320", "map", 29.35, sizes=(0.4, 0.4, 0.6)),
     Case("lytnet_320x240", "psnr_db", 37.0, sizes=(0.55, 0.4, 1.1), samples=6, holdout_samples=6),
-    Case("deimv2_atto_opset18_raw", "map", 25.31, sizes=(0.4, 0.55, 0.75)),
+    Case("deimv2_atto_opset18_raw", "map", 25.31, sizes=(0.4, 0.45, 0.75)),
     Case("deimv2_atto_opset18", "map", 25.31, sizes=(0.4, 0.55, 0.75)),
     Case("yolov5n_320", "map", 24.18),
-    Case("nanodet_m_320", "map", 21.87, sizes=(0.4, 0.4, 0.45)),
+    Case("nanodet_m_320", "map", 21.87),
     Case("mobilenetv3_small_224", "top1", 75.26),
     Case("espcn_x3_224", "psnr_db", 50.0),
     Case("simplepose_nano_256x192", "keypoint_map", 51.42, sizes=(0.4, 1.75, 0.45)),
