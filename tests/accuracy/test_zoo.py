@@ -28,8 +28,6 @@ class Case(NamedTuple):
     """The largest size of the file in each of `SECTIONS`, as a share of the float ONNX file's."""
     samples: int = 64
     holdout_samples: int | None = None
-    short: tuple[tuple[str, float], ...] = ()
-    """Each runtime that misses the floor, with a lower one. Its verdict may then fail, but only for that loss."""
 
 
 # These two take a third as long as all the rest, so CI has them on fewer images, with floors for those images.
@@ -39,7 +37,7 @@ HEAVIEST = [
 ]
 CASES = [
     Case("yolov5n_seg_640", "mask_map", 25.18),
-    Case("yolo11n_pose_640", "keypoint_map", 51.0, samples=20, holdout_samples=50, short=(("openvino", 50.3),)),
+    Case("yolo11n_pose_640", "keypoint_map", 51.0, samples=20, holdout_samples=50),
     Case("realesr_animevideov3_x4_128", "psnr_db", 43.8, samples=6, holdout_samples=6),
     Case("efficientnet_lite0_224", "top1", 85.3),
     Case("yolox_nano", "map", 28.42, sizes=(0.4, 0.4, 0.5)),
@@ -53,8 +51,8 @@ CASES = [
     Case("nanodet_m_320", "map", 21.87),
     Case("mobilenetv3_small_224", "top1", 75.26),
     Case("espcn_x3_224", "psnr_db", 50.0),
-    Case("simplepose_nano_256x192", "keypoint_map", 51.42, sizes=(0.4, 1.75, 0.45)),
-    Case("reid_retail_0288", "cosine", 0.99, sizes=(0.55, 0.75, 1.95)),
+    Case("simplepose_nano_256x192", "keypoint_map", 51.42, sizes=(0.4, 0.4, 0.45)),
+    Case("reid_retail_0288", "cosine", 0.99, sizes=(0.5, 0.55, 1.45)),
     Case("ultraface_rfb320", "sqnr_db", 45.0, sizes=(0.4, 0.55, 0.65)),
     Case("selfie_seg_144x256", "miou", 60.90, sizes=(0.45, 0.55, 1.2)),
     Case("mobilenetv1_025_128", "top1", 46.26),
@@ -87,17 +85,16 @@ def test_the_default_recipe_holds_its_score_and_passes(project, case):
     model = add_zoo_model(project, case.name, samples=case.samples, holdout_samples=case.holdout_samples)
     project.write_params({"models": {"m": model}, **targets})
     project.run_stages("plan@m", "prepare@m", "calibrate@m")
-    missed, short = [], dict(case.short)
+    missed = []
     for (section, evaluate), size in zip(SECTIONS.items(), case.sizes, strict=True):
         run_stage(project, f"{section}@{section}")
         evaluate_with_memo(project, evaluate, section)
         print(case.name, section, metrics := project.metrics(section))
-        if metrics[case.metric] < short.get(section, case.floor):
+        if metrics[case.metric] < case.floor:
             missed.append((section, metrics[case.metric]))
         if metrics["size_bytes"] > size * model_path(case.name).stat().st_size:
             missed.append((section, "size_bytes", metrics["size_bytes"]))
-        failing = (each for each in project.verdict(section).notices if each.fails)
-        missed += [each for each in failing if not (section in short and each.kind == "loss")]
+        missed += [each for each in project.verdict(section).notices if each.fails]
     shutil.rmtree(project.root / "build/memo")
     assert not missed
     assert not can_saturate(io.load(project.root / "artifacts/quantize/model.onnx"))
