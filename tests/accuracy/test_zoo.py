@@ -13,11 +13,10 @@ import pytest
 from stages.lib.graph import io
 from stages.targets.quantize.optimizer_check import can_saturate
 from tests.coreml.building import run_stage, step_in_its_toolchain
+from tests.support.converted import SECTIONS
 from tests.support.zoo import FLOAT_SCORES, add_zoo_model, model_path
 
 pytestmark = [pytest.mark.zoo, pytest.mark.pipeline]
-
-SECTIONS = {"quantize": "evaluate", "litert": "evaluate-litert", "openvino": "evaluate-openvino"}
 
 
 class Case(NamedTuple):

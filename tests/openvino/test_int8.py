@@ -23,13 +23,22 @@ pytestmark = pytest.mark.pipeline
 NO_VNNI = {"ONEDNN_MAX_CPU_ISA": "AVX2"}
 
 
+def tensors_of(source):
+    return {side: [value.name for value in getattr(source.graph, side)] for side in ("inputs", "outputs")}
+
+
+def operators_run(source, result, feeds):
+    content = ir.to_proto(result.finished()).SerializeToString()
+    return call("tests.openvino.inside:operators", content, tensors_of(source), feeds, toolchain="openvino")
+
+
 def converted(proto, scored_on=None, **recipe):
     source = prepared(proto).model
     samples = Noise(source)
     calibration = Calibration(samples, lambda: Calibrator(source).gather(samples))
     result = quantize(source.clone(), Recipe(**recipe), calibration, OPENVINO)
     finished = result.finished()
-    tensors = {side: [value.name for value in getattr(source.graph, side)] for side in ("inputs", "outputs")}
+    tensors = tensors_of(source)
     content, samples = ir.to_proto(finished).SerializeToString(), scored_on or list(samples)
     outputs, kernels = call("tests.openvino.inside:run", content, tensors, samples, toolchain="openvino", **NO_VNNI)
 
@@ -83,9 +92,7 @@ def test_a_product_of_several_rows_runs_as_an_integer_conv():
     net = Net([1, 50, 64])
     source = prepared(net.model(net.linear(net.Relu(net.linear("x", 64, 96)), 96, 33))).model
     result = quantize(source, Recipe(), calibration := calibrated(source), OPENVINO)
-    tensors = {side: [value.name for value in getattr(source.graph, side)] for side in ("inputs", "outputs")}
-    arguments = ir.to_proto(result.finished()).SerializeToString(), tensors, calibration.samples[0]
-    run = call("tests.openvino.inside:operators", *arguments, toolchain="openvino")
+    run = operators_run(source, result, calibration.samples[0])
     assert run.count("Convolution") == 2 and "FullyConnected" not in run
 
 
@@ -130,7 +137,5 @@ def test_a_hard_swish_and_the_scaling_of_its_channels_run_inside_the_conv():
     source = prepared(model).model
     result = quantize(source, Recipe(), calibration := calibrated(source, 32), OPENVINO)
     assert result.explanation["integer_share"] == 1 and result.explanation["check"]["sqnr_db"] > 28
-    tensors = {side: [value.name for value in getattr(source.graph, side)] for side in ("inputs", "outputs")}
-    arguments = ir.to_proto(result.finished()).SerializeToString(), tensors, calibration.samples[0]
-    run = call("tests.openvino.inside:operators", *arguments, toolchain="openvino")
+    run = operators_run(source, result, calibration.samples[0])
     assert run[run.index("Convolution") :][:2] == ["Convolution"] * 2

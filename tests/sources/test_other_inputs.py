@@ -11,12 +11,11 @@ from stages.lib.declare.errors import UserError
 from stages.lib.graph.difference import Difference
 from stages.lib.graph.runtime import Session
 from tests.export.building import exported, manifest, results, run_py
-from tests.support.converted import build, tiny_project
+from tests.support.converted import SECTIONS, build, tiny_project
 from tests.support.models import parse
 
 pytestmark = pytest.mark.pipeline
 
-SECTIONS = {"quantize": "evaluate", "litert": "evaluate-litert", "openvino": "evaluate-openvino"}
 PADDED = "Conv <pads = [1, 1, 1, 1]>"
 
 

@@ -12,12 +12,12 @@ from stages.lib.samples.samples import Samples
 from stages.lib.step.job import Job
 from tests.coreml.building import run_stage
 from tests.quantize.networks import mobile, shuffle
+from tests.support.converted import SECTIONS
 from tests.support.models import classifier, parse, prepared
 from tests.support.zoo import add_zoo_model
 
 pytestmark = pytest.mark.pipeline
 
-SECTIONS = {"quantize": "evaluate", "litert": "evaluate-litert", "openvino": "evaluate-openvino"}
 UNSIGNED = {"activation_type": quantization.QuantType.QUInt8}
 
 

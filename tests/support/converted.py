@@ -7,6 +7,9 @@ from tests.coreml.toolchains import call
 from tests.quantize.networks import Net
 from tests.support.models import classifier
 
+# The three that use the default INT8 recipe, each with the stage that scores it.
+SECTIONS = {"quantize": "evaluate", "litert": "evaluate-litert", "openvino": "evaluate-openvino"}
+
 
 def build(project, section, *names, stages=("{}", "evaluate-{}"), upstream=True):
     """These targets of the section, or all, from params.yaml on. `upstream` also plans, prepares and calibrates."""
