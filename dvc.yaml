@@ -321,6 +321,7 @@ stages:
       deps:
         - build/config/benchmark/${key}.json
         - artifacts/${key}
+        - build/quantize/${key}
         - build/models/${item.model}/graph
       metrics:
         - metrics/${key}.speed.json: {cache: false}

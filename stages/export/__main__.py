@@ -14,6 +14,7 @@ from stages.export.holdout import list_holdout
 from stages.export.manifest import ONNX_RUNTIME, describe_parts, processing_entries
 from stages.export.requirements import Packages
 from stages.export.settings import ExportJob
+from stages.export.steps import Parts, feeding_steps, reading_steps
 from stages.lib.declare.deployment import Deployment
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.plugins import ROOT, target_module, task_module
@@ -55,6 +56,8 @@ def main(job: Job) -> None:
     ]
     _copy(job.artifact_folder, [*provenance["files"], "provenance.json"], out)
     _copy(Path(), functions, out)
+    for name, text in deployment.sources(out).items():
+        (out / name).write_text(text, encoding="utf-8")
 
     packages = Packages(settings.toolchain)
     imported = packages.imported_by(ROOT.parent / file for file in settings.predictor_code)
@@ -142,23 +145,30 @@ def _add_known_run(job: Job, out: Path, entries: dict[str, Any], deployment: Dep
     if not any(array.size and array.any() for array in body.values()):
         notes.append("The known input gives no results, so the check shows little more than that the model runs.")
     files = list(read_json(job.work / predict.SUMMARY)["files"])
+    source = entries["source"]
+    parts = describe_parts(job.artifact_folder, source, job.preprocess, deployment, files, sample.feeds, body)
     return {
-        "decoding": entries["decoding"] | _decoding_steps(job, processing, outputs),
-        "parts": describe_parts(job.artifact_folder, entries["source"], deployment, files, sample.feeds, body),
+        "preprocess": entries["preprocess"] | {"steps": list(feeding_steps(job.preprocess, source, parts))},
+        "decoding": entries["decoding"] | _decoding_steps(job, processing, outputs, parts),
+        "parts": parts,
         "known": {
             "input": f"known/{Path(sample.name).name}",
             "paired": [f"known/{Path(file['path']).name}" for file in files_of(sample.entry)[1:]],
             "results": "known/results.json",
-            "tensors": expected.tensors(),
+            "tensors": expected.tensors(processing.pixels(sample, deployment.provenance)),
+            "tolerance": expected.tolerance(processing),
             "decoded": expected.decoded(processing),
             "notes": notes,
         },
     }
 
 
-def _decoding_steps(job: Job, processing: Processing, outputs: Arrays) -> dict[str, Any]:
+def _decoding_steps(job: Job, processing: Processing, outputs: Arrays, parts: Parts) -> dict[str, Any]:
     porting, in_artifact = task_module(job.task.type, "porting"), isinstance(outputs, Decoded)
-    steps = list(porting.steps(processing.for_decoder(outputs), processing.decoding)) if porting else []
+    steps = [
+        *reading_steps(parts),
+        *(porting.steps(processing.for_decoder(outputs), processing.decoding) if porting else ()),
+    ]
     return {"in_artifact": in_artifact, "steps": steps, "code": f"stages/tasks/{job.task.type}/results.py"}
 
 

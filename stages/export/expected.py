@@ -11,11 +11,13 @@ from typing import Any
 from stages.export.device.check import distance_between
 from stages.export.device.model import Processing
 from stages.export.known import write_arrays
+from stages.export.tolerance import tolerance as result_tolerance
 from stages.lib.convert.compare import AS_ACCURATE, FLOAT, Finding, Tolerance, compare
 from stages.lib.graph import io
 from stages.lib.graph.runtime import Session
 from stages.lib.samples.feeder import Sample
 from stages.lib.scoring.comparison import has_row_picker
+from stages.lib.scoring.decoding import Decoding
 from stages.lib.step.files import write_json
 from stages.lib.step.job import Job
 from stages.lib.step.predictor import Arrays, Decoded
@@ -47,11 +49,12 @@ class Expected:
         self._float, self._picks_rows = _float_tensors(job, runs[0].sample.feeds, runs[0].body_outputs)
         self._least_share = 10 ** (-min(highest_db, ROUNDED_DB) / 20)
 
-    def tensors(self) -> dict[str, Any]:
-        """The manifest's `known.tensors`."""
+    def tensors(self, pixels: Arrays) -> dict[str, Any]:
+        """The manifest's `known.tensors`. `pixels` holds the inputs that the artifact takes as such."""
         known = self._runs[0]
         records = {"inputs": self._record("inputs", known.sample.feeds, False)}
         records["inputs"]["min_sqnr_db"] = dict.fromkeys(known.sample.feeds, INPUT_DB)
+        records["inputs"]["raw_pixels"] = self._raw("pixels", pixels)
         if isinstance(known.outputs, Decoded):
             # These are results, and a box near the threshold comes and goes, so they are compared as results.
             return records | {"outputs": self._record("outputs", known.outputs, True)}
@@ -62,10 +65,7 @@ class Expected:
 
     def decoded(self, processing: Processing) -> dict[str, Any]:
         """The manifest's `known.decoded`."""
-        decoding, known = processing.for_checking(), self._runs[0]
-        # An emulator may be as far from the device as from float.
-        runs = [*self._runs, *([replace(known, outputs=self._float)] if self._highest_db < FLOAT_DB else [])]
-        expected, *others = (processing.results(run.sample, run.outputs, decoding) for run in runs)
+        expected, *others = self._results(processing, decoding := processing.for_checking())
         file = "known/results.json" if decoding == processing.decoding else "known/candidates.json"
         write_json(self._folder / file, expected)
         furthest = max(distance_between(expected, each, decoding) for each in others)
@@ -73,9 +73,29 @@ class Expected:
         limit = self._least_share + min(MARGIN * furthest, (1 + furthest) / 2)
         return {"file": file, "max_distance": round(limit, 3)}
 
+    def tolerance(self, processing: Processing) -> dict[str, Any]:
+        """The manifest's `known.tolerance`."""
+        expected, *others = self._results(processing, processing.decoding)
+        return result_tolerance(expected, others)
+
+    def _results(self, processing: Processing, decoding: Decoding) -> list[dict[str, Any]]:
+        # An emulator may be as far from the device as from float.
+        runs = [*self._runs, *([replace(self._runs[0], outputs=self._float)] if self._highest_db < FLOAT_DB else [])]
+        return [processing.results(run.sample, run.outputs, decoding) for run in runs]
+
+    def _raw(self, role: str, arrays: Arrays) -> list[dict[str, Any]]:
+        """Files are numbered, since a tensor's name may be no file's."""
+        found = []
+        for index, (name, array) in enumerate(arrays.items()):
+            file = f"known/{role}.{index}.bin"
+            (self._folder / file).write_bytes(array.astype(array.dtype.newbyteorder("<")).tobytes())
+            found.append({"name": name, "file": file, "dtype": array.dtype.name, "shape": list(array.shape)})
+        return found
+
     def _record(self, role: str, arrays: Arrays, picks_rows: bool) -> dict[str, Any]:
         write_arrays(self._folder / f"known/{role}.npz", arrays)
-        return {"file": f"known/{role}.npz", "sorted": picks_rows, "min_sqnr_db": {}, "tolerance": None, "float": None}
+        files = {"file": f"known/{role}.npz", "raw": self._raw(role, arrays)}
+        return files | {"sorted": picks_rows, "min_sqnr_db": {}, "tolerance": None, "float": None}
 
     def _of_network(self, role: str, picks_rows: bool) -> dict[str, Any]:
         known, *noisy = (getattr(run, role) for run in self._runs)
@@ -98,7 +118,8 @@ class Expected:
             limits = dict.fromkeys(known, min(self._highest_db, ROUNDED_DB))
             for each in (*seen, *as_float):
                 limits[each.output] = min(limits[each.output], float(round(each.difference.sqnr_db - MARGIN_DB)))
-            record["float"] = self._record(f"float_{role}", exact, picks_rows)["file"]
+            record["float"] = f"known/float_{role}.npz"
+            write_arrays(self._folder / record["float"], exact)
         limits = {name: least for name, least in limits.items() if known[name].dtype.kind == "f" and not picks_rows}
         return record | {"min_sqnr_db": limits, "tolerance": asdict(tolerance)}
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.stage import PRIVATE
+from stages.lib.declare.target import LABEL_NAMES
 from stages.lib.declare.task import Task, load_task
 from stages.lib.graph.io import external_files, read_proto
 from stages.lib.graph.metadata import class_names
@@ -24,12 +25,13 @@ def main(job: Job) -> None:
     settings, out, ignored = PlanSettings.of(job), job.out_folder(job.plan_folder), Untracked(job.ignored)
     write_json(out / "source.json", _describe_model(Path(settings.onnx), ignored))
     functions = {key: _describe_function(Path(path), settings, ignored) for key, path in settings.functions.items()}
-    for target, files in settings.files.items():
-        entries = {
+    named = {
+        target: {
             key: functions.get(key) or (_describe_model if file.is_onnx else _describe)(Path(file.path), ignored)
             for key, file in files.items()
         }
-        write_json(out / "files" / f"{target}.json", entries)
+        for target, files in settings.files.items()
+    }
 
     calibration, holdout, left_out = _pick_both(settings, ignored)
     for minimum in settings.sample_minimums.values():
@@ -46,6 +48,9 @@ def main(job: Job) -> None:
                 settings.labels, _named(job.task, Path(settings.onnx)), root, holdout.samples, ignored, masks
             )
         left_out += of_labels
+    for target, entries in named.items():
+        names = {LABEL_NAMES: labels["names"]} if labels and target in settings.holding_names else {}
+        write_json(out / "files" / f"{target}.json", entries | names)
     # Calibration never decodes, so an edit to the user's decoder must leave its plan as it is.
     feeding = {entry["path"]: entry for key, entry in functions.items() if key.startswith("preprocess.")}
     every = {entry["path"]: entry for entry in functions.values()}

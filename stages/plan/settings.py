@@ -32,4 +32,6 @@ class PlanSettings(Section):
     all_labels: dict[str, str]
     files: dict[str, dict[str, NamedFile]]
     """By target, then by key."""
+    holding_names: list[str]
+    """The targets whose artifacts hold the class names."""
     sample_minimums: dict[str, SampleMinimum]

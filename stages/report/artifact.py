@@ -14,11 +14,12 @@ MOST_ROWS = 8
 
 
 def artifact(target: Target, opened: bool, with_images: bool) -> Html:
+    oldest = target.provenance.get("min_runtime_version")
     summary = tag(
         "summary",
         tag(f"span.dot.{target.color}"),
         tag("h3", target.name),
-        tag("span.note", target.kind),
+        tag("span.note", target.kind, f", needs runtime {oldest} or later" if oldest else None),
         status(target),
     )
     panels = [

@@ -9,7 +9,7 @@ from stages.lib.declare.metrics import COSINE, LATENCY, SQNR, Metric, headline
 from stages.lib.declare.notices import Notice
 from stages.report.markup import Content, Html, Point, counted, join, panel, scatter, signed, table, tag, written
 from stages.report.results import Model, Target
-from stages.verdict.settings import PEAK_MEMORY
+from stages.verdict.settings import FRAME_RATE, PEAK_MEMORY
 from stages.verdict.verdict import Device, Outcome, float_value, gated_metric
 
 BOUNDS = {
@@ -174,7 +174,7 @@ def _shifted_to_reference(target: Target, accuracy: str, reference: dict[str, An
 
 def devices(model: Model) -> Content:
     rows = [_row(model, target, device) for target in model.targets for device in target.verdict.devices.values()]
-    header = ("Artifact", "Device", "Latency", "Float", "Peak memory", "Score", "Check")
+    header = ("Artifact", "Device", "Latency", "Float", "Frame rate", "Peak memory", "Score", "Check")
     return panel("On devices", NOTE, table(header, rows, "devices"), wide=True)
 
 
@@ -192,6 +192,9 @@ def _row(model: Model, target: Target, device: Device) -> list[Content]:
         _with_note(tag("b", device.label), setting),
         _with_note(time("latency_ms"), f"80% of runs: {time('latency_p10_ms')} to {time('latency_p90_ms')}"),
         _with_note(time("float_latency_ms"), f"{speed} in {other_runtime}" if other_runtime else speed),
+        _with_note(
+            written(FRAME_RATE, found.get("fps")), f"{time('frame_ms')} from frame to results" if "fps" in found else ""
+        ),
         written(PEAK_MEMORY, found.get(PEAK_MEMORY.name)),
         _score(model, target, device),
         _status(device),

@@ -8,11 +8,20 @@ from stages.lib.declare.settings import KeyProblem, Section
 
 PEAK_MEMORY = Metric(name="peak_memory_bytes", title="Peak memory", unit="bytes", is_cost=True, lower_is_better=True)
 LATENCY_P90 = Metric(name="latency_p90_ms", title="Slow runs' latency", unit="ms", is_cost=True, lower_is_better=True)
+FRAME_TIME = Metric(name="frame_ms", title="Frame to results", unit="ms", is_cost=True, lower_is_better=True)
+FRAME_RATE = Metric(name="fps", title="Frame rate", unit="fps", digits=1, is_cost=True)
 
 
 def on_devices(declared: Iterable[Metric]) -> list[Metric]:
     """The metrics that `edgekiln measure` can give a target that has these. A gate names one as LABEL.METRIC."""
-    return [*(metric for metric in declared if not metric.is_cost), *TIMINGS, LATENCY_P90, PEAK_MEMORY]
+    return [
+        *(metric for metric in declared if not metric.is_cost),
+        *TIMINGS,
+        LATENCY_P90,
+        FRAME_TIME,
+        FRAME_RATE,
+        PEAK_MEMORY,
+    ]
 
 
 class Gate(Section):

@@ -63,6 +63,8 @@ class Result(BaseModel):
     latency_ms: PositiveFloat
     latency_p10_ms: PositiveFloat
     latency_p90_ms: PositiveFloat
+    frame_ms: PositiveFloat | None = None
+    fps: PositiveFloat | None = None
     float_latency_ms: PositiveFloat | None = None
     speedup: PositiveFloat | None = None
     peak_memory_bytes: PositiveInt | None = None

@@ -8,7 +8,18 @@ from edgekiln.review.gather import Review
 
 Row = tuple[str, ...]
 VERDICTS = {True: "pass", False: "FAIL", None: "not judged"}
-DEVICE_HEADER = ("target", "device", "latency_ms", "p10 to p90", "speedup", "threads", "peak memory", "score", "check")
+DEVICE_HEADER = (
+    "target",
+    "device",
+    "latency_ms",
+    "p10 to p90",
+    "fps",
+    "speedup",
+    "threads",
+    "peak memory",
+    "score",
+    "check",
+)
 MARKS = {"pass": "✅ pass", "FAIL": "❌ FAIL"}
 # An underscore between two letters or digits is no markup, and metric names are full of them.
 MARKUP = re.compile(r"[\\|*\[\]<>&`~$#!]|(?<![^\W_])_|_(?![^\W_])")
@@ -173,7 +184,7 @@ def _device_row(name: str, label: str, device: dict[str, Any], scores: list[str]
         *(name, label),
         figure("latency_ms") + (f" (float {figure('float_latency_ms')})" if "float_latency_ms" in found else ""),
         f"{figure('latency_p10_ms')} to {figure('latency_p90_ms')}",
-        *(figure("speedup"), figure("threads")),
+        *(figure("fps"), figure("speedup"), figure("threads")),
         human_size(found["peak_memory_bytes"]) if "peak_memory_bytes" in found else "-",
         f"{score} {figure(score)}{' (stale)' if device['scores_stale'] else ''}" if score else "-",
         "STALE" if device["stale"] else "pass" if found.get("check_passed") else "FAIL",

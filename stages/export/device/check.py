@@ -6,16 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from stages.export.device.model import MANIFEST, Model
 from stages.lib.convert.compare import Tolerance, compare
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.plugins import task_module
-from stages.lib.declare.task import load_task
+from stages.lib.declare.task import make_task
 from stages.lib.graph.difference import MAX_DB, Difference
 from stages.lib.samples.feeder import Sample
 from stages.lib.scoring.decoding import Decoding, distance_of_values
+from stages.lib.step.arrays import read_arrays
 from stages.lib.step.files import read_json, sha256
 from stages.lib.step.predictor import Arrays, Decoded
 
@@ -45,7 +44,7 @@ def check_files(folder: Path, manifest: Mapping[str, Any]) -> None:
 def known_sample(model: Model) -> Sample:
     """The stored tensors, so that the network is checked apart from how this machine rounds a resized image."""
     known = model.manifest["known"]
-    feeds = _read(model.folder / known["tensors"]["inputs"]["file"])
+    feeds = read_arrays(model.folder / known["tensors"]["inputs"]["file"])
     return replace(model.load_known(), feeds=feeds, pixels_by_input={})
 
 
@@ -77,7 +76,7 @@ def distance_between(expected: Mapping[str, Any], given: Mapping[str, Any], deco
 
 def _of_manifest(exported: Mapping[str, Any], manifest: Mapping[str, Any]) -> Iterator[Finding]:
     """The thresholds are the user's to change."""
-    keys = load_task(exported["decoding"]["settings"]).scoring_keys
+    keys = make_task(exported["decoding"]["settings"]).scoring_keys
     for key in _changed(exported, {key: value for key, value in manifest.items() if key != "files"}, MANIFEST):
         if key.partition(": decoding.settings.")[2] in keys:
             yield Finding(key, "it was changed, and the scores are for the earlier value", True)
@@ -94,7 +93,7 @@ def _changed(before: Any, now: Any, where: str) -> Iterator[str]:
 
 
 def _of_tensors(folder: Path, role: str, record: Mapping[str, Any], given: Arrays) -> Iterator[Finding]:
-    expected, limits = _read(folder / record["file"]), record["min_sqnr_db"]
+    expected, limits = read_arrays(folder / record["file"]), record["min_sqnr_db"]
     what = role.replace("_", " ").removesuffix("s")
     if role == "inputs":
         for name, least in limits.items():
@@ -102,7 +101,7 @@ def _of_tensors(folder: Path, role: str, record: Mapping[str, Any], given: Array
             sqnr = round(Difference().add(expected[name], given[name]).sqnr_db if fits else -MAX_DB, 1)
             yield Finding(f"{what} {name}", f"SQNR {sqnr:g} dB, and it needs {least:g}", sqnr >= least)
     elif record["tolerance"]:
-        exact = [_read(folder / record["float"])] if record["float"] else None
+        exact = [read_arrays(folder / record["float"])] if record["float"] else None
         picked = list(expected) if record["sorted"] else []
         for each in compare([expected], [given], Tolerance(**record["tolerance"]), exact=exact, picked=picked):
             sqnr, least = round(-MAX_DB if each.fault else each.difference.sqnr_db, 1), limits.get(each.output)
@@ -121,7 +120,7 @@ def _of_tensors(folder: Path, role: str, record: Mapping[str, Any], given: Array
 def _of_results(model: Model, exported: Mapping[str, Any], sample: Sample, outputs: Arrays) -> Iterator[Finding]:
     record, tensors = exported["known"]["decoded"], exported["known"]["tensors"]["outputs"]
     decoding = model.processing.for_checking(exported["decoding"]["settings"])
-    expected, stored = read_json(model.folder / record["file"]), _read(model.folder / tensors["file"])
+    expected, stored = read_json(model.folder / record["file"]), read_arrays(model.folder / tensors["file"])
     for subject, arrays, limit in (
         ("decoder", Decoded(stored) if exported["decoding"]["in_artifact"] else stored, DECODER_DISTANCE),
         ("results", outputs, record["max_distance"]),
@@ -131,8 +130,3 @@ def _of_results(model: Model, exported: Mapping[str, Any], sample: Sample, outpu
         stands_for_outputs = subject == "results" and not tensors["tolerance"]
         sqnr = round(Difference(signal=1.0, noise=distance**2).sqnr_db, 1) if stands_for_outputs else None
         yield Finding(subject, figures, distance <= limit, sqnr)
-
-
-def _read(path: Path) -> Arrays:
-    with np.load(path, allow_pickle=False) as file:
-        return dict(file)

@@ -12,7 +12,7 @@ from stages.export.device.functions import Functions
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.plugins import target_module, task_module
 from stages.lib.declare.preprocess import Preprocess
-from stages.lib.declare.task import load_task
+from stages.lib.declare.task import make_task
 from stages.lib.samples.decode import Stored, is_array_file
 from stages.lib.samples.feeder import Feeder, Sample
 from stages.lib.scoring.decoding import Decoding, first_row
@@ -74,7 +74,7 @@ class Processing:
     def __init__(self, manifest: Mapping[str, Any], load: Callable[[str], Callable[..., Any]]) -> None:
         self._interface = manifest["source"]
         preprocess = Preprocess.from_json(manifest["preprocess"]["settings"])
-        task, image = load_task(manifest["decoding"]["settings"]), self._interface["image"]
+        task, image = make_task(manifest["decoding"]["settings"]), self._interface["image"]
         self._results = task_module(task.type, "results").results
         function = load(preprocess.function) if preprocess.function else None
         self._feeder = Feeder(self._interface, preprocess, function)
@@ -125,7 +125,7 @@ class Processing:
 
     def pixels(self, sample: Sample, provenance: Mapping[str, Any]) -> Arrays:
         """The inputs that the artifact takes as pixels."""
-        return {name: self._feeder.pixels_of(sample, name) for name in provenance.get("pixel_inputs", ())}
+        return self._feeder.pixels_for(sample, provenance)
 
     def results(self, sample: Sample, outputs: Arrays, decoding: Decoding | None = None) -> dict[str, Any]:
         return self._results(self.for_decoder(outputs), sample.geometry, decoding or self.decoding)
@@ -134,7 +134,7 @@ class Processing:
         """With no lowest score, since a drawn image may give none above it. `settings` replace the task's."""
         settings = settings or self.decoding.task.to_json()
         lowered = dict.fromkeys(filter(None, [self.decoding.task.lowest_score_key]), 0.0)
-        return replace(self.decoding, task=load_task({**settings, **lowered}))
+        return replace(self.decoding, task=make_task({**settings, **lowered}))
 
     def for_decoder(self, outputs: Arrays) -> Arrays:
         """In the source's order, and of one sample."""

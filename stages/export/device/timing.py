@@ -19,6 +19,7 @@ import numpy as np
 
 from stages.export.device.check import known_sample
 from stages.export.device.model import Model
+from stages.lib.samples.decode import decode_image, is_array_file
 
 WARM_UP_RUNS, WARM_UP_SECONDS = 3, 0.3
 # The artifact and float take turns, so that a device that heats up slows both. A turn is several runs long, and its
@@ -30,7 +31,7 @@ Call = Callable[[], object]
 
 
 def measure(model: Model, runs: int | None = None) -> dict[str, Any]:
-    """Of head, body and tail together. `runs` fixes how often each is timed."""
+    """The latency is of head, body and tail together. `runs` fixes how often each is timed."""
     sample, twin = known_sample(model), model.manifest["float"]
     pixels = model.pixels(sample)
     calls: list[Call] = [lambda: model.network.run(sample.feeds, pixels)]
@@ -44,14 +45,28 @@ def measure(model: Model, runs: int | None = None) -> dict[str, Any]:
             calls.append(lambda: source.run(sample.feeds, source_pixels))
             _warm_up(calls[1])
         times = _take_turns(calls, runs)
+    whole = _from_frames(model)
+    _warm_up(whole)
+    frame = _milliseconds(np.median(_take_turns([whole], runs)[0]))
     low, median, high = map(_milliseconds, np.percentile(times[0], [10, 50, 90]))
     figures: dict[str, Any] = {"latency_ms": median, "latency_p10_ms": low, "latency_p90_ms": high}
+    figures |= {"frame_ms": frame, "fps": float(f"{1000 / frame:.4g}")}
     if twin:
         float_median = _milliseconds(np.median(times[1]))
         figures |= {"float_latency_ms": float_median, "speedup": float(f"{float_median / median:.3g}")}
         figures["float_runtime"] = runtime_name(twin["runtime"])
     figures |= {"peak_memory_bytes": peak} if peak else {}
     return figures | {"runs": len(times[0]), "threads": model.threads}
+
+
+def _from_frames(model: Model) -> Call:
+    """All that a call of the model does with the known image, once that is decoded. An array is read from its file."""
+    known, preprocess = model.manifest["known"], model.manifest["preprocess"]["settings"]
+    files = [model.folder / name for name in (known["input"], *known["paired"])]
+    if is_array_file(known["input"]):
+        return lambda: model(*files)
+    frames = [decode_image(file.read_bytes(), False, preprocess["color"] in ("rgba", "bgra"), None) for file in files]
+    return lambda: model(*frames)
 
 
 def _warm_up(call: Call) -> None:

@@ -5,7 +5,8 @@ refuses, so no artifact depends on it. It needs only numpy, so that it also runs
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import pickle
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -33,6 +34,7 @@ Form = Literal["float", "rewritten", "artifact"]
 """The body in float32; the graph that was quantized, still in float32; and what ships."""
 IsRight = Callable[[Run], bool]
 
+UNDECODED = "the artifact without its decoder"
 _CONVERTER = "Please report this. A `cut` before the operator at fault gets past it."
 
 
@@ -92,14 +94,20 @@ class Proof:
         return not any(self._fault(finding, standard) for finding in self.findings(run, standard)[0])
 
     def require(
-        self, label: str, run: Run, standard: Standard = SAME, advice: str = "", blame: Callable[[], str] | None = None
+        self,
+        label: str,
+        run: Run,
+        standard: Standard = SAME,
+        advice: str = "",
+        blame: Callable[[], str] | None = None,
+        source: str = "the source",
     ) -> list[Finding]:
         """Raises UserError unless `run` meets the standard. Only then is `blame` asked where the fault arose."""
         judged, measured = self.findings(run, standard)
         self.checks[label] = {
             each.output: _row(each, other, self.expected) for each, other in zip(judged, measured, strict=True)
         }
-        meant = "the simulation that the recipe chose by" if standard.simulated else "the source"
+        meant = "the simulation that the recipe chose by" if standard.simulated else source
         for finding in judged:
             if not (fault := self._fault(finding, standard)):
                 continue
@@ -169,28 +177,59 @@ def value_range(array: np.ndarray) -> float:
     return float((np.ptp(finite) if finite.size > 4 else 0) or largest or 1)
 
 
+@dataclass(frozen=True)
+class DecodedRuns:
+    """With `nms`: what saved files gave for the proof's samples, until `stages.lib.convert.decoder` compares it."""
+
+    work: Path
+
+    def add(self, label: str, outputs: Iterable[Arrays], is_rounded: bool = False) -> None:
+        """`is_rounded` says that it rounds otherwise than the run `UNDECODED` did."""
+        with (self.work / "decoded.pickle").open("ab") as file:
+            pickle.dump((label, (list(outputs), is_rounded)), file)
+
+    def read(self) -> dict[str, tuple[list[Arrays], bool]]:
+        with (self.work / "decoded.pickle").open("rb") as file:
+            return dict(pickle.load(file) for _ in iter(file.peek, b""))
+
+
 def checks_folder(job: Job) -> Path:
     """It holds parity.json, and the float file and the sample that the artifact is timed with."""
     return Path("build", job.section, job.name)
+
+
+def undecoded_folder(job: Job, form: Form = "artifact") -> Path:
+    """With `nms`, it holds that form without the decoder, until the job ends."""
+    (folder := job.work / f"undecoded-{form}").mkdir(exist_ok=True)
+    return folder
 
 
 def save_and_prove(
     job: Job,
     settings: PrecisionSettings,
     proof: Proof,
-    save: Callable[[Form, Path], P],
+    save: Callable[[Form, Path, bool], P],
     blame: Callable[[Form, IsRight], str],
 ) -> P:
     """Returns the artifact, loaded.
 
-    `save` writes one form into a folder, and loads it from there. If that is wrong, `blame` says where the fault arose.
+    `save` writes one form into a folder, with or without the decoder of `nms`, and loads it from there. If that is
+    wrong, `blame` says where the fault arose.
     """
 
     def proven(form: Form, folder: Path, label: str = "", standard: Standard = SAME) -> P:
-        loaded, advice = save(form, folder), _CONVERTER if standard is SAME else settings.advice
+        loaded = save(form, undecoded_folder(job, form) if settings.nms else folder, False)
         culprit = partial(blame, form, partial(proof.passes, standard=standard))
+        advice = _CONVERTER if standard is SAME else settings.advice
         proof.require(label or loaded.files[0], loaded.predict, standard, advice, culprit)
-        return loaded
+        if not settings.nms or form == "rewritten":
+            return loaded
+        write_json(loaded.folder / "provenance.json", loaded.provenance)
+        whole = save(form, folder, True)
+        if form == "artifact":
+            for name, each in ((UNDECODED, loaded), (whole.files[0], whole)):
+                DecodedRuns(job.work).add(name, map(each.predict, proof.inputs))
+        return whole
 
     checks = job.out_folder(checks_folder(job))
     if settings.precision != "fp32":

@@ -7,8 +7,10 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 from stages.lib.declare.metrics import DIFFERENCES, SIZE, TIMINGS, Metric
 from stages.lib.declare.model import Model
-from stages.lib.declare.settings import Before, Expecting, Key, KeyProblem, Limits, Name, Section
+from stages.lib.declare.plugins import task_names
+from stages.lib.declare.settings import Before, Expecting, Fraction, Key, KeyProblem, Limits, Name, Section
 from stages.lib.declare.stage import Stage, Step, Work
+from stages.lib.declare.task import task_class
 
 Ends = Annotated[
     Literal["auto"] | Annotated[list[str], Limits(min_length=1)],
@@ -33,6 +35,21 @@ class TargetSettings(Section):
     """The entry of `models` to build from."""
     cut: Cut | None = None
     """Build only part of the graph. The rest ships beside it in float, as head.onnx and tail.onnx."""
+
+
+class NmsSettings(Section):
+    score_threshold: Fraction = 0.25
+    """The lowest score kept. It is fixed in the artifact."""
+    iou_threshold: Fraction = 0.7
+    """The overlap at which a box is dropped, within a class."""
+
+
+class WrappingSettings(TargetSettings):
+    input: Literal["tensor", "image"] | None = None
+    """With `image`, the artifact takes resized 8-bit RGB pixels, and orders and normalises them itself. Absent:
+    `tensor`, or `image` with `nms`."""
+    nms: NmsSettings | None = None
+    """Put box decoding and NMS inside, so that the artifact gives finished boxes. `{}` takes the defaults."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +83,7 @@ class FirstEntry:
 
 # The key under which a target asks for the file of the model's `task.function`.
 TASK_FUNCTION = "task.function"
+LABEL_NAMES = "label names"
 
 
 class NamedFile(Section):
@@ -95,6 +113,8 @@ class Target(ABC, Generic[S]):
     """Whether the same inputs give the same bytes. If not, `edgekiln verify` skips it."""
     keeps_open_axes: ClassVar[bool] = False
     """Whether its artifacts keep the model's `open_axes` open. If not, `configure` says so."""
+    holds_class_names: ClassVar[bool] = False
+    """Whether its artifacts do. A step then gets those of the labels from `job.planned(LABEL_NAMES)`."""
     caveat: ClassVar[str] = ""
     """A sentence for the report on what its scores do not show."""
     caveat_when: ClassVar[Mapping[str, object]] = {}
@@ -157,11 +177,56 @@ class Target(ABC, Generic[S]):
         return task
 
 
+W = TypeVar("W", bound=WrappingSettings)
+
+
+class WrappingTarget(Target[W]):
+    """What the targets share whose artifact can take pixels and give finished boxes."""
+
+    def details(self) -> list[str]:
+        return [*(["NMS"] if self.settings.nms else []), *super().details()]
+
+    def check(self) -> None:
+        settings, task = self.settings, self.model.task
+        if settings.input == "image" and (obstacle := self._obstacle_to_pixels()):
+            raise KeyProblem("input", f"{obstacle} Use `input: tensor`.")
+        if settings.nms and settings.cut and settings.cut.outputs:
+            raise KeyProblem("nms", "the artifact must then hold the model up to its outputs. Remove `cut.outputs`.")
+        if settings.nms and not task.decodes_in_artifacts:
+            known = " or ".join(f"`{name}`" for name in task_names() if task_class(name).decodes_in_artifacts)
+            raise KeyProblem("nms", f"this gives boxes alone, so `models.{settings.model}.task.type` must be {known}.")
+        if settings.nms and task.function:
+            raise KeyProblem("nms", "`task.function` cannot go into an artifact. Use a `task.format`, or remove `nms`.")
+
+    def warnings(self) -> list[tuple[Key, str]]:
+        if self.settings.nms and self.settings.input is None and (obstacle := self._obstacle_to_pixels()):
+            return [(("nms",), f"this artifact cannot take an image, so it takes a tensor. {obstacle}")]
+        return []
+
+    def _obstacle_to_pixels(self) -> str:
+        if self.model.preprocess.function:
+            return "`preprocess.function` cannot go into an artifact."
+        if self.model.preprocess.channels == 4:
+            return "An image has one or three channels, and `preprocess.color` has four."
+        if self.settings.cut and self.settings.cut.inputs:
+            return "With `cut.inputs` the artifact does not start at the image."
+        return ""
+
+    def building_settings(self, without: tuple[str, ...] = ()) -> dict[str, Any]:
+        """With `input` settled."""
+        by_default = "image" if self.settings.nms and not self._obstacle_to_pixels() else "tensor"
+        return self.settings.to_json(without=without) | {"input": self.settings.input or by_default}
+
+    def task_with_decoder(self) -> dict[str, Any]:
+        """For a job that builds with `nms`. It lacks the task's thresholds, so that a change to one builds nothing."""
+        return (self.model.task.for_building() or {}) | self.model.task.to_json("classes", "max_detections", "nms")
+
+
 LossBudget = Annotated[float, Limits(ge=0.01, le=100)]
 DEFAULT_LOSS_BUDGET = 0.35
 
 
-class PrecisionSettings(TargetSettings):
+class PrecisionSettings(WrappingSettings):
     precision: Literal["int8", "fp16", "fp32"] = "int8"
     """`int8` calibrates on images. `fp16` halves the stored weights, and is scored in float32."""
     keep_float: list[str] | None = None
@@ -182,7 +247,7 @@ class PrecisionSettings(TargetSettings):
 P = TypeVar("P", bound=PrecisionSettings)
 
 
-class PrecisionTarget(Target[P]):
+class PrecisionTarget(WrappingTarget[P]):
     """What the targets share that build in one of three precisions, with the default recipe for INT8."""
 
     def metrics(self) -> list[Metric]:
@@ -198,11 +263,16 @@ class PrecisionTarget(Target[P]):
         return self.settings.precision == "int8"
 
     def check(self) -> None:
+        super().check()
         if self.needs_statistics() and not self.model.images:
             remedy = f"Set `models.{self.settings.model}.images`, or use `precision: fp16`."
             raise KeyProblem("model", f"INT8 calibrates on real samples. {remedy}")
 
     def warnings(self) -> list[tuple[Key, str]]:
-        if self.settings.keep_float and not self.needs_statistics():
-            return [(("keep_float",), f"this has no effect with `precision: {self.settings.precision}`.")]
-        return []
+        idle = self.settings.keep_float and not self.needs_statistics()
+        message = f"this has no effect with `precision: {self.settings.precision}`."
+        return [*super().warnings(), *([(("keep_float",), message)] if idle else [])]
+
+    def last_steps(self) -> list[Step]:
+        """Of the job that builds."""
+        return [Step("stages.lib.convert.decoder")] if self.settings.nms else []

@@ -29,6 +29,8 @@ class Task(Section):
     """The keys, such as thresholds, that only scoring uses. A change to one rebuilds no artifact."""
     lowest_score_key: ClassVar[str] = ""
     """The one of those under which a result is dropped, if there is any."""
+    decodes_in_artifacts: ClassVar[bool] = False
+    """Whether it has a module `graph_decoder`, for a target's `nms`."""
     one_more: ClassVar[str] = "If the first is a background, name it too."
     """What to do about a model that has one score more than it has names."""
 
@@ -62,6 +64,11 @@ class Task(Section):
             ["background", *names] if names and self.background_at == "first" and not is_background(names[0]) else names
         )
 
+    def names_or(self, of_labels: Mapping[str, str] | None) -> list[str]:
+        """Its own, or else the labels', which are given by their class's number."""
+        known = {int(index): name for index, name in (of_labels or {}).items()}
+        return self.names or [known.get(index, f"class {index}") for index in range(max(known, default=-1) + 1)]
+
     @property
     def score(self) -> Metric:
         """The first metric in which more is better, by which the float model's settings are judged."""
@@ -86,6 +93,10 @@ class Task(Section):
             in_summary=True,
             is_own=True,
         )
+
+    def in_effect(self) -> dict[str, Any]:
+        """For an export's manifest: the keys that apply, with what an absent one means spelt out."""
+        return self.to_json()
 
     def for_labels(self) -> dict[str, Any]:
         return self.to_json("type", *self.label_keys)

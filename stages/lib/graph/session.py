@@ -83,7 +83,7 @@ class OnnxPredictor(Predictor):
         self._session = FileSession(folder / "model.onnx", threads)
 
     def predict(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
-        return self._session.run(inputs)
+        return self.results_in(self._session.run(inputs))
 
 
 def session_options(threads: int) -> ort.SessionOptions:

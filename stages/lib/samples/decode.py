@@ -16,6 +16,7 @@ import numpy as np
 from PIL import Image
 
 import stages
+from stages.lib.step.arrays import PARSING
 
 MAX_PIXELS = 200_000_000
 MAX_FILE_BYTES = 1 << 30
@@ -152,8 +153,9 @@ def decode_arrays(content: bytes, finite: bool = True) -> dict[str, np.ndarray]:
     """An .npy gives one array, with an empty name. Nothing is ever unpickled."""
     try:
         if not content.startswith(b"PK"):
-            return {"": _read_array(io.BytesIO(content), finite)}
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            with PARSING:
+                return {"": _read_array(io.BytesIO(content), finite)}
+        with PARSING, zipfile.ZipFile(io.BytesIO(content)) as archive:
             if not archive.namelist():
                 raise BadSample("it holds no array")
             if sum(member.file_size for member in archive.infolist()) > MAX_FILE_BYTES:

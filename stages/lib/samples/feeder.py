@@ -11,7 +11,7 @@ from stages.lib.declare.preprocess import Preprocess
 from stages.lib.graph.interface import constant_feeds
 from stages.lib.samples.clips import read_frame
 from stages.lib.samples.decode import BadSample, decode_arrays, decode_image, fit_to_input, is_array_file
-from stages.lib.samples.preprocessing import Geometry, ImageInput, chained, crop_region, image_inputs
+from stages.lib.samples.preprocessing import Geometry, ImageInput, chained, crop_region, image_inputs, in_8_bits
 from stages.lib.step.files import FRAME, PAIRED, checked_bytes
 from stages.lib.step.predictor import Arrays
 
@@ -30,6 +30,8 @@ class Sample:
     index: int = 0
     entry: Mapping[str, Any] = field(default_factory=dict)
     """As the plan lists it, with its labels."""
+    before_gray: Arrays = field(default_factory=dict)
+    """The RGB pixels of each input that is gray."""
 
     @property
     def name(self) -> str:
@@ -113,14 +115,23 @@ class Feeder:
             return self._through_function(self._function, images)
         self._check_all_inputs_are_fed(images)
         fitted = {name: self.images[name].fit(image) for name, image in images.items()}
-        pixels = {name: each for name, (each, _) in fitted.items()}
+        pixels = {name: self.images[name].in_color(each) for name, (each, _) in fitted.items()}
+        rgb = {name: each for name, (each, _) in fitted.items() if self.images[name].color == "gray"}
         tensors = {name: self.images[name].normalise(each) for name, each in pixels.items()}
-        return Sample(self._constants | tensors, next(iter(fitted.values()))[1], pixels)
+        return Sample(self._constants | tensors, next(iter(fitted.values()))[1], pixels, before_gray=rgb)
+
+    def pixels_for(self, sample: Sample, provenance: Mapping[str, Any]) -> Arrays:
+        """The inputs that an artifact takes as pixels, as its `Predictor` is given them."""
+        found = {name: self.pixels_of(sample, name) for name in provenance.get("pixel_inputs", ())}
+        for name in provenance.get("rgb_inputs", ()):
+            rgb = sample.before_gray.get(name)
+            found[name] = self.images[name].as_rgb(self.pixels_of(sample, name) if rgb is None else in_8_bits(rgb))
+        return found
 
     def pixels_of(self, sample: Sample, name: str) -> np.ndarray:
         """The image input `name` as 8-bit pixels, for an artifact that applies `mean` and `std` itself."""
         if (pixels := sample.pixels_by_input.get(name)) is not None:
-            return pixels if pixels.dtype == np.uint8 else np.rint(pixels).clip(0, 255).astype(np.uint8)
+            return in_8_bits(pixels)
         # An array file, or noise, holds the input as it is after normalisation.
         pixels = self.images[name].denormalise(sample.feeds[name])
         if not self.synthetic and not -1 < pixels.min() <= pixels.max() < 256:
@@ -129,7 +140,7 @@ class Feeder:
                 f"{pixels.min():.4g} to {pixels.max():.4g}, not 0 to 255. Set those two as they were when the file "
                 "was made."
             )
-        return np.rint(pixels).clip(0, 255).astype(np.uint8)
+        return in_8_bits(pixels)
 
     def _through_function(self, function: Callable[..., Any], images: Arrays) -> Sample:
         """Boxes map back as if the function had stretched the image."""

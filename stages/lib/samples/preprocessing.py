@@ -29,6 +29,7 @@ _PILLOW = {
     "pil-lanczos": Image.Resampling.LANCZOS,
 }
 _CHANNEL_ORDERS: dict[str, slice | list[int]] = {"bgr": slice(None, None, -1), "bgra": [2, 1, 0, 3]}
+GRAY_WEIGHTS = (0.299, 0.587, 0.114)
 _COLOR_KEYS = {1: "`color: gray`", 3: "`color: rgb` or `bgr`", 4: "`color: rgba` or `bgra`"}
 
 
@@ -64,7 +65,8 @@ def fit(image: np.ndarray, size: Sequence[int], preprocess: Preprocess) -> tuple
                 f"`preprocess.short_side` is {preprocess.short_side}, too small to crop {to_height} x {to_width} "
                 f"from. Make it at least {max(size)}."
             )
-        top, left = -((new_height - to_height) // 2), -((new_width - to_width) // 2)
+        # As torchvision's CenterCrop does it, with a half rounded to the even number.
+        top, left = -round((new_height - to_height) / 2), -round((new_width - to_width) / 2)
         scaled = scaled[-top : to_height - top, -left : to_width - left]
     elif preprocess.resize == "letterbox":
         if preprocess.align == "center":
@@ -82,7 +84,7 @@ def _scaled_size(height: int, width: int, size: Sequence[int], preprocess: Prepr
         scale = min(size[0] / height, size[1] / width)
         return max(1, round(height * scale)), max(1, round(width * scale))
     if short_side := preprocess.short_side:
-        return round(height * short_side / min(height, width)), round(width * short_side / min(height, width))
+        return height * short_side // min(height, width), width * short_side // min(height, width)
     return max(size[0], height * size[1] // width), max(size[1], width * size[0] // height)
 
 
@@ -102,6 +104,10 @@ def _resize(image: np.ndarray, height: int, width: int, interpolation: str) -> n
         return cv2.resize(image, (width, height), interpolation=_OPENCV[interpolation])
     finally:
         cv2.ipp.setUseIPP(used_ipp)
+
+
+def in_8_bits(pixels: np.ndarray) -> np.ndarray:
+    return pixels if pixels.dtype == np.uint8 else np.rint(pixels).clip(0, 255).astype(np.uint8)
 
 
 def crop_region(image: np.ndarray, region: Sequence[float], shape: Sequence[int] | None) -> tuple[np.ndarray, Geometry]:
@@ -143,12 +149,24 @@ class ImageInput:
         return self.layout.endswith("chw")
 
     def fit(self, image: np.ndarray) -> tuple[np.ndarray, Geometry]:
-        """From an RGB or RGBA image to pixels of the input's size and colour order, with the channels last."""
+        """Brings an RGB or RGBA image to the input's size."""
         self._check_settings()
-        pixels, geometry = fit(image, self.size, self.preprocess)
+        return fit(image, self.size, self.preprocess)
+
+    def in_color(self, pixels: np.ndarray) -> np.ndarray:
+        """From RGB or RGBA to the input's channels, which stay last."""
         if self.color == "gray":
-            return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[..., None], geometry
-        return pixels[..., _CHANNEL_ORDERS.get(self.color, slice(None))], geometry
+            return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[..., None]
+        return pixels[..., _CHANNEL_ORDERS.get(self.color, slice(None))]
+
+    def as_rgb(self, pixels: np.ndarray) -> np.ndarray:
+        """From the input's channels to [1, height, width, 3]."""
+        ordered = pixels[..., _CHANNEL_ORDERS.get(self.color, slice(None))]
+        return np.array(np.broadcast_to(ordered, (1, *pixels.shape[:2], 3)), order="C")
+
+    def pixels_in(self, tensor: np.ndarray) -> np.ndarray:
+        """The nearest 8-bit pixels to what `denormalise` gives."""
+        return in_8_bits(self.denormalise(tensor))
 
     def normalise(self, pixels: np.ndarray) -> np.ndarray:
         ordered = pixels.transpose(2, 0, 1) if self.channels_first else pixels

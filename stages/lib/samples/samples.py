@@ -16,6 +16,7 @@ from stages.lib.graph.interface import probe_feeds, value_in_range
 from stages.lib.graph.runtime import Session
 from stages.lib.samples.feeder import INPUTS, Feeder, Sample
 from stages.lib.samples.functions import load_function
+from stages.lib.step.arrays import read_arrays
 from stages.lib.step.feedback import loops_of
 from stages.lib.step.files import FOLLOWS, read_json
 from stages.lib.step.job import Job
@@ -83,8 +84,7 @@ class Samples(Feeder):
             for before in range(first, index):
                 outputs = self._float_model.run(self.load(before).feeds)
                 np.savez(folder / f"{before + 1}.npz", *(outputs[name] for name in self.loops.values()))
-            with np.load(folder / f"{index}.npz") as file:
-                return dict(zip(self.loops, file.values(), strict=True))
+            return dict(zip(self.loops, read_arrays(folder / f"{index}.npz").values(), strict=True))
 
     @cached_property
     def _states(self) -> tempfile.TemporaryDirectory[str]:

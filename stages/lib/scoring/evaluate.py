@@ -17,12 +17,11 @@ from stages.lib.step.predictor import Arrays
 def main(job: Job) -> None:
     samples, chain = holdout(job), Chain.load(job.artifact_folder)
     with open_predictor(job) as predictor:
-        pixel_inputs = predictor.provenance.get("pixel_inputs", ())
         turn = contextlib.nullcontext() if predictor.thread_safe else threading.Lock()
         predict = Feedback(predictor.predict, samples.loops)
 
         def run_body(sample: Sample) -> Arrays:
-            inputs = body_inputs(sample, samples, chain, pixel_inputs)
+            inputs = body_inputs(sample, samples, chain, predictor.provenance)
             with turn:
                 return predict(inputs, FOLLOWS in sample.entry)
 

@@ -1,6 +1,7 @@
 """The first of three steps that score a predictor in another toolchain: preprocesses the holdout, and runs the head."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from stages.lib.step.predictor import Arrays
 
 def main(job: Job) -> None:
     samples, chain, store = holdout(job), Chain.load(job.artifact_folder), SampleStore(job.work)
-    pixel_inputs = read_json(job.artifact_folder / "provenance.json").get("pixel_inputs", ())
+    provenance = read_json(job.artifact_folder / "provenance.json")
     baseline = Baseline(job, samples)
     if samples.loops:
         write_json(
@@ -27,7 +28,7 @@ def main(job: Job) -> None:
         )
 
     def write(index: int) -> None:
-        store.write("inputs", index, body_inputs(baseline.sample(index), samples, chain, pixel_inputs))
+        store.write("inputs", index, body_inputs(baseline.sample(index), samples, chain, provenance))
 
     for _ in progress(ordered_map(write, range(len(samples))), len(samples), "preprocessing"):
         pass
@@ -38,10 +39,10 @@ def holdout(job: Job) -> Samples:
     return Samples.of(job, "holdout", job.settings.get("holdout_samples"))
 
 
-def body_inputs(sample: Sample, samples: Samples, chain: Chain, pixel_inputs: Collection[str]) -> Arrays:
+def body_inputs(sample: Sample, samples: Samples, chain: Chain, provenance: Mapping[str, Any]) -> Arrays:
     """What a predictor is given for one sample."""
     values = chain.head.run(sample.feeds) if chain.head else sample.feeds
     for name, array in values.items() if chain.head else ():
         if not np.isfinite(array).all():
             raise UserError(f"{sample.name} gives NaN or infinity in {name!r}. Remove it, or fix the preprocessing.")
-    return values | {name: samples.pixels_of(sample, name) for name in pixel_inputs}
+    return values | samples.pixels_for(sample, provenance)

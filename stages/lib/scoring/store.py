@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from stages.lib.step.arrays import read_arrays
 from stages.lib.step.predictor import Arrays, Decoded
 
 
@@ -22,9 +23,9 @@ class SampleStore:
         np.savez(self.folder / kind / f"{index}.npz", *arrays.values(), names=names, is_decoded=is_decoded)
 
     def read(self, kind: str, index: int) -> Arrays:
-        with np.load(self.folder / kind / f"{index}.npz", allow_pickle=False) as file:
-            arrays = {str(name): file[f"arr_{position}"] for position, name in enumerate(file["names"])}
-            return Decoded(arrays) if file["is_decoded"] else arrays
+        file = read_arrays(self.folder / kind / f"{index}.npz")
+        arrays = {str(name): file[f"arr_{position}"] for position, name in enumerate(file["names"])}
+        return Decoded(arrays) if file["is_decoded"] else arrays
 
     def take(self, kind: str, index: int) -> Arrays:
         """Reads a sample for the last time, and frees its space on the disk."""

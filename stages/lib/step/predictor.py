@@ -10,6 +10,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from stages.lib.declare.deployment import ROWS
 from stages.lib.step.parallel import ordered_map
 
 Arrays = dict[str, np.ndarray]
@@ -28,7 +29,8 @@ class Predictor(ABC):
 
     Arrays go in and come out with the names, shapes and types that they have in the ONNX graph. An input that
     provenance.json lists under `pixel_inputs` is the exception: it is uint8 [height, width, channels], resized and in
-    the order of `preprocess.color`, and the artifact applies `mean` and `std` itself.
+    the order of `preprocess.color`, and the artifact applies `mean` and `std` itself. One under `rgb_inputs` is uint8
+    [1, height, width, 3] in RGB order. If provenance.json has `decodes`, the results are `Decoded`.
     """
 
     files: ClassVar[tuple[str, ...]]
@@ -47,6 +49,13 @@ class Predictor(ABC):
     def predict_all(self, samples: Iterable[Mapping[str, np.ndarray]]) -> Iterator[Arrays]:
         """The results in order. A runtime that is faster on batches overrides this."""
         return ordered_map(self.predict, samples) if self.thread_safe else map(self.predict, samples)
+
+    def results_in(self, outputs: Arrays) -> Arrays:
+        """What `predict` gives for the outputs of an ONNX graph, which may be `ROWS`."""
+        if not self.provenance.get("decodes"):
+            return outputs
+        rows = outputs[ROWS][0, outputs[ROWS][0, :, 4] > 0]
+        return Decoded(boxes=rows[:, :4], scores=rows[:, 4], labels=rows[:, 5].astype(np.int64))
 
     def metrics(self) -> dict[str, Any]:
         """Further entries for metrics/NAME.json."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stages.lib.declare.settings import Key, KeyProblem
+from stages.lib.declare.settings import Key
 from stages.lib.declare.stage import (
     ARTIFACT,
     CALIBRATION,
@@ -15,14 +15,14 @@ from stages.lib.declare.stage import (
     scoring_stage,
     scoring_steps,
 )
-from stages.lib.declare.target import FirstEntry, ModelFacts, NamedFile, Target
+from stages.lib.declare.target import FirstEntry, ModelFacts, NamedFile, WrappingTarget
 from stages.targets.coreml.settings import CoremlSettings
 
 CONVERT = Stage("coreml", [GRAPH, CALIBRATION, NAMED_FILES, FLOAT_CHECKED], [ARTIFACT, "build/coreml/{name}"])
 EVALUATE = scoring_stage("evaluate-coreml")
 
 
-class CoremlTarget(Target[CoremlSettings]):
+class CoremlTarget(WrappingTarget[CoremlSettings]):
     """Core ML packages."""
 
     title = "Core ML"
@@ -40,7 +40,7 @@ class CoremlTarget(Target[CoremlSettings]):
         convert = [Step("stages.targets.coreml.stage_in"), Step("stages.targets.coreml.convert", settings.toolchain)]
         # Whichever route made a package, the small toolchain runs it: that one also installs on macOS.
         evaluate = scoring_steps(Step("stages.targets.coreml.predict", "coreml"))
-        converting = settings.to_json(without=("holdout_samples",)) | {"input": self._input_kind()}
+        converting = self.building_settings(without=("holdout_samples",))
         return [
             Work(CONVERT, convert, converting, preprocess=True, task=self._task_for_converting()),
             self.scoring(EVALUATE, evaluate, settings.to_json("holdout_samples")),
@@ -48,7 +48,7 @@ class CoremlTarget(Target[CoremlSettings]):
 
     def details(self) -> list[str]:
         compression = [] if self.settings.compress == "none" else [self.settings.compress]
-        return [self.settings.precision, *compression, *(["NMS"] if self.settings.nms else []), *super().details()]
+        return [self.settings.precision, *compression, *super().details()]
 
     def advice(self) -> str:
         if self.settings.compress != "none":
@@ -58,30 +58,9 @@ class CoremlTarget(Target[CoremlSettings]):
     def files(self) -> dict[str, NamedFile]:
         return {"classes": NamedFile(path=self.settings.classes)} if isinstance(self.settings.classes, str) else {}
 
-    def check(self) -> None:
-        if self.settings.input == "image" and self.model.preprocess.function:
-            raise KeyProblem("input", "`preprocess.function` cannot go into a package. Use `input: tensor`.")
-        if self.settings.nms and self.model.task.type != "detection":
-            problem = f"this gives detections, so `models.{self.settings.model}.task.type` must be `detection`."
-            raise KeyProblem("nms", problem)
-        if self.settings.nms and self.model.task.function:
-            raise KeyProblem("nms", "`task.function` cannot go into a package. Use a `task.format`, or remove `nms`.")
-
     def warnings(self) -> list[tuple[Key, str]]:
-        if self.settings.compress == "palette4":
-            message = "16 values for each layer ruin many small models. Set a gate on this target's score."
-            return [(("compress",), message)]
-        if self.settings.nms and self.settings.input is None and self._input_kind() == "tensor":
-            return [(("nms",), "this package cannot take an image, so it takes a tensor, and Vision cannot run it.")]
-        return []
-
-    def _input_kind(self) -> str:
-        """`nms` is for Vision, which gives a model images."""
-        settings, preprocess = self.settings, self.model.preprocess
-        can_take_images = not (
-            preprocess.function or preprocess.channels == 4 or (settings.cut and settings.cut.inputs)
-        )
-        return settings.input or ("image" if settings.nms and can_take_images else "tensor")
+        message = "16 values for each layer ruin many small models. Set a gate on this target's score."
+        return [*super().warnings(), *([(("compress",), message)] if self.settings.compress == "palette4" else [])]
 
     def _task_for_converting(self) -> dict[str, Any] | None:
         """Without the task's thresholds, so that a change to one converts nothing again."""

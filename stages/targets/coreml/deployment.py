@@ -73,9 +73,12 @@ def _port(feature: Feature, tensor: Port) -> Port:
     if not feature.color:
         return replace(tensor, name=feature.name, dtype=feature.dtype, shape=list(feature.shape))
     channels, height, width = feature.shape[-3:]
+    color = "gray" if feature.color == "gray" else "rgb"
     note = "An image feature, such as a CVPixelBuffer. Core ML orders its channels."
     shape: list[int | None] = [height, width, channels]
-    return replace(tensor, name=feature.name, dtype="uint8", shape=shape, layout="hwc", pixels=True, note=note)
+    return replace(
+        tensor, name=feature.name, dtype="uint8", shape=shape, layout="hwc", color=color, pixels=True, note=note
+    )
 
 
 DEPLOYMENT = CoremlDeployment

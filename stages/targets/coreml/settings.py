@@ -4,8 +4,8 @@ import re
 from dataclasses import field
 from typing import Annotated, Literal
 
-from stages.lib.declare.settings import Count, DataPath, Expecting, Fraction, KeyProblem, Section, shown
-from stages.lib.declare.target import TargetSettings
+from stages.lib.declare.settings import Count, DataPath, Expecting, KeyProblem, Section, shown
+from stages.lib.declare.target import WrappingSettings
 
 
 class Metadata(Section):
@@ -23,14 +23,7 @@ class Metadata(Section):
     """A description for each input and output, by its name in the package."""
 
 
-class NmsSettings(Section):
-    score_threshold: Fraction = 0.25
-    """The lowest score kept. It is fixed in the package."""
-    iou_threshold: Fraction = 0.7
-    """The overlap at which a box is dropped, within a class."""
-
-
-class CoremlSettings(TargetSettings):
+class CoremlSettings(WrappingSettings):
     toolchain: Literal["coreml", "coreml-torch"] = "coreml"
     """Convert with onnx2coreml, or through PyTorch."""
     precision: Literal["fp16", "fp32"] = "fp16"
@@ -39,10 +32,6 @@ class CoremlSettings(TargetSettings):
     """MIL op types that stay in fp32. `auto` finds what overflows or degrades on real samples."""
     compress: Literal["none", "int8", "palette4", "palette6", "palette8"] = "none"
     """Weight compression: 8-bit integers with per-channel scales, or per-layer palettes of 4, 6 or 8 bits."""
-    input: Literal["tensor", "image"] | None = None
-    """With `image`, the package takes pixels and normalises them itself. Absent: `tensor`, or `image` with `nms`."""
-    nms: NmsSettings | None = None
-    """Put box decoding and Apple's NMS stage in the package, so that Vision returns labelled boxes."""
     deployment_target: Literal["iOS15", "iOS16", "iOS17", "iOS18", "iOS26"] = "iOS17"
     """The oldest system that must run the package."""
     holdout_samples: Count = 32
@@ -59,10 +48,6 @@ class CoremlSettings(TargetSettings):
             raise KeyProblem("keep_fp32", "with `precision: fp32` everything is in fp32. Remove one of the two.")
         if self.compress != "none" and self.deployment_target == "iOS15":
             raise KeyProblem("compress", "compressed weights need `deployment_target: iOS16` or later.")
-        if self.input == "image" and self.cut and self.cut.inputs:
-            raise KeyProblem("input", "with `cut.inputs` the package does not start at the image. Remove one.")
-        if self.nms and self.cut and self.cut.outputs:
-            raise KeyProblem("nms", "the package must then hold the model up to its outputs. Remove `cut.outputs`.")
         for old, new in self.rename.items():
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", new):
                 raise KeyProblem(

@@ -112,7 +112,7 @@ def write_inputs(job: Job, network: Network, samples: Samples, normalizations: l
 
     def chip_inputs(index: int) -> list[np.ndarray]:
         sample = samples.load(index)
-        values = body_inputs(sample, samples, chain, raw)
+        values = body_inputs(sample, samples, chain, {"pixel_inputs": raw})
         return [port.chip_input(values[port.tensor], port.tensor in raw) for port in network.inputs]
 
     for arrays in progress(ordered_map(chip_inputs, range(len(samples))), len(samples), "preprocessing"):

@@ -27,7 +27,9 @@ from stages.lib.rewrite.passes import run_passes
 from stages.lib.step.job import Job
 from stages.targets.litert.backend import INTEGER_ONLY, XNNPACK
 from stages.targets.litert.finish import FINISHING, fuse_activations, halve_weights
+from stages.targets.litert.for_apps import meaning, wrapping
 from stages.targets.litert.lowering import lower
+from stages.targets.litert.micro import FOR_MICRO, LACKING, look_up_gelus
 from stages.targets.litert.program import FLOAT, PROGRAMS, Program, Tensor
 from stages.targets.litert.quantizing import ON_THE_INPUTS_SCALE, Choices, has_integer_form
 from stages.targets.litert.rules import PASSES
@@ -51,11 +53,14 @@ def main(job: Job) -> None:
         programs["artifact"] = plain.after(halve_weights)
     elif settings.precision == "int8":
         programs["artifact"], programs["rewritten"], explanation = to_int8(
-            plain, converter, conversion.quantize, conversion.calibration, settings.is_integer_only
+            plain, converter, conversion.quantize, conversion.calibration, settings.is_integer_only, bool(settings.npu)
         )
+    around = wrapping(job, conversion, plain, Converter(converter.whole, {}).to_float)
+    # A microcontroller cannot read the archive of names, which would only take up its flash.
+    meant = meaning(job, conversion, plain, with_names=not settings.is_for_micro)
     conversion.hand_over(explanation)
     with (job.work / PROGRAMS).open("wb") as file:
-        pickle.dump(programs, file)
+        pickle.dump((programs, around, meant), file)
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,7 @@ def to_int8(
     run_recipe: Callable[[Backend], Quantized],
     calibration: Calibration,
     integer_only: bool,
+    for_npu: bool = False,
 ) -> tuple[Program, Program, dict[str, Any]]:
     """From the body's float program to the int8 one, the same operators in float, and the content of layers.json."""
     if integer_only:
@@ -123,7 +129,8 @@ def to_int8(
     def halve_float_layers(program: Program) -> Program:
         return halve_weights(program, result.draft.halved(result.floats))
 
-    passes = (choices.quantize, *FINISHING, *(() if integer_only else (halve_float_layers, *QUICKENING)))
+    last = (*FOR_MICRO, *(() if for_npu else (look_up_gelus,))) if integer_only else (halve_float_layers, *QUICKENING)
+    passes = (choices.quantize, *FINISHING, *last)
     return program.after(*passes), program.after(*FINISHING), explanation
 
 
@@ -163,7 +170,8 @@ def _refuse_float_operators(program: Program, converter: Converter) -> None:
         if any(tensor.dtype == FLOAT for tensor in (*operator.inputs, *operator.outputs))
         and not has_integer_form(operator)
     }
-    if problems:
+    lacking = (operator for operator in program.operators if operator.code in LACKING)
+    if problems := {each.node: (each.code, f"TFLite Micro has no {each.code}") for each in lacking} | problems:
         raise converter.refusal(_REFUSAL, problems)
 
 

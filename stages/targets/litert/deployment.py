@@ -1,34 +1,55 @@
 """How an export describes a .tflite file."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from stages.lib.declare.deployment import Deployment, Port, reordered
+from stages.targets.litert import firmware
+from stages.targets.litert.ports import BOXES, CLASSES, COMPILED, COUNT, MODEL, SCORES
+
+_NOTES = {
+    BOXES: "A row for each box, best first: top, left, bottom and right, as fractions of the input.",
+    CLASSES: "The class of each box.",
+    SCORES: "The score of each box.",
+    COUNT: "How many of the rows hold a box.",
+}
 
 
 class LitertDeployment(Deployment):
     def inputs(self, tensors: list[Port]) -> list[Port]:
-        return _ports(self.provenance["tensors"]["inputs"], tensors)
+        given = {port.name: port for port in super().inputs(tensors)}
+        records = self.provenance["tensors"]["inputs"]
+        return [given[each["name"]] if given[each["name"]].pixels else _port(each, tensors) for each in records]
 
     def outputs(self, tensors: list[Port]) -> list[Port]:
-        return _ports(self.provenance["tensors"]["outputs"], tensors)
+        records = self.provenance["tensors"]["outputs"]
+        if not self.provenance.get("decodes"):
+            return [_port(each, tensors) for each in records]
+        return [
+            Port(name=each["name"], tensor=None, dtype=each["dtype"], shape=each["shape"], note=_NOTES[each["name"]])
+            for each in records
+        ]
+
+    def oldest_version(self) -> str | None:
+        return self.provenance.get("min_runtime_version")
 
     def notes(self) -> list[str]:
-        if not self.provenance.get("npu"):
-            return []
-        return ["run.py runs model.tflite on the CPU. model_vela.tflite is for the NPU, and has the same tensors."]
+        oldest = f" The file itself also loads in TensorFlow Lite and tflite-runtime, from {self.oldest_version()} on."
+        on_npu = f"run.py runs {MODEL} on the CPU. {COMPILED} is for the NPU, and has the same tensors."
+        return [f"run.py needs ai-edge-litert.{oldest}", *([on_npu] if self.provenance.get("npu") else [])]
+
+    def sources(self, folder: Path) -> dict[str, str]:
+        if "micro" not in self.provenance:
+            return {}
+        file = COMPILED if self.provenance.get("npu") else MODEL
+        return firmware.sources(self.provenance["name"], file, (folder / file).read_bytes(), self.provenance["micro"])
 
 
-def _ports(records: list[dict[str, Any]], tensors: list[Port]) -> list[Port]:
-    by_name = {tensor.name: tensor for tensor in tensors}
-    return [
-        replace(
-            by_name[each["name"]],
-            layout=reordered(by_name[each["name"]].layout, each["axes"]),
-            **{key: each[key] for key in ("dtype", "shape", "axes", "scale", "zero_point")},
-        )
-        for each in records
-    ]
+def _port(record: dict[str, Any], tensors: list[Port]) -> Port:
+    tensor = next(each for each in tensors if each.name == record["name"])
+    stored = {key: record[key] for key in ("dtype", "shape", "axes", "scale", "zero_point")}
+    return replace(tensor, layout=reordered(tensor.layout, record["axes"]), **stored)
 
 
 DEPLOYMENT = LitertDeployment

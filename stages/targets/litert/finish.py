@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-import numpy as np
-
 from stages.lib.declare.errors import listing
 from stages.lib.int8.qdq import halved
 from stages.lib.step.console import warn
-from stages.targets.litert.program import FLOAT, INT32, Operator, Program, Tensor
+from stages.targets.litert.axes import at_most_four_axes, full_rank_constants
+from stages.targets.litert.program import FLOAT, Operator, Program, Tensor, reshape
+from stages.targets.litert.versions import dense_layers_to_convs
 
 FUSED_ACTIVATIONS = ("RELU", "RELU6", "RELU_N1_TO_1")
 WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
@@ -39,8 +39,7 @@ def copy_shared_outputs(program: Program) -> Program:
         tensor = port.tensor
         if tensor in named or tensor.data is not None:
             tensor = replace(tensor, data=None)
-            shape = Tensor.constant(np.array(tensor.shape, INT32))
-            operators.append(Operator("RESHAPE", [port.tensor, shape], [tensor], port.name))
+            operators.append(reshape(port.tensor, tensor, port.name))
         named.add(tensor)
         outputs.append(replace(port, tensor=tensor))
     return Program(program.inputs, outputs, operators)
@@ -69,4 +68,4 @@ def halve_weights(program: Program, nodes: Collection[str] | None = None) -> Pro
     return replace(program, operators=operators)
 
 
-FINISHING = (fuse_activations, copy_shared_outputs)
+FINISHING = (fuse_activations, dense_layers_to_convs, at_most_four_axes, full_rank_constants, copy_shared_outputs)

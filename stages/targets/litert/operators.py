@@ -63,8 +63,8 @@ def _with_rank(view: View, rank: int, lowering: Lowering) -> View:
 
 def _apply(code: str, views: Sequence[View], result: ir.Value, lowering: Lowering, **options: Any) -> View:
     tensors, axes = aligned(views, len(shape(result)), lowering)
-    if any(tensor.data is None for tensor in tensors):
-        tensors = [_without_leading_ones(tensor) for tensor in tensors]
+    if code == "PRELU":
+        tensors[1] = _without_leading_ones(tensors[1])
     if code in ("ADD", "SUB", "MUL", "DIV"):
         options["fusedActivationFunction"] = "NONE"
     return View(
@@ -73,7 +73,7 @@ def _apply(code: str, views: Sequence[View], result: ir.Value, lowering: Lowerin
 
 
 def _without_leading_ones(tensor: Tensor) -> Tensor:
-    """Delegates expect a constant for each channel as a vector."""
+    """Delegates expect a slope for each channel as a vector."""
     if tensor.data is None:
         return tensor
     start = next((axis for axis, length in enumerate(tensor.shape) if length != 1), len(tensor.shape))

@@ -11,8 +11,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from stages.lib.declare.errors import UserError
 from stages.lib.step.predictor import Arrays, Predictor
-
-MODEL = "model.tflite"
+from stages.targets.litert.ports import MODEL, file_inputs, results_of
 
 
 class LitertPredictor(Predictor):
@@ -28,15 +27,14 @@ class LitertPredictor(Predictor):
         except ValueError as error:
             raise UserError(f"LiteRT cannot load {folder / MODEL}: {str(error).strip()}") from None
         self.interpreter.allocate_tensors()
-        self._inputs = list(zip(provenance["tensors"]["inputs"], self.interpreter.get_input_details(), strict=True))
-        self._outputs = list(zip(provenance["tensors"]["outputs"], self.interpreter.get_output_details(), strict=True))
+        self._inputs = [each["index"] for each in self.interpreter.get_input_details()]
+        self._outputs = [each["index"] for each in self.interpreter.get_output_details()]
 
     def predict(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
-        for port, details in self._inputs:
-            self.interpreter.set_tensor(details["index"], _to_file(inputs[port["name"]], port))
+        for index, array in zip(self._inputs, file_inputs(inputs, self.provenance), strict=True):
+            self.interpreter.set_tensor(index, array)
         self.interpreter.invoke()
-        read = self.interpreter.get_tensor
-        return {port["name"]: _from_file(read(details["index"]), port) for port, details in self._outputs}
+        return results_of(map(self.interpreter.get_tensor, self._outputs), self.provenance)
 
     def repeat(self) -> None:
         self.interpreter.invoke()
@@ -48,7 +46,10 @@ class LitertPredictor(Predictor):
     def metrics(self) -> dict[str, Any]:
         total = sum(each["op_name"] != "DELEGATE" for each in self.interpreter._get_ops_details())
         share = round(100 * (1 - self.outside_xnnpack().total() / total), 1)
-        return {"xnnpack_share": share, **(self.provenance.get("npu") or {}).get("metrics", {})}
+        found = {"xnnpack_share": share}
+        for key in ("cut", "npu", "gpu", "micro"):
+            found |= (self.provenance.get(key) or {}).get("metrics", {})
+        return found
 
     def outside_xnnpack(self) -> Counter[str]:
         """The operators that LiteRT's own kernels run.
@@ -56,24 +57,12 @@ class LitertPredictor(Predictor):
         The interpreter lists the file's operators and then the delegate's, which replace some as a tensor's writer.
         """
         writers = {tensor: each for each in self.interpreter._get_ops_details() for tensor in each["outputs"]}
-        reached, pending = {}, [details["index"] for _, details in self._outputs]
+        reached, pending = {}, list(self._outputs)
         while pending:
             if (writer := writers.get(pending.pop())) is not None and writer["index"] not in reached:
                 reached[writer["index"]] = writer["op_name"]
                 pending.extend(writer["inputs"])
         return Counter(code for code in reached.values() if code != "DELEGATE")
-
-
-def _to_file(array: np.ndarray, port: Mapping[str, Any]) -> np.ndarray:
-    if port["scale"] is not None:
-        array = np.clip(np.rint(array / np.float32(port["scale"])) + port["zero_point"], -128, 127)
-    return np.asarray(np.transpose(array, port["axes"]), port["dtype"], order="C")
-
-
-def _from_file(array: np.ndarray, port: Mapping[str, Any]) -> np.ndarray:
-    if port["scale"] is not None:
-        array = (array.astype(np.float32) - port["zero_point"]) * np.float32(port["scale"])
-    return np.asarray(np.transpose(array, np.argsort(port["axes"])), port["source_dtype"], order="C")
 
 
 PREDICTOR = LitertPredictor

@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
-FLOAT, INT8, INT32 = np.dtype(np.float32), np.dtype(np.int8), np.dtype(np.int32)
+FLOAT, INT8, INT32, UINT8 = map(np.dtype, ("float32", "int8", "int32", "uint8"))
+DETECTION_OPERATOR = "TFLite_Detection_PostProcess"
+# The options of a 1x1 CONV_2D.
+POINTWISE = {"padding": "VALID", "strideH": 1, "strideW": 1, "dilationHFactor": 1, "dilationWFactor": 1}
 # The file in scratch in which they pass.
 PROGRAMS = "programs.pickle"
 
@@ -42,13 +45,17 @@ class Tensor:
 @dataclass(eq=False)
 class Operator:
     code: str
-    """A name in the schema's BuiltinOperator."""
+    """A name in the schema's BuiltinOperator, or `DETECTION_OPERATOR`."""
     inputs: list[Tensor]
     outputs: list[Tensor]
     node: str
     """The ONNX node that it stands for."""
     options: dict[str, Any] = field(default_factory=dict)
     """Fields of the schema's options for this operator. An enum's member is given by name."""
+
+
+def reshape(x: Tensor, result: Tensor, node: str) -> Operator:
+    return Operator("RESHAPE", [x, Tensor.constant(np.array(result.shape, INT32))], [result], node)
 
 
 @dataclass(eq=False)
@@ -59,14 +66,16 @@ class Port:
     tensor: Tensor
     axes: tuple[int, ...]
     source_dtype: str
+    takes_pixels: bool = False
+    """Whether its levels are the pixels themselves, whatever they stand for inside."""
 
     def describe(self) -> dict[str, Any]:
-        quantization = self.tensor.quantization
+        quantization = None if self.takes_pixels else self.tensor.quantization
         return {
             "name": self.name,
             "shape": list(self.tensor.shape),
             "dtype": self.tensor.dtype.name,
-            "layout": "source" if list(self.axes) == sorted(self.axes) else "channels-last",
+            "layout": "channels-last" if self.takes_pixels or list(self.axes) != sorted(self.axes) else "source",
             "axes": list(self.axes),
             "source_dtype": self.source_dtype,
             "scale": quantization and quantization.scales[0],
@@ -98,6 +107,12 @@ class Program:
         """How often each tensor is read, by an operator or by the caller."""
         read = (tensor for operator in self.operators for tensor in operator.inputs)
         return Counter([*read, *(port.tensor for port in self.outputs)])
+
+    def with_operators(self, operators: list[Operator]) -> "Program":
+        """A copy with these, less those that no output needs."""
+        result = replace(self, operators=operators)
+        result.drop_unread()
+        return result
 
     def drop_unread(self) -> None:
         needed, kept = {port.tensor for port in self.outputs}, []

@@ -123,16 +123,14 @@ class _Writer:
         return self._converted[tensor, scale]
 
     def add_float(self, operator: Operator) -> None:
-        inputs, options = [self.as_floats(tensor) for tensor in operator.inputs], operator.options
+        inputs = [self.as_floats(tensor) for tensor in operator.inputs]
         if operator.code in WEIGHTED and operator.node in self.choices.weights:
             inputs[1], bias = self._weights(operator, None)
             inputs[-1] = Tensor.constant(bias.astype(FLOAT))
-            if operator.node in self.choices.integer:
-                # The kernel rounds each row of its input as it runs, and gives floats.
-                options = {**options, "asymmetricQuantizeInputs": True}
-            else:
+            # Given int8 weights, the kernel rounds each row of its input as it runs, and gives floats.
+            if operator.node not in self.choices.integer:
                 inputs[1] = self._convert("DEQUANTIZE", inputs[1], None)
-        self.operators.append(replace(operator, inputs=inputs, options=options))
+        self.operators.append(replace(operator, inputs=inputs))
 
     def add_integer(self, operator: Operator) -> None:
         code, inputs, result = operator.code, list(operator.inputs), operator.outputs[0]

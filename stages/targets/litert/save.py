@@ -10,17 +10,23 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import OpResolverType
+from flatbuffers import flexbuffers
 
 from stages.lib.convert.proof import Form, IsRight, Proof, save_and_prove
 from stages.lib.declare.errors import UserError, listing
-from stages.lib.step.console import say
-from stages.lib.step.files import read_json
+from stages.lib.step.console import say, warn
+from stages.lib.step.files import read_json, write_json
 from stages.lib.step.job import Job
 from stages.lib.step.provenance import write_provenance
-from stages.targets.litert.predictor import MODEL, LitertPredictor
-from stages.targets.litert.program import INT8, PROGRAMS, Operator, Port, Program, Tensor
+from stages.targets.litert.metadata import Meaning, describe
+from stages.targets.litert.ports import MODEL
+from stages.targets.litert.predictor import LitertPredictor
+from stages.targets.litert.program import DETECTION_OPERATOR, PROGRAMS, Operator, Port, Program, Tensor
+from stages.targets.litert.runs import NODES
 from stages.targets.litert.settings import LitertSettings
 from stages.targets.litert.vela import compile_for_npu
+from stages.targets.litert.versions import oldest_runtime, version
+from stages.targets.litert.wrapping import Wrapping
 
 SCHEMA_VERSION = 3
 SIGNATURE = "serving_default"
@@ -42,11 +48,6 @@ _ENUMS = {
     "mode": schema.MirrorPadMode,
     "outputType": schema.TensorType,
 }
-# The first version of each operator that reads int8. It is 2 for the rest.
-_INT8_VERSIONS = {
-    **dict.fromkeys(("QUANTIZE", "RESHAPE", "HARD_SWISH", "PRELU"), 1),
-    **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"), 3),
-}
 
 
 class WithoutXnnpack(LitertPredictor):
@@ -56,26 +57,47 @@ class WithoutXnnpack(LitertPredictor):
 def main(job: Job) -> None:
     settings, folder = LitertSettings.of(job), job.out_folder(job.artifact_folder)
     with (job.work / PROGRAMS).open("rb") as file:
-        programs: dict[Form, Program] = pickle.load(file)
+        handed: tuple[dict[Form, Program], Wrapping, Meaning] = pickle.load(file)
+    (programs, wrapping, meaning), record = handed, read_json(job.work / "wrapping.json")
+
+    def save_form(form: Form, folder: Path, decodes: bool) -> LitertPredictor:
+        program = wrapping.around(programs[form], decodes)
+        known = {key: value for key, value in record.items() if decodes or key != "decodes"}
+        return save(program, folder, meaning=meaning, **known)
+
     try:
         predictor = save_and_prove(
             job,
             settings,
             Proof.load(job.work),
-            lambda form, folder: save(programs[form], folder),
-            lambda form, is_right: blame(programs[form], is_right),
+            save_form,
+            lambda form, is_right: blame(programs[form], wrapping, is_right),
         )
     except RuntimeError as error:
         reason = " ".join(str(error).split())
         raise UserError(f"LiteRT cannot run the converted model: {reason} Cut before that operator.") from None
-    artifact, left = programs["artifact"], predictor.outside_xnnpack()
+    artifact, left = wrapping.around(programs["artifact"], bool(settings.nms)), predictor.outside_xnnpack()
     kinds, total = listing(f"{code} ({count})" for code, count in left.most_common()), len(artifact.operators)
     rest = f" LiteRT's own kernels run {kinds}." if left else ""
     say(f"{job.name}: XNNPACK takes {total - left.total()} of {total} operators.{rest}")
+    say(f"{job.name}: its operators need TensorFlow Lite {(oldest := oldest_runtime(artifact))} or later")
 
-    npu = compile_for_npu(job, settings, folder, nodes_by_tensor(artifact)) if settings.npu else None
-    calibrated, cut = settings.precision == "int8", read_json(job.work / "cut.json")
-    write_provenance(job, folder, calibrated=calibrated, cut=cut, tensors=artifact.describe(), npu=npu)
+    write_json(job.work / NODES, nodes := nodes_by_tensor(artifact))
+    npu = compile_for_npu(job, settings, folder, nodes) if settings.npu else None
+    more = {"cut": _cut_record(job), "npu": npu, "min_runtime_version": oldest, **predictor.provenance}
+    write_provenance(job, folder, calibrated=settings.precision == "int8", **more)
+
+
+def _cut_record(job: Job) -> dict[str, Any] | None:
+    cut = read_json(job.work / "cut.json")
+    if not (ends := [f"{end}.onnx" for end in ("head", "tail") if cut and cut[f"{end}_nodes"]]):
+        return cut
+    message = (
+        f"{MODEL} is only the body. An application must also do the work of {' and '.join(ends)}, in its own code or "
+        "with ONNX Runtime. For one file that gives a detector's boxes, use `nms` in place of `cut`."
+    )
+    warn(f"{job.name}: {message}")
+    return cut | {"metrics": {"cut_warning": message}}
 
 
 class _AlignedBuffer(schema.BufferT):
@@ -84,17 +106,24 @@ class _AlignedBuffer(schema.BufferT):
         return super().Pack(builder)
 
 
-def save(program: Program, folder: Path, load: type[LitertPredictor] = LitertPredictor) -> LitertPredictor:
-    (folder / MODEL).write_bytes(serialize(program))
-    return load(folder, {"tensors": program.describe()})
+def save(
+    program: Program,
+    folder: Path,
+    load: type[LitertPredictor] = LitertPredictor,
+    meaning: Meaning | None = None,
+    **provenance: Any,
+) -> LitertPredictor:
+    metadata, archive = describe(program, meaning or Meaning())
+    (folder / MODEL).write_bytes(serialize(program, metadata) + archive)
+    return load(folder, {"tensors": program.describe(), **provenance})
 
 
-def blame(program: Program, is_right: IsRight) -> str:
+def blame(program: Program, wrapping: Wrapping, is_right: IsRight) -> str:
     """Saves and runs what each pass gave. Those over the ONNX graph were proven in the first step."""
 
     def is_sound(each: Program, load: type[LitertPredictor] = LitertPredictor) -> bool:
         with tempfile.TemporaryDirectory() as folder, suppress(RuntimeError, UserError):
-            return is_right(save(each, Path(folder), load).predict)
+            return is_right(save(wrapping.around(each, False), Path(folder), load).predict)
         return False
 
     if is_sound(program, WithoutXnnpack):
@@ -107,7 +136,7 @@ def blame(program: Program, is_right: IsRight) -> str:
     )
 
 
-def serialize(program: Program) -> bytes:
+def serialize(program: Program, metadata: bytes) -> bytes:
     names = _names(program)
     index = {tensor: position for position, tensor in enumerate(names)}
     buffers: dict[bytes, int] = {}
@@ -129,7 +158,11 @@ def serialize(program: Program) -> bytes:
         inputs=[each.tensorIndex for each in inputs],
         outputs=[each.tensorIndex for each in outputs],
     )
+    # Runtimes read the version from a buffer of 16 bytes.
+    records = {"min_runtime_version": oldest_runtime(program).encode().ljust(16, b"\0"), "TFLITE_METADATA": metadata}
+    entries = [schema.MetadataT(name, buffers.setdefault(data, len(buffers) + 1)) for name, data in records.items()]
     model = schema.ModelT(
+        metadata=entries,
         version=SCHEMA_VERSION,
         description="edgekiln",
         subgraphs=[graph],
@@ -177,11 +210,13 @@ def _tensor(tensor: Tensor, name: str, buffers: dict[bytes, int]) -> Any:
 
 def _operator(operator: Operator, index: dict[Tensor, int], codes: dict[tuple[str, int], int]) -> Any:
     result = schema.OperatorT(
-        opcodeIndex=codes.setdefault((operator.code, _version(operator)), len(codes)),
+        opcodeIndex=codes.setdefault((operator.code, version(operator)), len(codes)),
         inputs=[index[tensor] for tensor in operator.inputs],
         outputs=[index[tensor] for tensor in operator.outputs],
     )
-    if operator.options:
+    if operator.code == DETECTION_OPERATOR:
+        result.customOptions = np.frombuffer(flexbuffers.Dumps(operator.options), np.uint8)
+    elif operator.options:
         table = _TABLES.get(operator.code, operator.code.title().replace("_", "")) + "Options"
         fields = {key: getattr(_ENUMS[key], item) if key in _ENUMS else item for key, item in operator.options.items()}
         result.builtinOptionsType = getattr(schema.BuiltinOptions, table)
@@ -189,25 +224,8 @@ def _operator(operator: Operator, index: dict[Tensor, int], codes: dict[tuple[st
     return result
 
 
-def _version(operator: Operator) -> int:
-    """A runtime that is too old for a feature then refuses the file, where it might have computed something else."""
-    first, options = operator.inputs[0], operator.options
-    if operator.code == "DEQUANTIZE":
-        return 3 if first.quantization is None else 2 if len(first.quantization.scales) == 1 else 5
-    if operator.code == "FULLY_CONNECTED" and operator.inputs[1].dtype == INT8:
-        return 12
-    if operator.code == "CONV_2D" and first.shape[3] != operator.inputs[1].shape[3]:
-        return 6
-    if options.get("halfPixelCenters") or options.get("alignCorners") or operator.code == "TRANSPOSE_CONV":
-        return 3
-    if operator.outputs[0].dtype == INT8 or first.dtype == INT8:
-        return _INT8_VERSIONS.get(operator.code, 2)
-    if operator.code == "DEPTHWISE_CONV_2D" and max(options["dilationHFactor"], options["dilationWFactor"]) > 1:
-        return 2
-    return 1
-
-
-def _operator_code(name: str, version: int) -> Any:
-    code = getattr(schema.BuiltinOperator, name)
+def _operator_code(name: str, number: int) -> Any:
+    custom = name if name == DETECTION_OPERATOR else None
+    code = getattr(schema.BuiltinOperator, "CUSTOM" if custom else name)
     short = min(code, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
-    return schema.OperatorCodeT(builtinCode=code, deprecatedBuiltinCode=short, version=version)
+    return schema.OperatorCodeT(builtinCode=code, deprecatedBuiltinCode=short, version=number, customCode=custom)

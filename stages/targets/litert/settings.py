@@ -1,5 +1,6 @@
 """The `litert` section."""
 
+from dataclasses import field
 from typing import Annotated, Literal
 
 from stages.lib.declare.settings import DataPath, KeyProblem, Limits
@@ -21,6 +22,9 @@ _SYSTEMS = {
 class LitertSettings(PrecisionSettings):
     integer_only: bool = False
     """No float operator, and int8 inputs and outputs. If that cannot be had, the error names the nodes and a cut."""
+    runs_on: list[Literal["gpu", "micro"]] = field(default_factory=list)
+    """Also run the saved file on LiteRT's GPU accelerator, or in TFLite Micro, and stop if it gives other answers.
+    `micro` implies `integer_only`."""
     npu: Npu | None = None
     """Also compile for this Arm Ethos-U with Vela. It implies `integer_only`."""
     system_config: str | None = None
@@ -35,7 +39,9 @@ class LitertSettings(PrecisionSettings):
     """The bytes of SRAM that the network may use. Vela plans for it, and a plan that needs more is an error."""
 
     def validate(self) -> None:
-        cause = "npu" if self.npu else "integer_only"
+        cause = "npu" if self.npu else "runs_on: [micro]" if self.is_for_micro else "integer_only"
+        if self.is_integer_only and self.nms:
+            raise KeyProblem("nms", f"`{cause}` allows no float operator, and NMS is one. Remove one of the two.")
         if self.is_integer_only and self.precision != "int8":
             raise KeyProblem("precision", f"`{cause}` needs `precision: int8`.")
         if self.is_integer_only and self.keep_float:
@@ -50,7 +56,11 @@ class LitertSettings(PrecisionSettings):
 
     @property
     def is_integer_only(self) -> bool:
-        return self.integer_only or self.npu is not None
+        return self.integer_only or self.is_for_micro
+
+    @property
+    def is_for_micro(self) -> bool:
+        return self.npu is not None or "micro" in self.runs_on
 
     @property
     def advice(self) -> str:

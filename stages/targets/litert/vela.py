@@ -15,10 +15,9 @@ from stages.lib.declare.errors import UserError, listing, suggest
 from stages.lib.step.console import say, warn
 from stages.lib.step.files import write_json
 from stages.lib.step.job import Job
-from stages.targets.litert.predictor import MODEL
+from stages.targets.litert.ports import COMPILED, MODEL
 from stages.targets.litert.settings import LitertSettings
 
-COMPILED = "model_vela.tflite"
 LAYERS_SHOWN = 8
 
 Row = dict[str, str]
@@ -55,6 +54,8 @@ def compile_for_npu(job: Job, settings: LitertSettings, folder: Path, nodes: Map
         "npu_cycles": round(float(summary["cycles_total"])),
         "npu_ms": float(f"{float(summary['inference_time']) * 1000:.4g}"),
         "sram_bytes": sram,
+        "dram_bytes": _bytes(summary, "dram"),
+        "flash_bytes": sum(_bytes(summary, area) for area in ("on_chip_flash", "off_chip_flash") if area not in areas),
     }
     say(f"{job.name}: Vela estimates " + ", ".join(f"{key} {value}" for key, value in metrics.items()))
     on_cpu = [row["label"] for row in layers if row["Target"] == "CPU"]

@@ -5,32 +5,22 @@ from dataclasses import replace
 import numpy as np
 
 from stages.targets.litert.finish import FUSED_ACTIVATIONS
-from stages.targets.litert.program import INT8, INT32, Operator, Program, Tensor
+from stages.targets.litert.program import INT8, INT32, Operator, Program, Tensor, reshape
 
 _FEW_CHANNELS = 4
 
 
-def _reshape(x: Tensor, result: Tensor, node: str) -> Operator:
-    return Operator("RESHAPE", [x, Tensor.constant(np.array(result.shape, INT32))], [result], node)
-
-
-def _rewritten(program: Program, operators: list[Operator]) -> Program:
-    result = replace(program, operators=operators)
-    result.drop_unread()
-    return result
-
-
 def add_lone_activations(program: Program) -> Program:
     """XNNPACK takes an int8 RELU only inside another operator, so one that is left goes into an ADD of zero."""
-
-    def inside_add(operator: Operator) -> Operator:
-        x = operator.inputs[0]
-        if operator.code not in FUSED_ACTIVATIONS or x.quantization is None:
-            return operator
-        zero = Tensor.constant(x.quantization.levels(np.zeros(1)), x.quantization)
-        return Operator("ADD", [x, zero], operator.outputs, operator.node, {"fusedActivationFunction": operator.code})
-
     return replace(program, operators=[*map(inside_add, program.operators)])
+
+
+def inside_add(operator: Operator) -> Operator:
+    x = operator.inputs[0]
+    if operator.code not in FUSED_ACTIVATIONS or x.quantization is None:
+        return operator
+    zero = Tensor.constant(x.quantization.levels(np.zeros([1] * len(x.shape))), x.quantization)
+    return Operator("ADD", [x, zero], operator.outputs, operator.node, {"fusedActivationFunction": operator.code})
 
 
 def fold_stems(program: Program) -> Program:
@@ -39,7 +29,7 @@ def fold_stems(program: Program) -> Program:
     The kernel pays for each position of the window, however few channels there are.
     """
     pads = {operator.outputs[0]: operator for operator in program.operators if operator.code == "PAD"}
-    return _rewritten(program, [new for old in program.operators for new in _folded(old, pads) or [old]])
+    return program.with_operators([new for old in program.operators for new in _folded(old, pads) or [old]])
 
 
 def _folded(conv: Operator, pads: dict[Tensor, Operator]) -> list[Operator] | None:
@@ -66,7 +56,7 @@ def _folded(conv: Operator, pads: dict[Tensor, Operator]) -> list[Operator] | No
     weights = Tensor.constant(levels.reshape(*levels.shape[:2], -1, step * channels), weights.quantization)
     return [
         *([Operator("PAD", [x, Tensor.constant(widths)], [padded], conv.node)] if widths.any() else []),
-        _reshape(padded, blocks, conv.node),
+        reshape(padded, blocks, conv.node),
         replace(conv, inputs=[blocks, weights, bias], options={**options, "strideW": 1, "padding": "VALID"}),
     ]
 
@@ -86,8 +76,8 @@ def pad_by_rows(program: Program) -> Program:
                 replace(each, shape=(*each.shape[:2], each.shape[2] * x.shape[3])) for each in (x, result)
             )
             amounts = Tensor.constant(widths[:3] * np.array([[1], [1], [x.shape[3]]], INT32))
-            operators += [_reshape(x, rows, node), Operator("PAD", [rows, amounts], [made[key]], node)]
-        operators.append(_reshape(made[key], result, node))
+            operators += [reshape(x, rows, node), Operator("PAD", [rows, amounts], [made[key]], node)]
+        operators.append(reshape(made[key], result, node))
     return replace(program, operators=operators)
 
 

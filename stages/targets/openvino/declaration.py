@@ -38,8 +38,9 @@ class OpenvinoTarget(PrecisionTarget[OpenvinoSettings]):
         convert = [Step("stages.targets.openvino.convert"), Step("stages.targets.openvino.save", "openvino")]
         benchmark = [Step("stages.targets.openvino.benchmark", "openvino")]
         task = self.model.task.for_building() if self.needs_statistics() else None
+        task = self.task_with_decoder() if self.settings.nms else task
         return [
-            Work(CONVERT, convert, self.settings.to_json(), preprocess=True, task=task),
+            Work(CONVERT, [*convert, *self.last_steps()], self.building_settings(), preprocess=True, task=task),
             self.scoring(EVALUATE, scoring_steps(Step("stages.lib.scoring.predict", "openvino"))),
             Work(BENCHMARK, benchmark, self.settings.to_json("precision")),
         ]

@@ -55,7 +55,7 @@ class OpenvinoPredictor(Predictor):
         # A port may have several names, and an input that nothing reads has no port.
         names = (port.names.intersection(tensors["inputs"]).pop() for port in self.compiled.inputs)
         results = self.request.infer([inputs[name] for name in names])
-        return {name: results[index] for index, name in enumerate(tensors["outputs"])}
+        return self.results_in({name: results[index] for index, name in enumerate(tensors["outputs"])})
 
     def repeat(self) -> None:
         self.request.infer(share_outputs=True)

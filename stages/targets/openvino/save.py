@@ -1,11 +1,6 @@
 """`openvino`, second step: writes the IR, and proves it in OpenVINO."""
 
-import os
-import pickle
 import re
-import signal
-import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from stages.lib.convert.proof import Form, IsRight, Proof, save_and_prove
+from stages.lib.declare.deployment import ROWS
 from stages.lib.declare.errors import UserError
-from stages.lib.declare.plugins import ROOT
 from stages.lib.step.files import read_json
+from stages.lib.step.isolated import isolated
 from stages.lib.step.job import Job
 from stages.lib.step.predictor import Arrays
 from stages.lib.step.provenance import write_provenance
@@ -23,34 +19,40 @@ from stages.targets.openvino.predictor import MODEL, OpenvinoPredictor, openvino
 from stages.targets.openvino.settings import OpenvinoSettings
 
 NO_SNIPPETS = {"options": {"SNIPPETS_MODE": "DISABLE"}}
-_TRIAL = "import pickle, sys; load, arguments, inputs = pickle.load(sys.stdin.buffer); load(*arguments).predict(inputs)"
 _LAYERS = ("Convolution", "GroupConvolution", "MatMul")
 _CRASH = "OpenVINO crashes when it loads or runs this model, and would crash an application too."
 
 
 def main(job: Job) -> None:
     settings, body = OpenvinoSettings.of(job), {key: read_json(job.work / f"{key}.json") for key in ("tensors", "cut")}
-    proof, is_int8 = Proof.load(job.work), settings.precision == "int8"
-    wanted = body if settings.snippets else body | NO_SNIPPETS
+    proof, is_int8, wrapping = Proof.load(job.work), settings.precision == "int8", read_json(job.work / "wrapping.json")
+    options = {} if settings.snippets else NO_SNIPPETS
 
-    def onnx_file(form: Form) -> str:
-        return f"{form if is_int8 else 'float'}.onnx"
+    def onnx_file(form: Form, decodes: bool = False) -> str:
+        return f"{form if is_int8 else 'float'}{'-decoded' if decodes else ''}.onnx"
 
-    def save(form: Form, folder: Path) -> OpenvinoPredictor:
-        write_ir(job.work / onnx_file(form), folder / MODEL, half=(form, settings.precision) == ("artifact", "fp16"))
+    def described(decodes: bool) -> dict[str, Any]:
+        if decodes:
+            return body | wrapping | {"tensors": body["tensors"] | {"outputs": [ROWS]}}
+        return body | {key: value for key, value in wrapping.items() if key != "decodes"}
+
+    def save(form: Form, folder: Path, decodes: bool) -> OpenvinoPredictor:
+        half = (form, settings.precision) == ("artifact", "fp16")
+        write_ir(job.work / onnx_file(form, decodes), folder / MODEL, half)
+        wanted, safe = described(decodes) | options, described(decodes) | NO_SNIPPETS
         # The rewritten graph is neither shipped nor timed, so it needs no trial with snippets.
         if form == "rewritten":
-            return OpenvinoPredictor(folder, body | NO_SNIPPETS)
+            return OpenvinoPredictor(folder, safe)
         if not crashes(folder, wanted, proof.inputs[0]):
             return OpenvinoPredictor(folder, wanted)
-        if not settings.snippets or crashes(folder, body | NO_SNIPPETS, proof.inputs[0]):
+        if not settings.snippets or crashes(folder, safe, proof.inputs[0]):
             raise UserError(f"{_CRASH} Nothing was built. Set `cut` so that it leaves out the operators at fault.")
         if form == "artifact":
             raise UserError(
                 f"{_CRASH} Nothing was built. It runs without OpenVINO's generated kernels, so set `snippets: false`, "
                 'and give `compile_model` the option {"SNIPPETS_MODE": "DISABLE"} in your application.'
             )
-        return OpenvinoPredictor(folder, body | NO_SNIPPETS)
+        return OpenvinoPredictor(folder, safe)
 
     def blame(form: Form, is_right: IsRight) -> str:
         class FromOnnx(OpenvinoPredictor):
@@ -67,17 +69,18 @@ def main(job: Job) -> None:
     except RuntimeError as error:
         advice = "Set `cut` so that it leaves those operators out."
         raise UserError(f"OpenVINO cannot convert the model: {reason_of(error)}\n{advice}") from None
-    write_provenance(job, job.out_folder(job.artifact_folder), calibrated=is_int8, **wanted)
+    write_provenance(
+        job, job.out_folder(job.artifact_folder), calibrated=is_int8, **described(bool(settings.nms)), **options
+    )
 
 
 def crashes(folder: Path, provenance: dict[str, Any], inputs: Arrays) -> bool:
     """Tries the model in a process of its own. An ordinary error is left for the proof to report."""
-    trial = pickle.dumps((OpenvinoPredictor, (folder, provenance), inputs))
-    variables = os.environ | {"PYTHONPATH": str(ROOT.parent)}
-    status = subprocess.run([sys.executable, "-c", _TRIAL], input=trial, env=variables, capture_output=True).returncode
-    if status == -signal.SIGKILL:
-        raise MemoryError
-    return status < 0
+    return isolated(_run_once, OpenvinoPredictor, folder, provenance, inputs).crashed
+
+
+def _run_once(load: type[OpenvinoPredictor], folder: Path, provenance: dict[str, Any], inputs: Arrays) -> None:
+    load(folder, provenance).predict(inputs)
 
 
 def write_ir(source: Path, path: Path, half: bool = False) -> None:

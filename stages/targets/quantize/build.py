@@ -7,8 +7,21 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from stages.lib.convert.conversion import body_proof, prove_recipe
-from stages.lib.convert.proof import AS_SIMULATED, HALF, LOSSY, Proof, checks_folder
+from stages.lib.convert.conversion import body_proof, built_in_decoder, pixel_inputs, prove_recipe, wrapping_record
+from stages.lib.convert.decoder import BuiltInDecoder
+from stages.lib.convert.decoder import main as check_boxes
+from stages.lib.convert.pixels import PixelInputs
+from stages.lib.convert.proof import (
+    AS_SIMULATED,
+    HALF,
+    LOSSY,
+    UNDECODED,
+    DecodedRuns,
+    Proof,
+    Standard,
+    checks_folder,
+    undecoded_folder,
+)
 from stages.lib.convert.reference import cut_model, first_fault
 from stages.lib.declare.errors import UserError, listing, suggest
 from stages.lib.declare.notices import optimizer_message
@@ -16,9 +29,11 @@ from stages.lib.graph import io
 from stages.lib.graph.nodes import name_of
 from stages.lib.graph.prepared import Prepared, check_other_size, open_axes_record, restore_axis_names
 from stages.lib.graph.runtime import RuntimeRefusal, Session
+from stages.lib.graph.session import OnnxPredictor
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.quantize import Quantized
 from stages.lib.int8.recipe import Recipe
+from stages.lib.scoring.store import SampleStore
 from stages.lib.step.console import say, warn
 from stages.lib.step.files import write_json
 from stages.lib.step.job import Job
@@ -37,6 +52,10 @@ def main(job: Job) -> None:
     parts = cut_model(prepared, settings.cut)
     folder = job.out_folder(job.artifact_folder)
     calibration = Calibration.of(job, parts)
+    pixels = pixel_inputs(job, prepared, parts.body)
+    is_own_recipe = settings.is_static and settings.automatic
+    proof = body_proof(parts.body, calibration, is_own_recipe, pixels)
+    decoder = built_in_decoder(job, prepared, parts.body, proof)
     chosen, calibrated = None, False
     if (path := job.file("from")) is not None:
         copy_model(path, parts.body, folder)
@@ -51,19 +70,24 @@ def main(job: Job) -> None:
     label = settings.from_ or MODEL
     try:
         saved = Session(folder / MODEL)
-        proof = prove_saved(saved, label, settings, parts.body, calibration, chosen)
+        standard = prove_saved(saved, label, settings, proof, chosen)
         check_other_size(partial(calibration.chain.run, saved), prepared, label)
     except RuntimeRefusal as error:
         raise UserError(str(error).replace(str(folder / MODEL), label)) from None
     del saved, chosen
     if settings.from_ or settings.mode != "fp16":
         check_optimizer(job, folder / MODEL, parts.body, calibration)
+    if pixels.images or decoder:
+        restore_axis_names(source := parts.body.clone(), prepared.interface)
+        wrap(job, source, proof, standard, pixels, decoder)
+        parts.tail = None if decoder else parts.tail
     proof.publish(label, job.out_folder(checks_folder(job)))
     for end in (parts.head, parts.tail):
         restore_axis_names(end, prepared.interface)
     parts.save_ends(folder)
     cut = parts.describe() if settings.cut else None
-    write_provenance(job, folder, calibrated=calibrated, cut=cut, **open_axes_record(prepared.interface))
+    more = open_axes_record(prepared.interface) | wrapping_record(pixels, decoder)
+    write_provenance(job, folder, calibrated=calibrated, cut=cut, **more)
 
 
 def read_recipe(job: Job, prepared: Prepared, body: ir.Model) -> Recipe:
@@ -81,19 +105,13 @@ def read_recipe(job: Job, prepared: Prepared, body: ir.Model) -> Recipe:
 
 
 def prove_saved(
-    saved: Session,
-    label: str,
-    settings: QuantizeSettings,
-    body: ir.Model,
-    calibration: Calibration,
-    chosen: Quantized | None,
-) -> Proof:
+    saved: Session, label: str, settings: QuantizeSettings, proof: Proof, chosen: Quantized | None
+) -> Standard:
     """`saved` runs the file as a stock ONNX Runtime does. Only the default recipe has a simulation to hold it to."""
-    proof = body_proof(body, calibration, quantized=chosen is not None)
     if chosen is None:
         standard = HALF if settings.mode == "fp16" and not settings.from_ else LOSSY
         proof.require(label, saved.run, standard, "List the nodes that overflow or lose most in `keep_float`.")
-        return proof
+        return standard
 
     def blame() -> str:
         optimizer = "It is right with ONNX Runtime's optimizer off, so the runtime fuses some of its nodes wrongly."
@@ -101,7 +119,30 @@ def prove_saved(
 
     prove_recipe(proof, chosen)
     proof.require(label, saved.run, AS_SIMULATED, "List the nodes concerned in `keep_float`, after `auto`.", blame)
-    return proof
+    return AS_SIMULATED
+
+
+def wrap(
+    job: Job, source: ir.Model, proof: Proof, standard: Standard, pixels: PixelInputs, decoder: BuiltInDecoder | None
+) -> None:
+    """Adds `input: image` and `nms` to the saved file and proves it again. The float twin gets them too."""
+    folder, checks = job.out_folder(job.artifact_folder), job.out_folder(checks_folder(job))
+    record, proof.inputs = wrapping_record(pixels, decoder), [*map(pixels.as_pixels, proof.inputs)]
+    # Large weights are read from their file only when they are needed, and so it must stay until the new one is saved.
+    plain = undecoded_folder(job)
+    for file in folder.glob(f"{MODEL}*"):
+        shutil.move(file, plain)
+    model, source = pixels.added_to(io.load(plain / MODEL)), pixels.added_to(source)
+    undecoded = Session(model)
+    proof.require(MODEL, undecoded.run, standard, "Use `input: tensor`.")
+    for each, place in ((model, folder), (source, job.out_folder(checks_folder(job) / "float"))):
+        io.save(decoder.added_to(each) if decoder else each, place / MODEL)
+    write_json(checks / "float/provenance.json", record)
+    SampleStore(checks).write("inputs", 0, proof.inputs[0])
+    if decoder:
+        for label, run in ((UNDECODED, undecoded.run), (MODEL, OnnxPredictor(folder, record).predict)):
+            DecodedRuns(job.work).add(label, map(run, proof.inputs))
+        check_boxes(job)
 
 
 def check_optimizer(job: Job, path: Path, body: ir.Model, calibration: Calibration) -> None:

@@ -16,12 +16,14 @@ from stages.lib.declare.stage import (
     scoring_stage,
     scoring_steps,
 )
-from stages.lib.declare.target import TASK_FUNCTION, FirstEntry, ModelFacts, NamedFile, Target
+from stages.lib.declare.target import TASK_FUNCTION, FirstEntry, ModelFacts, NamedFile, WrappingTarget
 from stages.targets.quantize.settings import QuantizeSettings
 
-QUANTIZE = Stage("quantize", [GRAPH, STATISTICS, CALIBRATION, NAMED_FILES], [ARTIFACT, "build/quantize/{name}"])
+# The parity record. With `input: image` or `nms`, also the float file and the sample that the artifact is timed with.
+CHECKS = "build/quantize/{name}"
+QUANTIZE = Stage("quantize", [GRAPH, STATISTICS, CALIBRATION, NAMED_FILES], [ARTIFACT, CHECKS])
 EVALUATE = scoring_stage("evaluate")
-BENCHMARK = Stage("benchmark", [ARTIFACT, GRAPH], metrics=[SPEED], quiet=True)
+BENCHMARK = Stage("benchmark", [ARTIFACT, CHECKS, GRAPH], metrics=[SPEED], quiet=True)
 
 _STATIC_KEYS = ("method", "format", "activations", "symmetric")
 _INTEGER_KEYS = (*_STATIC_KEYS, "weights", "per_channel", "reduce_range")
@@ -29,7 +31,7 @@ _RECIPE_KEYS = ("mode", *_INTEGER_KEYS, "op_types", "keep_float")
 _UNUSED_KEYS = {"static": (), "dynamic": _STATIC_KEYS, "fp16": _INTEGER_KEYS}
 
 
-class QuantizeTarget(Target[QuantizeSettings]):
+class QuantizeTarget(WrappingTarget[QuantizeSettings]):
     """INT8 and fp16 ONNX artifacts."""
 
     title = "ONNX"
@@ -47,11 +49,13 @@ class QuantizeTarget(Target[QuantizeSettings]):
         task = None
         if self.settings.reach:
             task = self.model.task.to_json()
+        elif self.settings.nms:
+            task = self.task_with_decoder()
         elif self.settings.is_static and self.settings.automatic:
             task = self.model.task.for_building()
         return [
             Work(
-                QUANTIZE, [Step("stages.targets.quantize.build")], self.settings.to_json(), preprocess=True, task=task
+                QUANTIZE, [Step("stages.targets.quantize.build")], self.building_settings(), preprocess=True, task=task
             ),
             self.scoring(EVALUATE, scoring_steps()),
             Work(BENCHMARK, [Step("stages.targets.quantize.benchmark")]),
@@ -87,7 +91,10 @@ class QuantizeTarget(Target[QuantizeSettings]):
         return self.settings.is_static
 
     def check(self) -> None:
+        super().check()
         settings, task = self.settings, self.model.task
+        if settings.nms and self.model.open_axes:
+            raise KeyProblem("nms", f"this decodes for one size, so remove `models.{settings.model}.open_axes`.")
         if settings.is_static and not self.model.images:
             raise KeyProblem("model", f"static INT8 calibrates on real samples. Set `models.{settings.model}.images`.")
         known = [metric.name for metric in (*DIFFERENCES, *task.metrics) if not metric.needs_labels]
@@ -110,7 +117,7 @@ class QuantizeTarget(Target[QuantizeSettings]):
                 "For x86, use `activations: uint8`."
             )
             found.append((("format",), message))
-        return found
+        return [*super().warnings(), *found]
 
 
 TARGET = QuantizeTarget

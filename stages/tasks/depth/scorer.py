@@ -3,7 +3,6 @@
 Relative depth is first aligned to each image's labels by least squares, as in MiDaS (Ranftl et al., 2020).
 """
 
-import io
 import zlib
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +19,7 @@ from stages.lib.scoring.maps import picture_in
 from stages.lib.scoring.margins import Sums, resampled_margin
 from stages.lib.scoring.pictures import thumbnail
 from stages.lib.scoring.scorer import Scorer, Setup
+from stages.lib.step.arrays import read_array
 from stages.tasks.depth.results import depth_map, on_source
 from stages.tasks.depth.settings import DepthTask
 
@@ -86,7 +86,7 @@ class DepthScorer(Scorer[Depths]):
     def _against_labels(self, sample: Sample, maps: dict[str, np.ndarray]) -> dict[tuple[str, str], list[float]]:
         assert self.setup.labels is not None
         size, found = (sample.geometry.width, sample.geometry.height), {}
-        stored = np.load(io.BytesIO(zlib.decompress(read_masks(self.setup.labels, sample.entry))))
+        stored = read_array(zlib.decompress(read_masks(self.setup.labels, sample.entry)))
         whole = cv2.resize(stored, size, interpolation=cv2.INTER_NEAREST_EXACT)
         for side, plane in (maps | {"flat": np.zeros_like(maps["float"])}).items():
             values, (left, top, right, bottom) = on_source(plane, sample.geometry, self.setup)

@@ -11,8 +11,9 @@ import onnx_ir as ir
 
 from stages.lib.convert.compare import FLOAT, compare
 from stages.lib.declare.errors import UserError
+from stages.lib.declare.target import NmsSettings
 from stages.lib.graph.builder import Builder
-from stages.lib.graph.nodes import dtype, name_of, shape
+from stages.lib.graph.nodes import dtype, shape
 from stages.lib.scoring.decoding import Arrays, Decoding
 from stages.lib.scoring.maps import are_logits
 from stages.tasks.detection import formats
@@ -23,6 +24,8 @@ from stages.tasks.detection.settings import DetectionTask
 
 # A box of e**8 cells is larger than any image, and the number still fits in fp16.
 LARGEST_LOG_SIZE = 8.0
+# The shortlist has this many candidates for each box that may be kept. A dense detector gives about ten for an object.
+SHORTLIST = 10
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,17 @@ class Candidates:
 
 
 class GraphDecoder:
-    def __init__(self, task: DetectionTask, size: Sequence[int], build: Builder, example: Arrays) -> None:
-        """`size` is the input's height and width, and `example` holds the graph's outputs for one sample."""
+    def __init__(
+        self, task: DetectionTask, size: Sequence[int], build: Builder, example: Arrays, shortlisted: bool = False
+    ) -> None:
+        """`size` is the input's height and width, and `example` holds the graph's outputs for one sample, in order.
+
+        If `shortlisted`, only the likeliest candidates are decoded, which saves most of the time.
+        """
+        self._most = SHORTLIST * task.max_detections if shortlisted else None
         decoding = Decoding(task=replace(task, score_threshold=0), size=(size[0], size[1]))
         self._decoder, self._task, self._build = Decoder(decoding), task, build
-        self._values = {name_of(value): value for value in build.editor.graph.outputs}
+        self._values = dict(zip(example, build.editor.graph.outputs, strict=True))
         # Copies, so that each array's memory identifies its output.
         self._outputs = decoding.chosen({name: _widened(array) for name, array in example.items()})
         # Outputs that do not fit the format are reported in the same words as when scoring.
@@ -63,8 +72,33 @@ class GraphDecoder:
             "boxes": self._final_boxes,
         }
         found = readers[self._task.format]()
+        boxes, scores, labels = self._shortlist(found.scores, found.boxes, found.scores, found.labels)
         height, width = self._decoder.frame
-        return replace(found, boxes=self._build("Div", found.boxes, _floats([width, height] * 2)))
+        return Candidates(self._build("Div", boxes, _floats([width, height] * 2)), scores, labels, found.classes)
+
+    def rows(self, nms: NmsSettings) -> ir.Value:
+        """Appends NMS too. [1, max_detections, 6]: left, top, right, bottom, score and class, padded with zeros."""
+        build, found, most = self._build, self.decode(), self._task.max_detections
+        count, labels = shape(found.scores)[0], build.cast(found.labels, np.float32)
+        centres, halves = self._columns(found.boxes, 0, 2), build("Mul", self._columns(found.boxes, 2, 4), 0.5)
+        edges = build("Concat", build("Sub", centres, halves), build("Add", centres, halves), axis=1)
+        lowest = np.nextafter(_floats([nms.score_threshold]), np.float32(-1)).clip(0)
+        if self._task.runs_nms:
+            # Boxes of different classes are moved apart, so that one pass suppresses within each class.
+            apart = build.reshape(
+                build("Add", build("Clip", edges, -1.0, 2.0), build("Mul", labels, 4.0)), [1, count, 4]
+            )
+            scores, overlap = build.reshape(found.scores, [1, 1, count]), _floats([nms.iou_threshold])
+            kept = build(
+                "Gather", build("NonMaxSuppression", apart, scores, [most], overlap, lowest), np.int64(2), axis=1
+            )
+        else:
+            best, kept = build.several(2, "TopK", build.reshape(found.scores, [count]), [min(most, count)], axis=0)
+            kept = build("Where", build("Greater", best, lowest), kept, [count])
+        places = build("Reshape", build("Slice", build("Concat", kept, [count] * most, axis=0), [0], [most]), [1, most])
+        pixels = build("Mul", edges, _floats([*self._decoder.size[::-1]] * 2))
+        table = build("Concat", pixels, found.scores, labels, axis=1)
+        return build("Gather", build("Concat", table, np.zeros((1, 6), np.float32), axis=0), places, axis=0)
 
     def check(self, outputs: Arrays, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> None:
         """Raises UserError unless the nodes gave what scoring decodes from the same `outputs`."""
@@ -94,11 +128,14 @@ class GraphDecoder:
     def _yolov5(self) -> Candidates:
         build, tables = self._build, formats.without_raw_maps(self._outputs)
         rows = self._tensor(formats.rows_of(tables, self._task, 5, 0))
-        boxes = self._columns(rows, 0, 4)
         if self._task.format == "yolox":
             cells = cells_for(shape(rows)[0], self._decoder.size, self._task.strides)
-            centres, sizes = build("Add", self._columns(rows, 0, 2), cells[:, :2]), self._exp(self._columns(rows, 2, 4))
-            boxes = build("Mul", build("Concat", centres, sizes, axis=1), cells[:, 2:])
+            rows, origins, strides = self._shortlist(self._columns(rows, 4, 5), rows, cells[:, :2], cells[:, 2:])
+            centres, sizes = build("Add", self._columns(rows, 0, 2), origins), self._exp(self._columns(rows, 2, 4))
+            boxes = build("Mul", build("Concat", centres, sizes, axis=1), strides)
+        else:
+            (rows,) = self._shortlist(self._columns(rows, 4, 5), rows)
+            boxes = self._columns(rows, 0, 4)
         found = self._best_class(boxes, self._columns(rows, 5))
         return replace(found, scores=build("Mul", found.scores, self._columns(rows, 4, 5)))
 
@@ -115,13 +152,15 @@ class GraphDecoder:
             rows = build.reshape(self._tensor(cells), [cells[..., 0].size, cells.shape[3]])
             anchor, row, column = np.indices(cells.shape[:3]).reshape(3, -1)
             stride = _floats([size[1] / cells.shape[2], size[0] / cells.shape[1]])
-            origins = _floats(np.stack([column, row], axis=1) - (spread - 1) / 2) * stride
+            starts = _floats(np.stack([column, row], axis=1) - (spread - 1) / 2) * stride
+            extents = anchors[anchor] * (4 if task.style == "v5" else 1)
+            rows, origins, priors = self._shortlist(self._columns(rows, 4, 5), rows, starts, extents)
             centres = build("Add", build("Mul", build("Sigmoid", self._columns(rows, 0, 2)), stride * spread), origins)
             if task.style == "v5":
                 halved = build("Sigmoid", self._columns(rows, 2, 4))
-                sizes = build("Mul", build("Mul", halved, halved), 4 * anchors[anchor])
+                sizes = build("Mul", build("Mul", halved, halved), priors)
             else:
-                sizes = build("Mul", self._exp(self._columns(rows, 2, 4)), anchors[anchor])
+                sizes = build("Mul", self._exp(self._columns(rows, 2, 4)), priors)
             found = self._best_class(build("Concat", centres, sizes, axis=1), self._columns(rows, 5), logits=True)
             levels.append(
                 replace(found, scores=build("Mul", found.scores, build("Sigmoid", self._columns(rows, 4, 5))))
@@ -133,12 +172,17 @@ class GraphDecoder:
         for count, tables in by_level(self._outputs, size, task.strides).items():
             scores, distances = split_level(tables, task)
             cells, bins = level_cells(count, size, task.strides), distances.shape[1] // 4
-            weights = build("Softmax", build.reshape(self._tensor(distances), [count, 4, bins]), axis=2)
+            table = self._tensor(scores)
+            table, sides, points, strides = self._shortlist(
+                build.reduce("ReduceMax", table, [1]),
+                *(table, self._tensor(distances), cells[:, :2] + task.cell_offset, cells[:, 2:]),
+            )
+            weights = build("Softmax", build.reshape(sides, [shape(sides)[0], 4, bins]), axis=2)
             reach = build.reduce("ReduceSum", build("Mul", weights, _floats(range(bins))), [2], keepdims=0)
             before, after = self._columns(reach, 0, 2), self._columns(reach, 2, 4)
-            centres = build("Add", build("Mul", build("Sub", after, before), 0.5), cells[:, :2] + task.cell_offset)
-            boxes = build("Mul", build("Concat", centres, build("Add", before, after), axis=1), cells[:, 2:])
-            levels.append(self._best_class(boxes, self._tensor(scores), logits=are_logits(scores)))
+            centres = build("Add", build("Mul", build("Sub", after, before), 0.5), points)
+            boxes = build("Mul", build("Concat", centres, build("Add", before, after), axis=1), strides)
+            levels.append(self._best_class(boxes, table, logits=are_logits(scores)))
         return self._joined(levels)
 
     def _detr(self) -> Candidates:
@@ -192,6 +236,15 @@ class GraphDecoder:
         value = build.transpose(build.reshape(value, [sizes[axis] for axis in order]), np.argsort(order).tolist())
         return self._columns(value, start, start + view.shape[1]) if is_part else value
 
+    def _shortlist(self, rank: ir.Value, *tables: ir.Value | np.ndarray) -> list[ir.Value]:
+        """The rows of each table at which `rank` is highest."""
+        build, count = self._build, shape(rank)[0]
+        values = [table if isinstance(table, ir.Value) else build.constant(table) for table in tables]
+        if self._most is None or count <= self._most:
+            return values
+        _, rows = build.several(2, "TopK", build.reshape(rank, [count]), [self._most], axis=0)
+        return [build("Gather", value, rows, axis=0) for value in values]
+
     def _columns(self, table: ir.Value, start: int, stop: int | None = None) -> ir.Value:
         return self._build.slice(table, 1, start, shape(table)[1] if stop is None else stop)
 
@@ -213,6 +266,7 @@ class GraphDecoder:
         columns = formats.object_columns(self._task, shape(scores)[1])
         scores = self._columns(scores, columns.start, columns.stop)
         best = self._build.reduce("ReduceMax", scores, [1])
+        boxes, scores, best = self._shortlist(best, boxes, scores, best)
         labels = self._numbered(self._build("ArgMax", scores, axis=1), columns)
         return Candidates(boxes, self._build("Sigmoid", best) if logits else best, labels, columns.stop)
 

@@ -28,7 +28,7 @@ def box_steps(decoder: Decoder, outputs: Arrays, extra_meaning: str = "") -> Ite
     """`extra_meaning` is that of the columns after the classes."""
     task, in_artifact = decoder.task, isinstance(outputs, Decoded)
     if in_artifact:
-        yield "The body gives finished boxes, with their scores and classes. Its outputs' notes have the form."
+        yield "The body gives finished boxes, with scores and classes, so run no NMS. Its outputs' notes have the form."
     elif decoder.format == "function":
         more = f", with their {decoder.extra_name}" if decoder.extra_name else ""
         yield origin(outputs, decoder.decoding, f"boxes (left, top, right, bottom), scores and classes{more}")
@@ -46,6 +46,8 @@ def box_steps(decoder: Decoder, outputs: Arrays, extra_meaning: str = "") -> Ite
         yield "They are in the input's pixels." if x == y == 1 else scaling
         if task.runs_nms:
             yield f"Within each class, best first, drop a box whose IoU with a kept one is over {task.iou_threshold}."
+        else:
+            yield "Run no NMS."
     yield f"Keep the {task.max_detections} best."
     yield f"{TO_IMAGE} Clip each box to the image, and drop it if no area is left."
 

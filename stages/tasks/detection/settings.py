@@ -37,6 +37,7 @@ class DetectionTask(Task):
         "confident_threshold",
         "nms",
     )
+    decodes_in_artifacts = True
     lowest_score_key = "score_threshold"
     one_more = (
         "If one is a background, set `task.background`. If the last is an angle: oriented boxes are not supported."
@@ -91,6 +92,10 @@ class DetectionTask(Task):
         return next(
             iter(named), "first" if self.format == "ssd" else "last" if self.activation == "softmax" else "none"
         )
+
+    def in_effect(self) -> dict[str, Any]:
+        idle = tuple(key for key, formats in FORMATS_OF_KEY.items() if self.format not in formats)
+        return self.to_json(without=idle) | {"background": self.background_at, "nms": self.runs_nms}
 
     def for_labels(self) -> dict[str, Any]:
         return super().for_labels() | {"background": self.background_at}

@@ -12,6 +12,7 @@ class InstancesTask(DetectionTask):
     """The outputs are boxes with mask coefficients, and the prototypes that those weigh."""
 
     metrics = (MASK_MAP, MAP, MAP50, AGREEMENT)
+    decodes_in_artifacts = False
 
     format: Literal["yolov5", "yolov8", "yolox", "heads", "boxes"] | None = None
     """The layout of the boxes. In each row, the mask coefficients come last."""

@@ -14,6 +14,7 @@ class PoseTask(DetectionTask):
     """The outputs are keypoints, such as the joints of people or the landmarks of a face."""
 
     metrics = (KEYPOINT_MAP, MAP, MAP50, AGREEMENT)
+    decodes_in_artifacts = False
     label_keys = (*DetectionTask.label_keys, "box_scale")
     scoring_keys = (*DetectionTask.scoring_keys, "sigmas", "distance")
 
