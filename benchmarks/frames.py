@@ -76,7 +76,7 @@ def decode(rows: np.ndarray, score: float, overlap: float) -> np.ndarray:
     labels = rows[:, 5:].argmax(axis=1)
     scores, boxes = rows[np.arange(len(rows)), labels + 5] * rows[:, 4], rows[:, :4]
     boxes[:, :2] -= boxes[:, 2:] / 2
-    kept = np.asarray(cv2.dnn.NMSBoxesBatched(boxes, scores, labels, score, overlap), int)[:100]  # type: ignore[arg-type]
+    kept = np.asarray(cv2.dnn.NMSBoxesBatched(boxes, scores, labels, score, overlap), np.intp)[:100]  # type: ignore[arg-type]
     return np.column_stack([boxes[kept], scores[kept], labels[kept]])
 
 

@@ -7,9 +7,10 @@ import subprocess
 import sys
 from functools import cache
 
+from edgekiln.files import cache_folder, locked, sha256
 from edgekiln.run.step import FIXED_VARIABLES
 from edgekiln.toolchain import conda
-from edgekiln.toolchain.local import ensure_environment
+from edgekiln.toolchain.local import READY, ensure_environment, install_locked
 from edgekiln.toolchain.spec import Toolchain
 from stages.lib.declare.errors import UserError
 from tests.support.needs import need
@@ -19,10 +20,25 @@ TOOLCHAINS = ("coreml", "coreml-torch")
 
 
 def python_of(name):
+    """`apps` is no toolchain, but holds the runtimes that applications have."""
+    if name == "apps":
+        return _apps()
     toolchain = Toolchain.named(REPOSITORY, name)
     if toolchain.uses_conda:
         need(conda.diagnose(toolchain) is None, "micromamba")
     return ensure_environment(toolchain) / "bin/python"
+
+
+def _apps():
+    lock = REPOSITORY / "tests/litert/apps/requirements.txt"
+    prefix = cache_folder("environments") / f"apps-{sha256(lock)[:16]}"
+    with locked(prefix.with_suffix(".lock"), "making the tests' environment"):
+        if not (prefix / READY).exists():
+            uv = [sys.executable, "-m", "uv", "--quiet"]
+            subprocess.run([*uv, "venv", "--no-project", "--clear", "--python", "3.11", prefix], check=True)
+            install_locked(lock, prefix)
+            (prefix / READY).touch()
+    return prefix / "bin/python"
 
 
 @cache

@@ -37,15 +37,29 @@ def converted(proto, precision="fp32", **recipe):
     return SimpleNamespace(source=source, samples=list(calibration.samples), program=program, codes=codes, proof=proof)
 
 
-def passes_its_proof(result, xnnpack=True):
-    outputs = iter(inside("run", result.program, result.proof.inputs, xnnpack))
+def in_an_app(function, *arguments):
+    return call(f"tests.litert.apps.inside:{function}", *arguments, toolchain="apps")
+
+
+def run(program, samples, runtime="xnnpack"):
+    """`runtime` may also be `builtin`, `2.14` or `micro`."""
+    if runtime in ("xnnpack", "builtin"):
+        return inside("run", program, samples, runtime == "xnnpack")
+    given = inside("file_of", program), {"tensors": program.describe()}, samples
+    if runtime == "micro":
+        return call("stages.targets.litert.on_micro:run", *given, toolchain="litert-micro")
+    return in_an_app("run", *given)
+
+
+def passes_its_proof(result, runtime="xnnpack"):
+    outputs = iter(run(result.program, result.proof.inputs, runtime))
     return result.proof.passes(lambda _: next(outputs), AS_SIMULATED)
 
 
-def sqnr_db(result, xnnpack=True):
+def sqnr_db(result, runtime="xnnpack"):
     """Of the worst output."""
     exact, differences = Session(result.source, optimize=False), {}
-    for feeds, actual in zip(result.samples, inside("run", result.program, result.samples, xnnpack), strict=True):
+    for feeds, actual in zip(result.samples, run(result.program, result.samples, runtime), strict=True):
         for name, expected in exact.run(feeds).items():
             differences.setdefault(name, Difference()).add(expected, actual[name])
     return min(difference.sqnr_db for difference in differences.values())

@@ -46,6 +46,8 @@ def read(path):
     start = np.frombuffer(content, np.uint8).ctypes.data
     facts = {
         "operators": [(code.customCode or b"").decode() or CODES[code.builtinCode] for code in codes],
+        "versions": {(CODES[code.builtinCode], code.version) for code in codes},
+        "records": {each.name.decode(): model.buffers[each.buffer].data.tobytes() for each in model.metadata},
         "types": {tensor.type for tensor in graph.tensors},
         "offsets": [buffer.data.ctypes.data - start for buffer in model.buffers if buffer.data is not None],
     }
@@ -66,3 +68,9 @@ def corrupt_weights(path):
     buffers = [each.data for each in schema.ModelT.InitFromPackedBuf(bytes(content)).buffers if each.data is not None]
     largest = max(buffers, key=len).tobytes()
     Path(path).write_bytes(content.replace(largest, largest[::-1]))
+
+
+def file_of(program):
+    with tempfile.TemporaryDirectory() as folder:
+        save.save(program, Path(folder))
+        return Path(folder, "model.tflite").read_bytes()

@@ -27,7 +27,7 @@ def test_the_file_is_as_accurate_as_the_recipes_own_simulation(family):
     assert sum(tensor.dtype == INT8 and tensor.data is not None for tensor in tensors(result.program)) >= 2
     assert sqnr_db(result) > simulated - 3
     # LiteRT's own kernels round less exactly.
-    assert sqnr_db(result, xnnpack=False) > simulated - 8
+    assert min(sqnr_db(result, "builtin"), sqnr_db(result, "2.14")) > simulated - 8
 
 
 @pytest.mark.parametrize("family", ["mobile", "shuffle", "dense", "unet", "perceptron"])
@@ -35,8 +35,8 @@ def test_integer_only_has_no_float_tensor(family):
     result = converted(FAMILIES[family](), "integer_only")
     assert FLOAT not in {tensor.dtype for tensor in tensors(result.program)}
     assert {port.tensor.dtype for port in (*result.program.inputs, *result.program.outputs)} == {INT8}
-    for xnnpack in (True, False):
-        assert sqnr_db(result, xnnpack) > 20 and passes_its_proof(result, xnnpack)
+    for runtime in ("xnnpack", "builtin", "2.14", "micro"):
+        assert sqnr_db(result, runtime) > 20 and passes_its_proof(result, runtime)
 
 
 def test_integer_only_is_not_refused_for_rounding_what_the_recipe_leaves_in_float():
@@ -51,8 +51,9 @@ def test_integer_only_is_not_refused_for_rounding_what_the_recipe_leaves_in_floa
 @pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 150))])
 def test_any_graph_gives_a_close_file(seed, precision):
     result = converted(tangle(seed), precision)
-    assert sqnr_db(result) > {"fp32": 80, "int8": 20, "integer_only": 15}[precision]
-    assert precision == "fp32" or passes_its_proof(result)
+    for runtime in ("xnnpack", "2.14", *["micro"] * (precision == "integer_only")):
+        assert sqnr_db(result, runtime) > {"fp32": 80, "int8": 20, "integer_only": 15}[precision], runtime
+        assert precision == "fp32" or passes_its_proof(result, runtime), runtime
 
 
 def test_integer_only_names_the_float_nodes_and_a_cut():
@@ -135,7 +136,7 @@ def test_a_common_pattern_stays_on_xnnpacks_quick_kernels(pattern):
     assert not inside("outside_xnnpack", result.program)
     for operator in (each for each in result.program.operators if each.code == "DEPTHWISE_CONV_2D"):
         assert operator.options["depthMultiplier"] == 1 and np.prod(operator.inputs[1].shape[1:3]) <= 25
-    assert sqnr_db(result) > 25 and passes_its_proof(result)
+    assert sqnr_db(result) > 25 and passes_its_proof(result) and passes_its_proof(result, "2.14")
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])

@@ -12,7 +12,7 @@ from stages.lib.declare.errors import UserError
 from stages.targets.litert.convert import Converter
 from tests.coreml.families import FAMILIES, floats
 from tests.coreml.sketch import Sketch
-from tests.litert.building import converted, inside, sqnr_db
+from tests.litert.building import converted, run, sqnr_db
 from tests.quantize import networks
 from tests.quantize.networks import Net
 from tests.support.models import parse, prepared
@@ -90,8 +90,33 @@ def on_permuted_axes():
     return g
 
 
+def five_axes():
+    g = Sketch()
+    for dims in ((1, 3, 4, 2, 6), (2, 3, 4, 2, 6)):
+        x = g.input(*dims)
+        for axis in range(5):
+            g.out("Softmax", x, axis=axis)
+            g.out("Concat", x, g.normal(*dims), axis=axis)
+            g.out("Slice", x, [dims[axis] // 2], [9], [axis])
+            g.out("Slice", x, [-1], [-9], [axis], [-1])
+            g.out("Gather", x, [0, -1, 0], axis=axis)
+            g.out("CumSum", x, np.int64(axis))
+            g.out("TopK", x, [1], axis=axis, count=2)
+            g.out("Pad", x, [(side == axis) * 2 for side in range(10)])
+            g.out("Tile", x, [1 + (side == axis) for side in range(5)])
+            g.out("Mul", x, g.normal(*(length if side == axis else 1 for side, length in enumerate(dims))))
+            for keep in (0, 1):
+                g.out("ReduceSum", x, [axis], keepdims=keep)
+                g.out("ArgMax", x, axis=axis, keepdims=keep)
+        for order in ([0, 2, 1, 3, 4], [4, 3, 2, 1, 0], [0, 3, 1, 4, 2]):
+            g.out("Transpose", x, perm=order)
+        g.out("MatMul", x, g("Transpose", x, perm=[0, 1, 2, 4, 3]))
+        g.out("Sigmoid", x)
+    return g
+
+
 SKETCHES = {name: without_unsupported(sketch) for name, sketch in FAMILIES.items()}
-SKETCHES |= {sketch.__name__: sketch() for sketch in (more_windows, on_permuted_axes)}
+SKETCHES |= {sketch.__name__: sketch() for sketch in (more_windows, on_permuted_axes, five_axes)}
 
 
 @pytest.mark.parametrize("family", SKETCHES)
@@ -99,8 +124,15 @@ def test_an_operator_computes_what_onnx_runtime_does(family):
     sketch = SKETCHES[family]
     model = ir.from_proto(sketch.proto())
     program = Converter(model.graph, {}).to_float(model)
-    for xnnpack in (True, False):
-        sketch.assert_same(inside("run", program, [sketch.feeds], xnnpack)[0])
+    for runtime in ("xnnpack", "builtin", "2.14"):
+        sketch.assert_same(run(program, [sketch.feeds], runtime)[0])
+
+
+def test_only_inputs_and_outputs_have_five_axes_and_constants_have_their_partners_rank():
+    model = ir.from_proto(SKETCHES["five_axes"].proto())
+    operators = [each for each in Converter(model.graph, {}).to_float(model).operators if each.code != "RESHAPE"]
+    assert max(len(tensor.shape) for each in operators for tensor in (*each.inputs, *each.outputs)) == 4
+    assert {len(tensor.shape) for each in operators if each.code == "MUL" for tensor in each.inputs} == {4}
 
 
 @pytest.mark.parametrize("family", ["mobile", "dense", "unet"])

@@ -70,7 +70,7 @@ def test_vela_compiles_every_operator_and_its_estimates_are_metrics(built):
     metrics = built.metrics("npu")
     assert metrics["npu_share"] == 100 and "npu_warning" not in metrics
     assert metrics["npu_ms"] == pytest.approx(metrics["npu_cycles"] / 500e3, rel=0.01)
-    assert metrics["sram_bytes"] > 16 * 16 * 3
+    assert metrics["sram_bytes"] > 16 * 16 * 3 and metrics["flash_bytes"] > 8 * 16 * 9 and metrics["dram_bytes"] == 0
     assert "npu_share" not in built.metrics("integer")
 
 
@@ -112,8 +112,8 @@ def unfused(operator):
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_a_wrong_conversion_is_not_published_and_the_pass_is_named(project, monkeypatch, precision):
-    first, last = convert.FINISHING
-    monkeypatch.setattr(convert, "FINISHING", (first, forget_activations, last))
+    first, *others = convert.FINISHING
+    monkeypatch.setattr(convert, "FINISHING", (first, forget_activations, *others))
     with pytest.raises(UserError, match=r"than the source: its output 'logits'.* after the pass forget_activations\."):
         build(tiny(project, {"a": {"precision": precision}}), "litert")
     assert not (project.root / "artifacts/a").exists()
@@ -164,6 +164,8 @@ def test_a_uint8_image_a_second_input_and_a_cut(project):
     assert whole["outputs"] == [("map", [1, 8, 8, 4], "float32"), ("boxes", [1, 128, 2], "float32")]
     assert read(project, "body")["outputs"] == [("map", [1, 8, 8, 4], "int8")]
     assert project.metrics("whole")["sqnr_db"] > 100 and project.metrics("body")["sqnr_db"] > 30
+    (notice,) = stated_warnings("body", project.metrics("body"))
+    assert "must also do the work of tail.onnx" in notice.message and "cut_warning" not in project.metrics("whole")
 
 
 def test_float_needs_no_images(project):
@@ -196,6 +198,7 @@ def test_a_missed_memory_limit_is_an_error(project):
         build(tiny(project, targets), "litert", "tight")
     build(project, "litert", "u85", upstream=False)
     assert project.metrics("u85")["sram_bytes"] <= 9000 and project.metrics("u85")["npu_share"] == 100
+    assert project.metrics("u85")["dram_bytes"] > 0
 
 
 def test_a_boards_own_configuration(project):

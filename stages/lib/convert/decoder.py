@@ -4,7 +4,7 @@ As a step, it checks the saved file's boxes against those that scoring decodes f
 """
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -63,15 +63,22 @@ class BuiltInDecoder:
         ]
         return ir.Model(ir.Graph(values, values, nodes=[], opset_imports={"": 17}, name="decoder"), ir_version=8)
 
-    def graph_decoder(self, build: Builder, shortlisted: bool = False) -> Any:
+    def graph_decoder(self, build: Builder) -> Any:
         """The task's `GraphDecoder`, which reads the outputs of the model that `build` adds to."""
         kind = task_module(self._task.type, "graph_decoder").GraphDecoder
-        return kind(self._task, self.size, build, self._outputs[0], shortlisted)
+        return kind(self._task, self.size, build, self._outputs[0])
+
+    def most_candidates(self, outputs: Iterable[Arrays]) -> int:
+        """The most that can reach the threshold in any one of these samples' outputs."""
+        model = self.alone()
+        found = self.graph_decoder(Builder(Editor(model))).decode(lowest=self.nms.score_threshold)
+        session = Session(model, optimize=False, fetch=[name := name_of(found.scores)])
+        return max(len(session.run(each)[name]) for each in outputs)
 
     def added_to(self, model: ir.Model) -> ir.Model:
         """Changes the model, which then has one output, `ROWS`."""
         editor = Editor(model)
-        rows = self.graph_decoder(Builder(editor, label="decode"), shortlisted=True).rows(self.nms)
+        rows = self.graph_decoder(Builder(editor, label="decode")).rows(self.nms)
         if taken := ir.convenience.create_value_mapping(model.graph).get(ROWS):
             if taken.is_graph_input():
                 raise UserError(f"`nms` names its output {ROWS!r}, and so is an input named. Rename that input.")

@@ -18,7 +18,6 @@ from google.protobuf.message import DecodeError
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.target import NmsSettings
 from stages.targets.coreml.features import CONFIDENCE, COORDINATES, Arrays
-from stages.targets.coreml.settings import NmsSettings
 from stages.targets.coreml.tools import Program, ct
 
 MANIFEST = "Manifest.json"

@@ -25,7 +25,7 @@ Shape = tuple[int, ...]
 
 
 def full_rank_constants(program: Program) -> Program:
-    """LiteRT's GPU accelerator lines a shorter constant up with the first axes, and so computes something else."""
+    """With shorter ones, LiteRT's GPU accelerator computes something else in some graphs, and raises nothing."""
 
     def widened(operator: Operator) -> Operator:
         rank = len(operator.outputs[0].shape)
@@ -47,16 +47,18 @@ def at_most_four_axes(program: Program) -> Program:
 
 
 def join_reshapes(program: Program) -> Program:
-    """A reshape reads what the first of a run of them read, and goes if that has the shape already."""
+    """A reshape reads what the first of a run of them read, and goes if that tensor is there in its shape already."""
     origins: dict[Tensor, Tensor] = {}
     same: dict[Tensor, Tensor] = {}
+    made: dict[tuple[Tensor, Shape], Tensor] = {}
     operators, results = [], {port.tensor for port in program.outputs}
     for operator in program.operators:
         inputs, result = [same.get(tensor, tensor) for tensor in operator.inputs], operator.outputs[0]
         if operator.code == "RESHAPE":
             inputs[0] = origins[result] = origins.get(inputs[0], inputs[0])
-            if inputs[0].shape == result.shape and result not in results:
-                same[result] = inputs[0]
+            if result not in results:
+                made[inputs[0], inputs[0].shape] = inputs[0]
+                same[result] = made.setdefault((inputs[0], result.shape), result)
         operators.append(replace(operator, inputs=inputs))
     return program.with_operators(operators)
 

@@ -1,5 +1,6 @@
 """What the first step works out for an application: how pixels and boxes are wrapped, and what the metadata says."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -14,8 +15,10 @@ from stages.lib.declare.target import LABEL_NAMES
 from stages.lib.graph.builder import Builder, Editor
 from stages.lib.graph.metadata import class_names
 from stages.lib.graph.nodes import name_of, shape
+from stages.lib.int8.calibration import portable_session
 from stages.lib.samples.preprocessing import GRAY_WEIGHTS, ImageInput, image_inputs
 from stages.lib.scoring.maps import are_logits
+from stages.lib.step.console import say
 from stages.lib.step.job import Job
 from stages.targets.litert.metadata import Image, Meaning, Scores
 from stages.targets.litert.ports import DETECTED
@@ -23,6 +26,12 @@ from stages.targets.litert.program import Program
 from stages.targets.litert.wrapping import Normalisation, Wrapping
 
 _TINY = 1e-9
+# There is room for this many times the candidates of the fullest of these calibration samples.
+_ROOM, _SAMPLES = 2, 64
+# As in scoring.
+_MOST = 4096
+# Candidates for each box that may be kept: at least, and where there are no images to count them in.
+_FEWEST_FOR_EACH_BOX, _FOR_EACH_BOX = 3, 10
 
 
 def known_names(job: Job, conversion: Conversion) -> list[str]:
@@ -50,7 +59,19 @@ def wrapping(job: Job, conversion: Conversion, body: Program, to_float: Callable
         # No two boxes overlap by over 1, but rounding can make it seem so. The operator takes no more than 1.
         "nms_iou_threshold": max(float(nms.iou_threshold), _TINY) if job.task.in_effect()["nms"] else 1.0,
     }
-    return Wrapping(pixels, to_float(_before_nms(decoder, body, classes)), options)
+    return Wrapping(pixels, to_float(_before_nms(decoder, body, classes, _shortlist(conversion, decoder))), options)
+
+
+def _shortlist(conversion: Conversion, decoder: BuiltInDecoder) -> int:
+    """How many candidates the file decodes. Its shapes are fixed, and the operator's time grows with this."""
+    calibration, body = conversion.calibration, conversion.parts.body
+    if calibration.samples.synthetic:
+        return _FOR_EACH_BOX * decoder.rows
+    outputs = calibration.each(portable_session(body).run, calibration.affordable(body, _SAMPLES), "candidates", 1)
+    seen = decoder.most_candidates(outputs)
+    most = min(max(_FEWEST_FOR_EACH_BOX * decoder.rows, math.ceil(_ROOM * seen / 100) * 100), _MOST)
+    say(f"nms: up to {most} candidates are decoded, and at most {seen} reach the threshold in a calibration sample")
+    return most
 
 
 def _mean_and_std(image: ImageInput) -> tuple[PerChannel, PerChannel]:
@@ -63,7 +84,7 @@ def _normalisation(image: ImageInput) -> Normalisation:
     return Normalisation(order / std[:, None], -mean / std)
 
 
-def _before_nms(decoder: BuiltInDecoder, body: Program, classes: int) -> ir.Model:
+def _before_nms(decoder: BuiltInDecoder, body: Program, classes: int, most: int) -> ir.Model:
     """From the body's outputs, as the file stores them, to encoded boxes [1, N, 4] and scores [1, N, classes]."""
     model = decoder.alone()
     editor = Editor(model)
@@ -71,7 +92,7 @@ def _before_nms(decoder: BuiltInDecoder, body: Program, classes: int) -> ir.Mode
     for index, (value, port) in enumerate(zip(model.graph.inputs, body.outputs, strict=True)):
         value.shape = ir.Shape(port.tensor.shape)
         model.graph.outputs[index] = build.transpose(value, np.argsort(port.axes).tolist())
-    found = decoder.graph_decoder(build, shortlisted=True).decode()
+    found = decoder.graph_decoder(build).decode(most)
     x, y, width, height = (build.slice(found.boxes, 1, column, column + 1) for column in range(4))
     logarithms = build("Log", build("Max", build("Concat", height, width, axis=1), _TINY))
     # 1 in the column of the box's class, and 0 elsewhere, in operators that XNNPACK takes.

@@ -60,7 +60,7 @@ def look_up_gelus(program: Program) -> Program:
         x, result = gelu.inputs[0], gelu.outputs[0]
         assert x.quantization and result.quantization
         values = (np.arange(-128, 128) - x.quantization.zero_point) * x.quantization.scales[0]
-        if gelu.options["approximate"]:
+        if gelu.options.get("approximate"):
             gates = np.tanh(math.sqrt(2 / math.pi) * (values + 0.044715 * values**3))
         else:
             gates = np.array([math.erf(value / math.sqrt(2)) for value in values])

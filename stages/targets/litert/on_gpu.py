@@ -64,8 +64,8 @@ def main(job: Job) -> None:
     say(f"{job.name}: the GPU accelerator gives the CPU's answers, and takes {share:g}% of the operators")
     if share < 100:
         metrics["gpu_warning"] = (
-            f"The GPU accelerator takes only {share:g}% of the operators. It leaves these to the CPU, with all that "
-            f"lies outside the longest run between them: {listing(left, 6, '; ')}."
+            f"The GPU accelerator takes only {share:g}% of the operators. It refuses {listing(left, 6, '; ')}. "
+            "The CPU runs those, and all that they part from the largest piece of the graph."
         )
         warn(f"{job.name}: {metrics['gpu_warning']}")
     record_run(folder, "gpu", {"cpu_operators": left, "metrics": metrics})

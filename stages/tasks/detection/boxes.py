@@ -64,6 +64,8 @@ def suppress(found: Detections, iou_threshold: float) -> Detections:
     """Non-maximum suppression within each class."""
     found = found.best(MAX_NMS_CANDIDATES)
     sized = corner_and_size(found.boxes.astype(np.float64))
+    # OpenCV takes two boxes whose areas add up to nothing, or to less, for the same box.
+    sized[:, 2:] = sized[:, 2:].clip(1e-6)
     kept = []
     # Not NMSBoxesBatched: it parts the classes by shifting them, which fails for boxes that start left of zero.
     for label in np.unique(found.labels):

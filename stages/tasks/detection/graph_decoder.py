@@ -3,6 +3,7 @@
 The layout of the outputs is worked out by the same functions that scoring uses, from the outputs for one sample.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,7 +14,7 @@ from stages.lib.convert.compare import FLOAT, compare
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.target import NmsSettings
 from stages.lib.graph.builder import Builder
-from stages.lib.graph.nodes import dtype, shape
+from stages.lib.graph.nodes import dtype, is_static, shape, typical_shape
 from stages.lib.scoring.decoding import Arrays, Decoding
 from stages.lib.scoring.maps import are_logits
 from stages.tasks.detection import formats
@@ -24,8 +25,8 @@ from stages.tasks.detection.settings import DetectionTask
 
 # A box of e**8 cells is larger than any image, and the number still fits in fp16.
 LARGEST_LOG_SIZE = 8.0
-# The shortlist has this many candidates for each box that may be kept. A dense detector gives about ten for an object.
-SHORTLIST = 10
+# For NMS, an edge counts as at most this many of the input's sides away, so that one huge box blurs no others.
+FURTHEST = 16.0
 
 
 @dataclass(frozen=True)
@@ -43,14 +44,10 @@ class Candidates:
 
 
 class GraphDecoder:
-    def __init__(
-        self, task: DetectionTask, size: Sequence[int], build: Builder, example: Arrays, shortlisted: bool = False
-    ) -> None:
-        """`size` is the input's height and width, and `example` holds the graph's outputs for one sample, in order.
-
-        If `shortlisted`, only the likeliest candidates are decoded, which saves most of the time.
-        """
-        self._most = SHORTLIST * task.max_detections if shortlisted else None
+    def __init__(self, task: DetectionTask, size: Sequence[int], build: Builder, example: Arrays) -> None:
+        """`size` is the input's height and width, and `example` holds the graph's outputs for one sample, in order."""
+        self._most: int | None = None
+        self._lowest: float | None = None
         decoding = Decoding(task=replace(task, score_threshold=0), size=(size[0], size[1]))
         self._decoder, self._task, self._build = Decoder(decoding), task, build
         self._values = dict(zip(example, build.editor.graph.outputs, strict=True))
@@ -59,8 +56,13 @@ class GraphDecoder:
         # Outputs that do not fit the format are reported in the same words as when scoring.
         self._decoder.rows(self._outputs)
 
-    def decode(self) -> Candidates:
-        """Appends the nodes. Boxes are in fractions of the input's width and height."""
+    def decode(self, most: int | None = None, lowest: float | None = None) -> Candidates:
+        """Appends the nodes. Boxes are in fractions of the input's width and height.
+
+        Most of the time is saved by decoding only the `most` likeliest candidates, which keeps every shape fixed, or
+        only those that can reach the score `lowest`.
+        """
+        self._most, self._lowest = most, lowest
         readers: dict[str | None, Callable[[], Candidates]] = {
             "yolov5": self._yolov5,
             "yolox": self._yolov5,
@@ -78,27 +80,38 @@ class GraphDecoder:
 
     def rows(self, nms: NmsSettings) -> ir.Value:
         """Appends NMS too. [1, max_detections, 6]: left, top, right, bottom, score and class, padded with zeros."""
-        build, found, most = self._build, self.decode(), self._task.max_detections
-        count, labels = shape(found.scores)[0], build.cast(found.labels, np.float32)
-        centres, halves = self._columns(found.boxes, 0, 2), build("Mul", self._columns(found.boxes, 2, 4), 0.5)
+        build, found, most = (
+            self._build,
+            self.decode(lowest=nms.score_threshold if self._task.runs_nms else None),
+            self._task.max_detections,
+        )
+        labels = build.cast(found.labels, np.float32)
+        centres, sizes = self._columns(found.boxes, 0, 2), self._columns(found.boxes, 2, 4)
+        halves = build("Mul", build("Relu", sizes), 0.5)
         edges = build("Concat", build("Sub", centres, halves), build("Add", centres, halves), axis=1)
         lowest = np.nextafter(_floats([nms.score_threshold]), np.float32(-1)).clip(0)
         if self._task.runs_nms:
             # Boxes of different classes are moved apart, so that one pass suppresses within each class.
-            apart = build.reshape(
-                build("Add", build("Clip", edges, -1.0, 2.0), build("Mul", labels, 4.0)), [1, count, 4]
-            )
-            scores, overlap = build.reshape(found.scores, [1, 1, count]), _floats([nms.iou_threshold])
-            kept = build(
-                "Gather", build("NonMaxSuppression", apart, scores, [most], overlap, lowest), np.int64(2), axis=1
-            )
+            near = build("Clip", edges, -FURTHEST, FURTHEST)
+            step = build("Mul", build.reduce("ReduceMax", build("Abs", near), [0, 1]), 2.5)
+            apart = build("Add", near, build("Mul", labels, step))
+            inputs = build("Reshape", apart, [1, -1, 4]), build("Reshape", found.scores, [1, 1, -1])
+            chosen = build("NonMaxSuppression", *inputs, [most], _floats([nms.iou_threshold]), lowest)
+            kept = build("Gather", chosen, np.int64(2), axis=1)
         else:
+            count = shape(found.scores)[0]
             best, kept = build.several(2, "TopK", build.reshape(found.scores, [count]), [min(most, count)], axis=0)
-            kept = build("Where", build("Greater", best, lowest), kept, [count])
-        places = build("Reshape", build("Slice", build("Concat", kept, [count] * most, axis=0), [0], [most]), [1, most])
+            kept = build("Where", build("Greater", best, lowest), kept, [-1])
+        # The table's first row is the padding.
+        padded = build("Concat", build("Add", kept, [1]), [0] * most, axis=0)
+        places = build("Reshape", build("Slice", padded, [0], [most]), [1, most])
         pixels = build("Mul", edges, _floats([*self._decoder.size[::-1]] * 2))
-        table = build("Concat", pixels, found.scores, labels, axis=1)
-        return build("Gather", build("Concat", table, np.zeros((1, 6), np.float32), axis=0), places, axis=0)
+        table = build(
+            "Concat", np.zeros((1, 6), np.float32), build("Concat", pixels, found.scores, labels, axis=1), axis=0
+        )
+        rows = build("Gather", table, places, axis=0)
+        rows.shape = ir.Shape([1, most, 6])
+        return rows
 
     def check(self, outputs: Arrays, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray) -> None:
         """Raises UserError unless the nodes gave what scoring decodes from the same `outputs`."""
@@ -154,7 +167,7 @@ class GraphDecoder:
             stride = _floats([size[1] / cells.shape[2], size[0] / cells.shape[1]])
             starts = _floats(np.stack([column, row], axis=1) - (spread - 1) / 2) * stride
             extents = anchors[anchor] * (4 if task.style == "v5" else 1)
-            rows, origins, priors = self._shortlist(self._columns(rows, 4, 5), rows, starts, extents)
+            rows, origins, priors = self._shortlist(self._columns(rows, 4, 5), rows, starts, extents, logits=True)
             centres = build("Add", build("Mul", build("Sigmoid", self._columns(rows, 0, 2)), stride * spread), origins)
             if task.style == "v5":
                 halved = build("Sigmoid", self._columns(rows, 2, 4))
@@ -176,8 +189,9 @@ class GraphDecoder:
             table, sides, points, strides = self._shortlist(
                 build.reduce("ReduceMax", table, [1]),
                 *(table, self._tensor(distances), cells[:, :2] + task.cell_offset, cells[:, 2:]),
+                logits=are_logits(scores),
             )
-            weights = build("Softmax", build.reshape(sides, [shape(sides)[0], 4, bins]), axis=2)
+            weights = build("Softmax", build("Reshape", sides, [-1, 4, bins]), axis=2)
             reach = build.reduce("ReduceSum", build("Mul", weights, _floats(range(bins))), [2], keepdims=0)
             before, after = self._columns(reach, 0, 2), self._columns(reach, 2, 4)
             centres = build("Add", build("Mul", build("Sub", after, before), 0.5), points)
@@ -236,17 +250,26 @@ class GraphDecoder:
         value = build.transpose(build.reshape(value, [sizes[axis] for axis in order]), np.argsort(order).tolist())
         return self._columns(value, start, start + view.shape[1]) if is_part else value
 
-    def _shortlist(self, rank: ir.Value, *tables: ir.Value | np.ndarray) -> list[ir.Value]:
-        """The rows of each table at which `rank` is highest."""
-        build, count = self._build, shape(rank)[0]
+    def _shortlist(self, rank: ir.Value, *tables: ir.Value | np.ndarray, logits: bool = False) -> list[ir.Value]:
+        """The rows of each table that are worth decoding. No row's score can exceed its `rank`."""
+        build = self._build
         values = [table if isinstance(table, ir.Value) else build.constant(table) for table in tables]
-        if self._most is None or count <= self._most:
+        if not is_static(rank) or (self._lowest is None and shape(rank)[0] <= (self._most or math.inf)):
             return values
-        _, rows = build.several(2, "TopK", build.reshape(rank, [count]), [self._most], axis=0)
+        rank = build.reshape(rank, shape(rank)[:1])
+        if self._lowest is None:
+            _, rows = build.several(2, "TopK", rank, [int(self._most or 0)], axis=0)
+        else:
+            rank = build("Sigmoid", rank) if logits else rank
+            # The best row always stays, since not every runtime takes an empty tensor.
+            limit = build("Min", build.reduce("ReduceMax", rank, [0]), self._lowest)
+            rows = build("Reshape", build("NonZero", build("GreaterOrEqual", rank, limit)), [-1])
         return [build("Gather", value, rows, axis=0) for value in values]
 
     def _columns(self, table: ir.Value, start: int, stop: int | None = None) -> ir.Value:
-        return self._build.slice(table, 1, start, shape(table)[1] if stop is None else stop)
+        width = typical_shape(table)[1]
+        stop = width if stop is None else stop
+        return table if (start, stop) == (0, width) else self._build("Slice", table, [start], [stop], [1])
 
     def _exp(self, logarithms: ir.Value) -> ir.Value:
         return self._build("Exp", self._build("Min", logarithms, LARGEST_LOG_SIZE))
@@ -263,10 +286,10 @@ class GraphDecoder:
         return build("Concat", centres, sizes, axis=1)
 
     def _best_class(self, boxes: ir.Value, scores: ir.Value, logits: bool = False) -> Candidates:
-        columns = formats.object_columns(self._task, shape(scores)[1])
+        columns = formats.object_columns(self._task, typical_shape(scores)[1])
         scores = self._columns(scores, columns.start, columns.stop)
         best = self._build.reduce("ReduceMax", scores, [1])
-        boxes, scores, best = self._shortlist(best, boxes, scores, best)
+        boxes, scores, best = self._shortlist(best, boxes, scores, best, logits=logits)
         labels = self._numbered(self._build("ArgMax", scores, axis=1), columns)
         return Candidates(boxes, self._build("Sigmoid", best) if logits else best, labels, columns.stop)
 
