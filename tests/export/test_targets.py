@@ -9,6 +9,7 @@ import pytest
 
 from tests.coreml.toolchains import python_of
 from tests.export.building import exported, fresh_python, manifest, run_py
+from tests.export.port import Port, matches, raw
 from tests.hailo import graphs
 from tests.hailo.conftest import sdk  # noqa: F401 (a fixture)
 from tests.hailo.harness import set_up
@@ -66,6 +67,14 @@ def body(folder):
     return next(part for part in manifest(folder)["parts"] if part["role"] == "body")
 
 
+def assert_a_port_feeds_it_as_known(folder):
+    """For a runtime that does not run here. The port also decodes the known outputs."""
+    port, tensors = Port(folder), manifest(folder)["known"]["tensors"]
+    (image,), (expected,) = body(folder)["inputs"], raw(folder, tensors["inputs"]["raw_pixels"]).values()
+    assert np.abs(port.fed(image).astype(int) - expected).max() <= 1
+    assert matches(folder, port.results(raw(folder, tensors["outputs"]["raw"])))
+
+
 def requirements(folder):
     lines = (folder / "requirements.txt").read_text().splitlines()
     return dict(line.split("==", 1) for line in lines if not line.startswith("#"))
@@ -95,6 +104,7 @@ def test_a_hefs_ports_say_how_its_streams_hold_the_tensors(project, tmp_path):
         streams[port["name"].replace("/", "|")] = (np.rint(array * 255) if port["pixels"] else array).astype(
             port["dtype"]
         )
+    assert_a_port_feeds_it_as_known(folder)
     write(project, "hailort/hailo_platform.py", HAILORT)
     np.savez(project.root / "hailort/chip.npz", **streams)
     python = fresh_python(folder, tmp_path / "env")
@@ -125,6 +135,8 @@ def test_a_hef_with_nms_has_no_tail(project):
 )
 def test_a_package_is_described_as_an_app_sees_it(project, model, task, target, outputs):
     folder = exported(tiny_project(project, "coreml", {"t": target}, model and model(), task=task), "t")
+    if task == CLASSIFICATION and target.get("input") == "image":
+        assert_a_port_feeds_it_as_known(folder)
     assert [port["name"] for port in body(folder)["outputs"]] == outputs
     assert body(folder)["inputs"][0]["pixels"] and manifest(folder)["classes"][:3] == target["classes"][:3]
     assert requirements(folder).keys() == {"coremltools", "numpy", "opencv-python-headless", "pillow"}

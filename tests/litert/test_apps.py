@@ -86,8 +86,7 @@ def test_mediapipe_classifies_with_the_default_file(project):
     names, key = feeder.plan["labels"]["names"], feeder.plan["labels"]["key"]
     answers = in_an_app("mediapipe", "ImageClassifier", path, [each.pixels_by_input.popitem()[1] for each in samples])
     top1 = sum(
-        answer == (each.entry[key], names[str(each.entry[key])])
-        for answer, each in zip(answers, samples, strict=True)
+        answer == (each.entry[key], names[str(each.entry[key])]) for answer, each in zip(answers, samples, strict=True)
     )
     assert top1 == pytest.approx(project.metrics("a")["top1"], abs=3) and top1 > 35
 

@@ -39,7 +39,7 @@ def test_a_decoder_with_five_axes_is_on_the_gpu(project, precision):
 
 def test_operators_that_stay_on_the_cpu_are_named(project):
     litert(project, graphs.yolov5(), GPU | {"precision": "fp16", "nms": {}}, task=YOLOV5)
-    assert 50 < project.metrics("a")["gpu_share"] < 100
+    assert 90 < project.metrics("a")["gpu_share"] < 100
     assert "TFLite_Detection_PostProcess" in project.metrics("a")["gpu_warning"]
 
 
@@ -83,7 +83,7 @@ def test_a_real_models_fp16_file_is_right_on_the_gpu(project, name):
     model = add_zoo_model(project, name, samples=1, holdout_samples=1, labels=None)
     litert(project, model, GPU | {"precision": "fp16"}, score=False)
     share = project.read_json("artifacts/a/provenance.json")["gpu"]["metrics"]["gpu_share"]
-    assert share == 100 or (name.startswith("deim") and share > 20)
+    assert share == 100 or (name.startswith("deim") and share > 22)
 
 
 def tiled(net, x):
@@ -116,11 +116,14 @@ def test_what_micro_refuses_is_named(project, monkeypatch):
         litert(project, model, MICRO)
 
 
-def test_an_operator_that_vela_leaves_to_the_cpu_must_run_in_micro(project, monkeypatch):
-    monkeypatch.setattr(convert, "FOR_MICRO", ())
-    net = Net([1, 3, 8, 8])
-    with pytest.raises(UserError, match=r"TFLite Micro cannot run the TILE of 'Tile_\d+'"):
-        litert(project, net.model(net.Tile(net.conv("x", 3, 4), [2, 2, 2, 2])), {"npu": "ethos-u55-128"})
+def test_an_operator_that_micro_lacks_is_refused_also_where_vela_leaves_it_to_the_cpu(project, monkeypatch):
+    nodes = "a = Conv(x, w) b = ArgMax <axis = 1> (a) [any] y = Sign(b)"
+    model = parse(f"g (float[1, 3, 8, 8] x) => (int64[1, 1, 8, 8] y) {{ {nodes} }}", w=(4, 3, 1, 1))
+    with pytest.raises(UserError, match=r"Sign \(TFLite Micro has no SIGN\): any"):
+        litert(project, model, {"integer_only": True})
+    monkeypatch.setattr(convert, "LACKING", ())
+    with pytest.raises(UserError, match=r"TFLite Micro cannot run the SIGN of 'any'"):
+        litert(project, model, {"npu": "ethos-u55-128"})
 
 
 FIRMWARE = r"""

@@ -39,7 +39,7 @@ from stages.targets.litert.xnnpack import QUICKENING
 
 # A decoder's Concat is refused if one of its inputs would keep fewer of the 256 levels than this.
 FEWEST_LEVELS = 8
-_REFUSAL = "`integer_only` and `npu` allow no float operator, and these nodes cannot run in int8:"
+_REFUSAL = "`integer_only` and `npu` allow only the integer operators of TFLite Micro, which these nodes are not:"
 
 
 def main(job: Job) -> None:

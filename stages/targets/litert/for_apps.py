@@ -27,7 +27,7 @@ from stages.targets.litert.wrapping import Normalisation, Wrapping
 
 _TINY = 1e-9
 # There is room for this many times the candidates of the fullest of these calibration samples.
-_ROOM, _SAMPLES = 2, 64
+_ROOM, _SAMPLES = 1.5, 64
 # As in scoring.
 _MOST = 4096
 # Candidates for each box that may be kept: at least, and where there are no images to count them in.

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.compiled_model import CompiledModel
 from ai_edge_litert.options import GpuOptions, HardwareAccelerator, Options
 
@@ -55,11 +56,11 @@ def main(job: Job) -> None:
         label, (results, log) = f"{MODEL} on the GPU in {bits} bits", _on_gpu(network, proof.inputs, bits)
         advice = _OVERFLOW if standard is HALF else _LEAVE_OUT
         proof.require(label, replaying(results), standard, advice, source="the CPU")
-    if settings.nms:
-        results, log = _on_gpu(folder, proof.inputs, bits)
-        DecodedRuns(job.work).add(label, results, is_rounded=bits == 16)
+        if settings.nms:
+            results, log = _on_gpu(folder, proof.inputs, bits)
+            DecodedRuns(job.work).add(label, results, is_rounded=bits == 16)
 
-    share, left = _coverage(log)
+    share, left = _coverage(log, _widenings(folder / MODEL))
     metrics: dict[str, Any] = {"gpu_share": share}
     say(f"{job.name}: the GPU accelerator gives the CPU's answers, and takes {share:g}% of the operators")
     if share < 100:
@@ -103,14 +104,22 @@ def _read(buffer: Any, port: Mapping[str, Any]) -> np.ndarray:
     return np.array(buffer.read(size, np.int8)).view(port["dtype"]).reshape(port["shape"])
 
 
-def _coverage(log: str) -> tuple[float, list[str]]:
+def _widenings(path: Path) -> int:
+    """How many operators only widen fp16 weights. The log counts them all as the CPU's, wherever their layers run."""
+    graph = schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0).subgraphs[0]
+    first_inputs = (graph.tensors[operator.inputs[0]] for operator in graph.operators)
+    return sum(each.type == schema.TensorType.FLOAT16 and each.buffer > 0 for each in first_inputs)
+
+
+def _coverage(log: str, widenings: int) -> tuple[float, list[str]]:
     """The percentage of operators on the GPU, rounded down, and those that it refuses, each with its reason."""
     found = re.search(
         r"not supported by GPU delegate:\n(.*?)^(No|\d+) operations will run on the GPU(.*?)$", log, re.M | re.S
     )
     if found is None:
         return 100.0, []
-    on_gpu, on_cpu = int(found[2].replace("No", "0")), int(re.findall(r"\d+", found[3])[0])
-    # One with no reason only widens the weights of a layer that is left.
-    refused = [f"{code} ({reason.rstrip('.')})" for code, reason in re.findall(r"^([\w ]+): (.+)$", found[1], re.M)]
+    on_gpu, on_cpu = int(found[2].replace("No", "0")), int(re.findall(r"\d+", found[3])[0]) - widenings
+    # A widening has no reason, and a custom operator has its name for one.
+    lines = re.findall(r"^(?:CUSTOM )?(\w+): (.+?)\.?$", found[1], re.M)
+    refused = [code if reason == code else f"{code} ({reason})" for code, reason in lines]
     return 1000 * on_gpu // (on_gpu + on_cpu) / 10, refused

@@ -15,6 +15,7 @@ from stages.lib.graph.nodes import (
     constant,
     dtype,
     integers,
+    kind,
     operand,
     operands,
     reduced_axes,
@@ -247,7 +248,8 @@ def tile(node: ir.Node, lowering: Lowering) -> View:
 def gather(node: ir.Node, lowering: Lowering) -> View:
     view, indices = lowering.view(node.inputs[0]), lowering.arranged(lowering.view(node.inputs[1]))
     axis = attribute(node, "axis", 0) % len(view.axes)
-    if constant(source(node, 1)) is None and not INDICES_IN_RANGE.of(node):
+    is_ranked = kind(source(node, 1).producer()) == "TopK" and source(node, 1).index() == 1
+    if constant(source(node, 1)) is None and not (INDICES_IN_RANGE.of(node) or is_ranked):
         # LiteRT takes no negative index.
         indices = lowering.add("FLOOR_MOD", [indices, np.array(view.shape[axis])])
     if len(indices.shape) != 1:

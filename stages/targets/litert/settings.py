@@ -65,7 +65,8 @@ class LitertSettings(PrecisionSettings):
     @property
     def advice(self) -> str:
         if self.is_integer_only:
-            return "Leave its last layers out with a `cut`, and check that `images` are like the holdout."
+            cut = "an earlier `cut`" if self.cut and self.cut.outputs else "a `cut`"
+            return f"Leave its last layers out with {cut}, and check that `images` are like the holdout."
         return super().advice
 
     @property
