@@ -139,7 +139,7 @@ def model_work(params: Params, name: str) -> list[Work]:
         all_samples=_files_of_models(params, "images", "holdout") if exported else {},
         all_labels=_files_of_models(params, "labels") if exported else {},
         files={key: target.files() for key, target in targets.items()},
-        holding_names=[key for key, target in targets.items() if target.holds_class_names and model.labels],
+        holds_names={key: target.holds_class_names for key, target in targets.items()},
         sample_minimums={key: least for key, target in targets.items() if (least := target.sample_minimum())},
     )
     prepare = PrepareSettings.for_model(preprocess, model.inputs, model.image_inputs, sorted(set(model.open_axes)))

@@ -74,11 +74,16 @@ def _resizing(preprocess: Preprocess, height: int, width: int) -> Iterator[str]:
 
 
 def _giving(image: ImageInput, parts: Parts) -> Iterator[str]:
-    """To the first part that reads it. A tail that reads it too is told of in `parts`."""
-    readers = ((part, port) for part in parts if part["needed"] for port in part["inputs"])
-    if (found := next((each for each in readers if each[1]["tensor"] == image.name), None)) is None:
-        return
-    (part, port), preprocess = found, image.preprocess
+    """A tail may read the image too."""
+    ports = ((part, port) for part in parts if part["needed"] for port in part["inputs"])
+    for index, (part, port) in enumerate(each for each in ports if each[1]["tensor"] == image.name):
+        if index:
+            yield f"For {part['files'][0]}, start again from the resized RGB pixels."
+        yield from _giving_to(part["files"][0], port, image)
+
+
+def _giving_to(file: str, port: Mapping[str, Any], image: ImageInput) -> Iterator[str]:
+    preprocess = image.preprocess
     if port["color"] == "gray":
         yield "Make it gray: 0.299 R + 0.587 G + 0.114 B, rounded."
     elif port["color"].startswith("bgr"):
@@ -94,7 +99,7 @@ def _giving(image: ImageInput, parts: Parts) -> Iterator[str]:
             f"{limits.min} to {limits.max}."
         )
     yield (
-        f"Give that to the input {port['name']!r} of {part['files'][0]}, as {port['dtype']} {port['shape']} in "
+        f"Give that to the input {port['name']!r} of {file}, as {port['dtype']} {port['shape']} in "
         f"{port['layout'].upper()} order."
     )
 

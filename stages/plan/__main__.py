@@ -49,7 +49,7 @@ def main(job: Job) -> None:
             )
         left_out += of_labels
     for target, entries in named.items():
-        names = {LABEL_NAMES: labels["names"]} if labels and target in settings.holding_names else {}
+        names = {LABEL_NAMES: labels["names"]} if labels and settings.holds_names[target] else {}
         write_json(out / "files" / f"{target}.json", entries | names)
     # Calibration never decodes, so an edit to the user's decoder must leave its plan as it is.
     feeding = {entry["path"]: entry for key, entry in functions.items() if key.startswith("preprocess.")}

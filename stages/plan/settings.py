@@ -32,6 +32,6 @@ class PlanSettings(Section):
     all_labels: dict[str, str]
     files: dict[str, dict[str, NamedFile]]
     """By target, then by key."""
-    holding_names: list[str]
-    """The targets whose artifacts hold the class names."""
+    holds_names: dict[str, bool]
+    """By target: whether its artifact holds the labels' class names."""
     sample_minimums: dict[str, SampleMinimum]

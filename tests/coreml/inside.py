@@ -8,13 +8,14 @@ import onnx
 from google.protobuf.json_format import MessageToDict
 
 from stages.lib.convert.proof import Proof
+from stages.lib.declare.target import NmsSettings
 from stages.targets.coreml.backend import palette
 from stages.targets.coreml.convert import build_package
 from stages.targets.coreml.features import PACKAGE
 from stages.targets.coreml.handoff import Handoff
 from stages.targets.coreml.interpreter import Interpreter
 from stages.targets.coreml.package import read_program, read_spec, run_nms, with_nms, write_spec
-from stages.targets.coreml.settings import CoremlSettings, NmsSettings
+from stages.targets.coreml.settings import CoremlSettings
 from stages.targets.coreml.tools import ct, mb
 
 

@@ -108,11 +108,11 @@ def test_each_image_input_becomes_an_image_feature(project):
 
 
 def test_a_fourth_channel_needs_a_tensor_input(project):
-    tiny_project(project, {"a": {}, "b": {"input": "image"}}, four_channels(), preprocess={"color": "rgba"})
+    tiny_project(project, {"a": {}}, four_channels(), preprocess={"color": "rgba"})
     build(project, "a")
     assert "as RGBA in NHWC order" in described(project, "a")[1]["image"]["shortDescription"]
-    with pytest.raises(UserError, match="a Core ML image has one or three channels"):
-        build(project, "b")
+    with pytest.raises(UserError, match="An image has one or three channels"):
+        build(tiny_project(project, {"b": {"input": "image"}}, four_channels(), preprocess={"color": "rgba"}))
 
 
 def test_the_sources_metadata_and_the_cut_are_recorded(project):

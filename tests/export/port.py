@@ -17,6 +17,10 @@ def raw(folder, entries):
     }
 
 
+def stored(tensor, port):
+    return np.ascontiguousarray(tensor.transpose(port["axes"])) if port["axes"] else tensor
+
+
 def sampled(values, rows, columns, antialias=False):
     """Bilinearly, at these places among the pixels of the first two axes."""
     for axis, places in ((1, columns), (0, rows)):
@@ -75,7 +79,7 @@ class Port:
     def outputs(self):
         known = {}
         for part in self.parts:
-            inputs = {p["name"]: self.fed(p) if p["color"] else known[p["tensor"]] for p in part["inputs"]}
+            inputs = {p["name"]: self.fed(p) if p["color"] else stored(known[p["tensor"]], p) for p in part["inputs"]}
             given = self.run(self.folder / part["files"][0], inputs)
             for port in part["outputs"]:
                 values = given[port["name"]]

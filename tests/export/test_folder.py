@@ -66,6 +66,7 @@ def test_timing_counts_the_runs_and_has_float_beside_it(export):
     timed = json.loads(run_py(export, "--time", "--runs=7", "--threads=2").stdout)
     assert (timed["runs"], timed["threads"], timed["artifact_id"]) == (7, 2, manifest(export)["artifact_id"])
     assert 0 < timed["latency_p10_ms"] <= timed["latency_ms"] <= timed["latency_p90_ms"]
+    assert timed["fps"] == pytest.approx(1000 / timed["frame_ms"], rel=0.01)
     assert timed["speedup"] == pytest.approx(timed["float_latency_ms"] / timed["latency_ms"], rel=0.01)
     assert timed["runtime"] == f"onnxruntime {onnxruntime.__version__}"
 

@@ -12,7 +12,7 @@ import pytest
 from stages.lib.declare.plugins import task_names
 from tests.coreml.toolchains import call
 from tests.export import runtimes
-from tests.export.building import exported, manifest
+from tests.export.building import exported, manifest, run_py
 from tests.export.port import Port, matches, raw
 from tests.hailo import graphs
 from tests.support.converted import tiny_project
@@ -70,6 +70,7 @@ TARGETS = [
     *((section, {}, case) for section in ("quantize", "litert") for case in CASES),
     *(pytest.param("openvino", {}, case, marks=[] if case == "segmentation" else pytest.mark.slow) for case in CASES),
     *((section, NMS, "detection") for section in ("quantize", "litert", "openvino")),
+    ("quantize", {"input": "image", "cut": {"outputs": ["last"]}}, "detection"),
     ("cut", {"cut": {"outputs": ["last"]}}, "detection"),
     ("litert", {"integer_only": True, "cut": {"outputs": ["last"]}}, "detection"),
     ("litert", {"integer_only": True, "input": "image"}, "segmentation"),
@@ -115,6 +116,18 @@ def test_the_known_tensors_can_be_read_without_numpys_format(project):
         np.testing.assert_equal(raw(folder, record["raw"]), dict(np.load(folder / record["file"])))
     given = run(folder / "model.onnx", raw(folder, tensors["inputs"]["raw_pixels"]))
     np.testing.assert_equal(given, raw(folder, tensors["outputs"]["raw"]))
+
+
+@pytest.mark.parametrize("section", ["quantize", "litert"])
+def test_run_py_checks_and_times_an_artifact_with_a_head_that_gives_boxes(project, section):
+    target = NMS | {"input": "tensor", "cut": {"inputs": ["last"]}}
+    model, task, preprocess = CASES["detection"]
+    tiny_project(project, section, {"t": target}, model, task={"type": "detection"} | task, preprocess=preprocess)
+    folder = exported(project, "t", with_float=True)
+    assert matches(folder, Port(folder, run).results())
+    if section == "quantize":
+        timed = json.loads(run_py(folder, "--time", "--runs", "2").stdout)
+        assert timed["check_passed"] and timed["float_latency_ms"] > 0
 
 
 def test_the_cpp_example_gets_the_known_results(project, tmp_path):

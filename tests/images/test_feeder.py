@@ -62,6 +62,17 @@ def test_letterbox_pads_and_maps_boxes_back(align, top):
     assert geometry.to_input(np.array([[10.0, 10, 80, 20]])).tolist() == [[5, top + 5, 40, top + 10]]
 
 
+@pytest.mark.parametrize(
+    ("size", "scaled", "corner"),
+    [((375, 500), (256, 341), (16, 58)), ((500, 334), (383, 256), (80, 16)), ((301, 300), (256, 256), (16, 16))],
+)
+def test_crop_rounds_as_torchvision_does(size, scaled, corner):
+    """The figures are those of its Resize(256) and CenterCrop(224)."""
+    _, geometry = fit(np.zeros((*size, 3), np.uint8), [224, 224], preprocess(resize="crop", short_side=256))
+    assert np.multiply(size, geometry.scale[::-1]) == pytest.approx(scaled)
+    assert geometry.offset == (-corner[1], -corner[0])
+
+
 def test_crop_scales_the_short_side_and_takes_the_middle():
     fitted, _ = fit(PIXELS, [8, 8], preprocess(resize="crop", short_side=10, interpolation="pil-bicubic"))
     expected = Image.fromarray(PIXELS).resize((20, 10), Image.Resampling.BICUBIC).crop((6, 1, 14, 9))

@@ -50,15 +50,16 @@ def test_the_file_says_how_to_feed_it_what_it_gives_and_which_runtime_it_needs(p
     assert "needs runtime 2.7.0 or later" in (project.root / "report/index.html").read_text()
 
 
-def test_a_file_that_wants_bgr_is_not_passed_off_as_taking_an_image(project):
-    settings = {"preprocess": {"color": "bgr"}, "task": {"type": "classification"}}
+@pytest.mark.parametrize(("preprocess", "refusal"), [({"color": "bgr"}, "ImageProperties"), (IMAGENET, "Per-channel")])
+def test_mediapipe_takes_as_pixels_what_it_cannot_prepare_itself(project, preprocess, refusal):
+    settings = {"preprocess": preprocess, "task": {"type": "classification"}}
     built(project, classifier(), {"tensor": ("litert", {}), "pixels": ("litert", {"input": "image"})}, **settings)
     frames = [np.zeros((20, 20, 3), "u1")]
     answers = [
         in_an_app("mediapipe", "ImageClassifier", project.root / f"artifacts/{name}/model.tflite", frames)
         for name in ("tensor", "pixels")
     ]
-    assert "ImageProperties" in answers[0] and len(answers[1]) == 1
+    assert refusal in answers[0] and len(answers[1]) == 1
 
 
 @pytest.mark.parametrize(

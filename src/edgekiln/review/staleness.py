@@ -17,7 +17,7 @@ WorkspaceHash = Callable[[str], str | None]
 """DVC's hash of a path as it is now, or None if it is not there."""
 
 # A model's plan lists these settings by target, and a change to one target's concerns no other.
-BY_TARGET = ("files", "sample_minimums")
+BY_TARGET = ("files", "holds_names", "sample_minimums")
 NO_NAMED_FILES = md5(b"{}\n")
 REBUILD = "Run `dvc repro`."
 

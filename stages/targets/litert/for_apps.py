@@ -17,7 +17,7 @@ from stages.lib.graph.metadata import class_names
 from stages.lib.graph.nodes import name_of, shape
 from stages.lib.int8.calibration import portable_session
 from stages.lib.samples.preprocessing import GRAY_WEIGHTS, ImageInput, image_inputs
-from stages.lib.scoring.maps import are_logits
+from stages.lib.scoring.maps import are_logits, are_probabilities, planes
 from stages.lib.step.console import say
 from stages.lib.step.job import Job
 from stages.targets.litert.metadata import Image, Meaning, Scores
@@ -123,12 +123,17 @@ def meaning(job: Job, conversion: Conversion, body: Program, with_names: bool) -
     port = next((port for port in body.outputs if [port.name] == chosen), None)
     if port is None or port.tensor.dtype.kind != "f":
         return Meaning(job.name, images, task=job.task.type if job.has_task else "")
-    dims, is_map = port.tensor.shape, job.task.type == "segmentation" and len(port.tensor.shape) == 4
-    if not (is_map or (job.task.type in ("classification", "multilabel") and max(dims) == np.prod(dims))):
+    outputs = [each[port.name].transpose(port.axes) for each in conversion.proof.expected]
+    dims, image = port.tensor.shape, conversion.prepared.interface["image"]
+    maps = (
+        planes(outputs[0], (image["size"][0], image["size"][1])) if image and job.task.type == "segmentation" else None
+    )
+    is_map = maps is not None and (1, *maps.shape[1:], len(maps)) == dims
+    if not (is_map or (job.task.type in ("classification", "multilabel") and max(dims, default=0) == np.prod(dims))):
         return Meaning(job.name, images, task=job.task.type)
     count = dims[-1] if is_map else max(dims)
     activation = "softmax" if count > 1 and job.task.type != "multilabel" else "sigmoid"
-    is_raw = any(are_logits(each[port.name]) for each in conversion.proof.expected)
+    is_raw = any(map(are_logits, outputs)) if is_map else not all(map(are_probabilities, outputs))
     scores = Scores(port.name, is_map, activation if is_raw else "none")
     return Meaning(job.name, images, job.task.type, scores, _fitted(names[-1:] if count == 1 else names, count))
 

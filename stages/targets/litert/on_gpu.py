@@ -37,6 +37,9 @@ from stages.targets.litert.predictor import LitertPredictor
 from stages.targets.litert.runs import record_run, replaying
 from stages.targets.litert.settings import LitertSettings
 
+_PARTITION = re.compile(
+    r"not supported by GPU delegate:\n(.*?)^(No|\d+) operations will run on the GPU(.*?)$", re.MULTILINE | re.DOTALL
+)
 _LEAVE_OUT = "Leave the operators at fault out with a `cut`, or remove `gpu` from `runs_on` and run it on the CPU."
 _OVERFLOW = (
     "It is right if the GPU computes in 32 bits, so set `precision: fp32`, and have your application ask for that."
@@ -76,19 +79,27 @@ def _on_gpu(folder: Path, samples: Sequence[Arrays], bits: int) -> tuple[list[Ar
     driver = next(Path(sys.prefix, "share/vulkan/icd.d").glob("lvp_icd*.json"))
     provenance = read_json(folder / "provenance.json")
     outcome = isolated(run, folder / MODEL, provenance, samples, bits, VK_DRIVER_FILES=str(driver))
-    # With no driver, LiteRT runs the whole file on the CPU.
-    if outcome.result is None or "Created a WebGPU environment" not in outcome.log:
+    # If the accelerator cannot start or cannot compile, LiteRT runs the whole file on the CPU.
+    if outcome.result is None or not (outcome.result[1] or _PARTITION.search(outcome.log)):
         errors = re.findall(r"^(?:ERROR|E\d{4}[^\]]*\]|\w*Error):? (.+)", outcome.log, re.MULTILINE)
         reason = listing(dict.fromkeys(errors), 3, "; ") or "it crashes"
         raise UserError(f"LiteRT's GPU accelerator cannot run {MODEL}: {reason}. Nothing was built. {_LEAVE_OUT}")
-    return outcome.result, outcome.log
+    return outcome.result[0], outcome.log
 
 
-def run(path: Path, provenance: Mapping[str, Any], samples: Sequence[Arrays], bits: int) -> list[Arrays]:
+def run(path: Path, provenance: Mapping[str, Any], samples: Sequence[Arrays], bits: int) -> tuple[list[Arrays], bool]:
+    """Also gives whether it compiles with no CPU, since `is_fully_accelerated` says so for any file."""
     ctypes.CDLL(str(Path(sys.prefix, "lib/libvulkan.so.1")))
-    accelerators = HardwareAccelerator.GPU | HardwareAccelerator.CPU
-    options = Options(hardware_accelerators=accelerators, gpu_options=GpuOptions(enforce_f32=bits == 32))
-    model, results = CompiledModel.from_file(str(path), options=options), []
+
+    def compiled(accelerators: Any) -> Any:
+        options = Options(hardware_accelerators=accelerators, gpu_options=GpuOptions(enforce_f32=bits == 32))
+        return CompiledModel.from_file(str(path), options=options)
+
+    try:
+        model, is_whole = compiled(HardwareAccelerator.GPU), True
+    except RuntimeError:
+        model, is_whole = compiled(HardwareAccelerator.GPU | HardwareAccelerator.CPU), False
+    results = []
     inputs, outputs = model.create_input_buffers(0), model.create_output_buffers(0)
     for sample in samples:
         # As bytes, since a buffer takes only a few types.
@@ -96,7 +107,7 @@ def run(path: Path, provenance: Mapping[str, Any], samples: Sequence[Arrays], bi
             buffer.write(array.ravel().view(np.int8))
         model.run_by_index(0, inputs, outputs)
         results.append(results_of(map(_read, outputs, provenance["tensors"]["outputs"]), provenance))
-    return results
+    return results, is_whole
 
 
 def _read(buffer: Any, port: Mapping[str, Any]) -> np.ndarray:
@@ -113,10 +124,7 @@ def _widenings(path: Path) -> int:
 
 def _coverage(log: str, widenings: int) -> tuple[float, list[str]]:
     """The percentage of operators on the GPU, rounded down, and those that it refuses, each with its reason."""
-    found = re.search(
-        r"not supported by GPU delegate:\n(.*?)^(No|\d+) operations will run on the GPU(.*?)$", log, re.M | re.S
-    )
-    if found is None:
+    if (found := _PARTITION.search(log)) is None:
         return 100.0, []
     on_gpu, on_cpu = int(found[2].replace("No", "0")), int(re.findall(r"\d+", found[3])[0]) - widenings
     # A widening has no reason, and a custom operator has its name for one.

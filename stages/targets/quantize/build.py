@@ -128,18 +128,19 @@ def wrap(
     """Adds `input: image` and `nms` to the saved file and proves it again. The float twin gets them too."""
     folder, checks = job.out_folder(job.artifact_folder), job.out_folder(checks_folder(job))
     record, proof.inputs = wrapping_record(pixels, decoder), [*map(pixels.as_pixels, proof.inputs)]
-    # Large weights are read from their file only when they are needed, and so it must stay until the new one is saved.
-    plain = undecoded_folder(job)
+    # Large weights are read from their file only when they are needed, so it must stay until the new one is saved.
+    (plain := job.work / "plain").mkdir()
     for file in folder.glob(f"{MODEL}*"):
         shutil.move(file, plain)
     model, source = pixels.added_to(io.load(plain / MODEL)), pixels.added_to(source)
-    undecoded = Session(model)
+    io.save(model, path := (undecoded_folder(job) if decoder else folder) / MODEL)
+    undecoded = Session(path)
     proof.require(MODEL, undecoded.run, standard, "Use `input: tensor`.")
-    for each, place in ((model, folder), (source, job.out_folder(checks_folder(job) / "float"))):
-        io.save(decoder.added_to(each) if decoder else each, place / MODEL)
+    io.save(decoder.added_to(source) if decoder else source, job.out_file(checks_folder(job) / "float" / MODEL))
     write_json(checks / "float/provenance.json", record)
     SampleStore(checks).write("inputs", 0, proof.inputs[0])
     if decoder:
+        io.save(decoder.added_to(model), folder / MODEL)
         for label, run in ((UNDECODED, undecoded.run), (MODEL, OnnxPredictor(folder, record).predict)):
             DecodedRuns(job.work).add(label, map(run, proof.inputs))
         check_boxes(job)

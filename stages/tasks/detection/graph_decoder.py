@@ -96,7 +96,7 @@ class GraphDecoder:
             step = build("Mul", build.reduce("ReduceMax", build("Abs", near), [0, 1]), 2.5)
             apart = build("Add", near, build("Mul", labels, step))
             inputs = build("Reshape", apart, [1, -1, 4]), build("Reshape", found.scores, [1, 1, -1])
-            chosen = build("NonMaxSuppression", *inputs, [most], _floats([nms.iou_threshold]), lowest)
+            chosen = build("NonMaxSuppression", *inputs, [most], _floats([max(nms.iou_threshold, 1e-6)]), lowest)
             kept = build("Gather", chosen, np.int64(2), axis=1)
         else:
             count = shape(found.scores)[0]
