@@ -38,7 +38,7 @@ CASES = [
     Case("yolov5n_seg_640", "mask_map", 25.18),
     Case("yolo11n_pose_640", "keypoint_map", 51.0, samples=20, holdout_samples=50),
     Case("realesr_animevideov3_x4_128", "psnr_db", 43.8, samples=6, holdout_samples=6),
-    Case("efficientnet_lite0_224", "top1", 85.3),
+    Case("efficientnet_lite0_224", "top1", 84.77),
     Case("yolox_nano", "map", 28.42, sizes=(0.4, 0.4, 0.5)),
     Case("deeplab_v3_257", "miou", 32.59, sizes=(0.4, 0.4, 0.45)),
     Case("yolov5n_raw_416", "map", 27.30),

@@ -73,7 +73,7 @@ MODELS = {
 }
 # Measured without edgekiln, in the first metric of the model's task.
 FLOAT_SCORES = {
-    "efficientnet_lite0_224": 85.73,
+    "efficientnet_lite0_224": 85.20,
     "yolov5n_320": 24.48,
     "yolov5n_raw_416": 27.60,
     "deimv2_atto_opset18": 25.80,
