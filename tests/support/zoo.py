@@ -85,7 +85,7 @@ FLOAT_SCORES = {
     "simplepose_nano_256x192": 52.96,
     "deeplab_v3_257": 33.25,
     "selfie_seg_144x256": 62.14,
-    "mobilenetv1_025_128": 47.20,
+    "mobilenetv1_025_128": 47.33,
 }
 
 

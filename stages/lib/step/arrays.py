@@ -8,7 +8,7 @@ import numpy as np
 
 PARSING = threading.Lock()
 """To be held while NumPy reads a file's header. It does so with `ast`, which fails now and then if two threads are in
-it at once, in Python 3.11.5 and some later versions (python/cpython issue 106905)."""
+it at once, in early releases of Python 3.11 (python/cpython issue 106905)."""
 
 
 def read_array(content: bytes) -> np.ndarray:

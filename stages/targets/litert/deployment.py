@@ -37,7 +37,13 @@ class LitertDeployment(Deployment):
     def notes(self) -> list[str]:
         oldest = f" The file itself also loads in TensorFlow Lite and tflite-runtime, from {self.oldest_version()} on."
         on_npu = f"run.py runs {MODEL} on the CPU. {COMPILED} is for the NPU, and has the same tensors."
-        return [f"run.py needs ai-edge-litert.{oldest}", *([on_npu] if self.provenance.get("npu") else [])]
+        in_32_bits = "On a GPU, ask for arithmetic in 32 bits, since the file was checked only so."
+        is_fp32_on_gpu = "gpu" in self.provenance and self.provenance["settings"]["precision"] == "fp32"
+        return [
+            f"run.py needs ai-edge-litert.{oldest}",
+            *[on_npu] * bool(self.provenance.get("npu")),
+            *[in_32_bits] * is_fp32_on_gpu,
+        ]
 
     def sources(self, folder: Path) -> dict[str, str]:
         if "micro" not in self.provenance:
