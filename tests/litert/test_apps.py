@@ -44,6 +44,7 @@ def test_the_file_says_how_to_feed_it_what_it_gives_and_which_runtime_it_needs(p
     assert labels == ["cat", "dog", "größere Maus", "two lines", "fox"]
 
     file, oldest = inside("read", path), project.read_json("artifacts/a/provenance.json")["min_runtime_version"]
+    assert "FULLY_CONNECTED" not in file["operators"]
     assert ("DEQUANTIZE", 5) in file["versions"] and oldest == "2.7.0"
     assert file["records"]["min_runtime_version"] == b"2.7.0" + bytes(11)
     project.run_stages("report")

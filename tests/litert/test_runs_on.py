@@ -37,6 +37,14 @@ def test_a_decoder_with_five_axes_is_on_the_gpu(project, precision):
     assert project.metrics("a")["gpu_share"] >= (95 if left else 100)
 
 
+@pytest.mark.zoo
+@pytest.mark.slow
+def test_the_default_yolov5n_is_right_on_the_gpu(project):
+    """One of its heads is a float dense layer whose weights are stored in 8 bits."""
+    litert(project, add_zoo_model(project, "yolov5n_320", samples=64, holdout_samples=4), GPU)
+    assert project.metrics("a")["gpu_share"] > 80
+
+
 def test_operators_that_stay_on_the_cpu_are_named(project):
     litert(project, graphs.yolov5(), GPU | {"precision": "fp16", "nms": {}}, task=YOLOV5)
     assert 90 < project.metrics("a")["gpu_share"] < 100

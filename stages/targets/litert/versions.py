@@ -7,8 +7,6 @@ runtime that is too old for a version refuses the file, where it might have comp
 import math
 from dataclasses import replace
 
-import numpy as np
-
 from stages.targets.litert.program import FLOAT, INT8, POINTWISE, Operator, Program, Tensor, reshape
 
 # Earlier releases are not told apart.
@@ -69,23 +67,24 @@ def oldest_runtime(program: Program) -> str:
 
 def dense_layers_to_convs(program: Program) -> Program:
     """FULLY_CONNECTED with a scale for each channel needs TensorFlow Lite 2.17 if its input is float. If that is int8,
-    old runtimes take it, and use the first scale throughout. A 1x1 CONV_2D does the same sums in all of them.
+    old runtimes take it, and use the first scale throughout. Behind a DEQUANTIZE, the GPU accelerator computes
+    something else. A 1x1 CONV_2D does the same sums in all of them.
     """
+    stored = {each.outputs[0]: each.inputs[0] for each in program.operators if each.code == "DEQUANTIZE"}
     operators: list[Operator] = []
     for operator in program.operators:
-        if operator.code != "FULLY_CONNECTED" or operator.inputs[1].dtype != INT8:
+        levels = stored.get(operator.inputs[1], operator.inputs[1]) if operator.code == "FULLY_CONNECTED" else None
+        if levels is None or levels.dtype != INT8 or levels.data is None:
             operators.append(operator)
             continue
-        (x, weights, bias), result, rows = (
-            operator.inputs,
-            operator.outputs[0],
-            math.prod(operator.inputs[0].shape[:-1]),
-        )
+        (x, weights, bias), result, node = operator.inputs, operator.outputs[0], operator.node
+        kernel, rows = Tensor.constant(levels.data[:, None, None], levels.quantization), math.prod(x.shape[:-1])
+        if weights is not levels:
+            operators.append(Operator("DEQUANTIZE", [kernel], [kernel := Tensor(kernel.shape, FLOAT)], node))
         # A float input is rounded for each entry of the batch. An NPU takes no batch.
-        places = (rows, 1, 1) if x.dtype == FLOAT else (1, 1, rows)
+        places = (rows, 1, 1) if (x.dtype, kernel.dtype) == (FLOAT, INT8) else (1, 1, rows)
         before, after = (replace(each, shape=(*places, each.shape[-1])) for each in (x, result))
-        kernel = Tensor.constant(np.asarray(weights.data)[:, None, None], weights.quantization)
         options = POINTWISE | {"fusedActivationFunction": operator.options.get("fusedActivationFunction", "NONE")}
-        conv = Operator("CONV_2D", [before, kernel, bias], [after], operator.node, options)
-        operators += [reshape(x, before, operator.node), conv, reshape(after, result, operator.node)]
-    return replace(program, operators=operators)
+        conv = Operator("CONV_2D", [before, kernel, bias], [after], node, options)
+        operators += [reshape(x, before, node), conv, reshape(after, result, node)]
+    return program.with_operators(operators)
