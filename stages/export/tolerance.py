@@ -3,16 +3,14 @@
 The limits are measured on noisy copies of the known input, since a port rounds its resized pixels in its own way.
 """
 
-import base64
-import io
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from stages.lib.scoring.maps import from_run_lengths
+from stages.lib.scoring.pictures import from_data_uri
 
 MOST_ENTRIES = 10
 # A limit is this many times the largest difference that was seen, and at least this share of the key's largest value.
@@ -74,6 +72,4 @@ def _limits(known: Result, other: Result) -> Iterator[tuple[str, float]]:
 
 
 def _numbers(value: Any) -> np.ndarray:
-    """A string is a PNG in a data URI."""
-    is_png = isinstance(value, str)
-    return np.array(Image.open(io.BytesIO(base64.b64decode(value.partition(",")[2]))) if is_png else value, float)
+    return np.array(from_data_uri(value) if isinstance(value, str) else value, float)

@@ -56,7 +56,7 @@ def wrapping(job: Job, conversion: Conversion, body: Program, to_float: Callable
         "max_classes_per_detection": 1,
         "use_regular_nms": True,
         "nms_score_threshold": max(float(nms.score_threshold), _TINY),
-        # No two boxes overlap by over 1, but rounding can make it seem so. The operator takes no more than 1.
+        # The operator always suppresses, and with 1 it drops nothing.
         "nms_iou_threshold": max(float(nms.iou_threshold), _TINY) if job.task.in_effect()["nms"] else 1.0,
     }
     return Wrapping(pixels, to_float(_before_nms(decoder, body, classes, _shortlist(conversion, decoder))), options)

@@ -31,7 +31,7 @@ def main(job: Job) -> None:
     operators = sorted({operator_name(schema, model, each) for each in model.subgraphs[0].operators})
     if settings.npu:
         _check_cpu_operators(job, model)
-    metrics = {"arena_bytes": _arena_of_sound_run(job)} if "micro" in settings.runs_on and not settings.npu else {}
+    metrics = {} if settings.npu else {"arena_bytes": _arena_of_sound_run(job)}
     record_run(folder, "micro", {"operators": operators, "metrics": metrics})
 
 

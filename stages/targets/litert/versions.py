@@ -14,7 +14,7 @@ _OLDEST = (2, 3)
 # For int8 input, where it is not 2.
 _FOR_INT8 = {
     **dict.fromkeys(("DIV", "HARD_SWISH", "LEAKY_RELU", "PRELU", "QUANTIZE", "RELU_N1_TO_1", "RESHAPE"), 1),
-    **dict.fromkeys(("CAST", "CONV_2D", "DEPTHWISE_CONV_2D", "TILE"), 3),
+    **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "TILE"), 3),
 }
 _FOR_OTHER_TYPES = {
     "bool": {"ARG_MAX": 3, "ARG_MIN": 3, "GATHER": 3, "PAD": 5, "PADV2": 5, "STRIDED_SLICE": 3, "TRANSPOSE": 3},
@@ -67,7 +67,7 @@ def oldest_runtime(program: Program) -> str:
 
 def dense_layers_to_convs(program: Program) -> Program:
     """FULLY_CONNECTED with a scale for each channel needs TensorFlow Lite 2.17 if its input is float. If that is int8,
-    old runtimes take it, and use the first scale throughout. Behind a DEQUANTIZE, the GPU accelerator computes
+    its version does not warn a runtime that lacks such scales. Behind a DEQUANTIZE, the GPU accelerator computes
     something else. A 1x1 CONV_2D does the same sums in all of them.
     """
     stored = {each.outputs[0]: each.inputs[0] for each in program.operators if each.code == "DEQUANTIZE"}
