@@ -56,12 +56,13 @@ def _partner(index: int, known: Sequence[Result], others: Sequence[Result]) -> R
 
 def _limits(known: Result, other: Result) -> Iterator[tuple[str, float]]:
     for name, value in known.items():
-        if name in ("class", "name", "shape"):
-            continue
-        if name == "mask":
-            yield name, MARGIN * float(np.mean(from_run_lengths(value) != from_run_lengths(other[name]))) + LEAST_SHARE
-        elif isinstance(value, dict):
+        # A model's own outputs are mappings, and may have any name.
+        if isinstance(value, dict) and not isinstance(value.get("counts"), list):
             yield from _limits(value, other[name])
+        elif name in ("class", "name", "shape"):
+            continue
+        elif name == "mask":
+            yield name, MARGIN * float(np.mean(from_run_lengths(value) != from_run_lengths(other[name]))) + LEAST_SHARE
         elif name == "text":
             yield name, 0 if value == other[name] else math.inf
         else:

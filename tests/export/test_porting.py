@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from stages.export.tolerance import tolerance
 from stages.lib.declare.plugins import task_names
 from tests.coreml.toolchains import call
 from tests.export import runtimes
@@ -88,6 +89,12 @@ def export_of(project, section, keys, case):
     model, task, preprocess = CASES[case]
     task = {"type": case.partition("-")[0]} | task
     return exported(tiny_project(project, section, {"t": keys}, model, task=task, preprocess=preprocess), "t")
+
+
+@pytest.mark.parametrize("name", ["mask", "class", "text", "counts"])
+def test_an_output_of_any_name_gets_a_tolerance(name):
+    known, other = ({"outputs": {name: {"shape": [2], "values": [0.0, last]}}} for last in (0.0, 1.0))
+    assert tolerance(known, [other]) == {"entries": None, "within": {"values": 3.0}}
 
 
 def test_every_task_has_a_case():
