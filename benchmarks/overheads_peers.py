@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.int8_peers import advice
+from benchmarks.int8.peers import advice
 from stages.lib.graph.runtime import Session
 from stages.lib.samples.samples import Samples
 from stages.lib.step.job import Job
@@ -20,7 +20,7 @@ def quantizer() -> None:
     """ONNX Runtime's pre-processing and quantizer, on the same images through the same loader."""
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
-        advice(FLOAT, [sample.feeds for sample in Samples.of(JOB, "calibration")], Path(folder, "model.onnx"))
+        advice(JOB.graph_folder, [sample.feeds for sample in Samples.of(JOB, "calibration")], (), Path(folder))
 
 
 def inference() -> None:

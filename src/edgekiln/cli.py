@@ -18,6 +18,7 @@ COMMANDS = {
     "add": "add a model to the project, with its first targets",
     "inspect": "show a model's inputs, outputs, operators and likely settings",
     "build": "build what has changed, like `dvc repro`, but several stages at once",
+    "sweep": "build every combination of some settings, and name the best that passes",
     "check": "check the metrics against the gates, and exit 1 if one fails",
     "export": "write a folder that runs an artifact with no edgekiln, for an application",
     "measure": "check and time artifacts on a device or on this machine, and record the figures",

@@ -1,5 +1,6 @@
 """Other programs that the host calls: pip, uv, mmdebstrap, the container engine, git and DVC."""
 
+import os
 import subprocess
 import tempfile
 import time
@@ -8,10 +9,11 @@ from pathlib import Path
 
 from edgekiln.console import say
 from edgekiln.errors import UserError
+from edgekiln.progress import MARK, WATCHED, status_line
 
 Command = Sequence[str | Path]
 
-PROGRESS_SECONDS = 5
+WATCHED_SECONDS, LOG_SECONDS = 0.5, 30
 SHOWN_LINES = 15
 
 
@@ -52,12 +54,15 @@ def run_with_progress(
     """Runs a long command, showing its latest line now and then, and its last lines if it fails."""
     say(f"  {activity}")
     started = time.monotonic()
-    with tempfile.NamedTemporaryFile(prefix="edgekiln-", suffix=".log") as log:
+    with status_line(activity), tempfile.NamedTemporaryFile(prefix="edgekiln-", suffix=".log") as log:
+        is_watched = WATCHED in os.environ
         process = subprocess.Popen(command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
-            while not _ends_within(process, PROGRESS_SECONDS):
-                latest = "".join(_lines(Path(log.name))[-1:])
-                say(f"    {time.monotonic() - started:3.0f} s  {latest[:100]}")
+            while not _ends_within(process, WATCHED_SECONDS if is_watched else LOG_SECONDS):
+                latest = "".join(filter(str.isprintable, "".join(_lines(Path(log.name))[-1:])))[:100]
+                say(MARK + latest if is_watched else f"    {time.monotonic() - started:3.0f} s  {latest}")
+            if is_watched:
+                say(MARK)
         finally:
             process.terminate()
             process.wait()

@@ -14,6 +14,7 @@ from stages.config.code import Code
 from stages.config.params import Params, measured
 from stages.export.declaration import EXPORT, export_work
 from stages.lib.declare.errors import UserError
+from stages.lib.declare.model import Model
 from stages.lib.declare.stage import (
     CALIBRATION,
     FLOAT_CHECKED,
@@ -160,7 +161,9 @@ def _files_of_models(params: Params, *keys: str) -> dict[str, str]:
 
 def report_work(params: Params) -> Work:
     models = {
-        name: ModelEntry(task={"type": model.task.type}, metrics={}, unconfirmed=[*model.unconfirmed])
+        name: ModelEntry(
+            task={"type": model.task.type}, metrics={}, unconfirmed=[*model.unconfirmed], keys=_keys(model)
+        )
         for name, model in params.models.items()
     }
     for target in params.targets.values():
@@ -176,6 +179,11 @@ def report_work(params: Params) -> Work:
     return Work(REPORT, [Step("stages.report")], settings.to_json())
 
 
+def _keys(model: Model) -> list[str]:
+    keys = model.to_json()
+    return [*keys, *(f"{section}.{key}" for section in ("preprocess", "task") for key in keys[section])]
+
+
 def _target_entry(target: Target[Any], params: Params) -> TargetEntry:
     return TargetEntry(
         section=target.section,
@@ -183,6 +191,10 @@ def _target_entry(target: Target[Any], params: Params) -> TargetEntry:
         title=target.title,
         details=target.details(),
         advice=target.advice(),
+        smaller=target.smaller(),
+        quicker=target.quicker(),
+        float_twin=target.settings.to_json("cut", "input", "nms"),
+        keys=[*target.settings.to_json()],
         reproducible=target.reproducible,
         caveat=target.caveat,
         caveat_when=dict(target.caveat_when),

@@ -158,10 +158,11 @@ def _absence(root: Path, path: Path) -> str | None:
 def measured(target: Target[Any], gated: Iterable[str] = ()) -> list[Metric]:
     """The metrics that this target gets under metrics/. Those of a `task.metric` are known only by their gates."""
     task, declared = target.model.task, target.metrics()
-    taken = {name for metric in declared for name in metric.names}
+    taken = {name for metric in declared if not metric.gives_way for name in metric.names}
     names = (name.removeprefix("float_") for name in gated if task.metric and name.isidentifier() and name not in taken)
     own = [task.own_metric(name) for name in dict.fromkeys(names)]
-    return [metric for metric in declared if target.model.labels or not metric.needs_labels] + own
+    kept = (metric for metric in declared if all(metric.name != each.name for each in own))
+    return [metric for metric in kept if target.model.labels or not metric.needs_labels] + own
 
 
 def check_gates(gates: dict[str, Gate], target: Target[Any]) -> None:

@@ -26,8 +26,9 @@ from stages.lib.step.files import checked_path, files_of, read_json, sha256, wri
 from stages.lib.step.job import Job
 from stages.lib.step.predictor import Arrays, Decoded
 from stages.lib.step.provenance import artifact_id
+from stages.verdict.base import Base
 from stages.verdict.settings import VerdictSettings
-from stages.verdict.verdict import Base, verdict
+from stages.verdict.verdict import verdict
 
 FORMAT = 1
 FLOAT = "float"
@@ -169,7 +170,22 @@ def _decoding_steps(job: Job, processing: Processing, outputs: Arrays, parts: Pa
         *reading_steps(parts),
         *(porting.steps(processing.for_decoder(outputs), processing.decoding) if porting else ()),
     ]
-    return {"in_artifact": in_artifact, "steps": steps, "code": f"stages/tasks/{job.task.type}/results.py"}
+    key, scores = job.task.lowest_score_key, _scores(job)
+    notes = []
+    if key and (shipped := getattr(processing.decoding.task, key)) != getattr(job.task, key):
+        figures = (
+            f"{each.name} {scores[each.name]:g}" for each in job.task.metrics if each.gives_way and each.name in scores
+        )
+        notes.append(
+            f"It keeps results from a score of {shipped:g}, which has the best F1 on the holdout: "
+            f"{', '.join(figures)}. To change that, edit `decoding.settings.{key}` in the manifest."
+        )
+    return {
+        "in_artifact": in_artifact,
+        "steps": steps,
+        "notes": notes,
+        "code": f"stages/tasks/{job.task.type}/results.py",
+    }
 
 
 def _add_float(job: Job, out: Path, runtime: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from stages.lib.step.job import Job
 FROM_DEVICE = "device"
 # A device gets no labels, since its outputs are scored here.
 FOR_FEEDING = ("path", "sha256", "region", PAIRED, FRAME, TIME, FOLLOWS, INPUTS)
-NOT_OF_A_DEVICE = ("size_bytes", "float_size_bytes", "source_id")
+NOT_OF_A_DEVICE = ("size_bytes", "float_size_bytes", "source_id", "results_id")
 
 
 def list_holdout(job: Job) -> None:

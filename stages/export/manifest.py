@@ -9,7 +9,7 @@ from typing import Any
 
 from stages.lib.declare.deployment import Deployment, Port
 from stages.lib.declare.preprocess import Preprocess
-from stages.lib.declare.stage import PRIVATE
+from stages.lib.declare.stage import METRICS, PRIVATE
 from stages.lib.graph.session import Chain
 from stages.lib.samples.functions import load_function
 from stages.lib.samples.preprocessing import image_inputs
@@ -33,7 +33,7 @@ def processing_entries(job: Job) -> dict[str, Any]:
     return {
         "source": {"path": source["path"], "sha256": source["sha256"], **interface},
         "preprocess": {"settings": job.preprocess.to_json()},
-        "decoding": {"settings": job.task.in_effect()},
+        "decoding": {"settings": job.task.shipped(read_json(Path(METRICS.format(name=job.name))))},
         "classes": job.task.names_or((holdout.get("labels") or {}).get("names")),
         "functions": exported_functions(job),
     }

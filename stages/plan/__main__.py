@@ -13,9 +13,9 @@ from stages.lib.labels.mask_file import MaskFile
 from stages.lib.samples.clips import Frame
 from stages.lib.samples.ignored import Ignored, Untracked
 from stages.lib.samples.ordering import Candidates, in_runs, linked, ranked, sequences, split
-from stages.lib.samples.picking import WHITE, Partners, Picked, find_pairs, pick, with_frames
+from stages.lib.samples.picking import Partners, Picked, find_pairs, pick, with_frames
 from stages.lib.step.console import recorded_warnings, warn
-from stages.lib.step.files import CALIBRATED_ON, describe, files_of, write_json
+from stages.lib.step.files import CALIBRATED_ON, WHITE, describe, files_of, write_json
 from stages.lib.step.job import Job
 from stages.plan.function_files import function_files, private_files
 from stages.plan.settings import PlanSettings

@@ -21,7 +21,7 @@ from stages.lib.graph.io import LOWEST_IR_VERSION, lowest_ir_version
 from stages.lib.graph.nodes import name_of
 from stages.lib.graph.prepared import Prepared, SourceScales
 from stages.lib.rewrite.passes import Pass, run_passes
-from stages.lib.step.console import warn
+from stages.lib.step.console import say, warn
 from stages.prepare.composite import expand_composites
 from stages.prepare.folding import annotate, fix_input_shapes, fold_constants
 from stages.prepare.interface import (
@@ -39,6 +39,7 @@ from stages.prepare.interface import (
 from stages.prepare.naming import Aliases, chained, inline_functions, name_nodes, surviving
 from stages.prepare.opset import correct_spatial_flags, raise_opset, upcast
 from stages.prepare.quantizers import ADVICE, has_quantizers, remove_quantizers
+from stages.prepare.resizing import resize
 from stages.prepare.settings import PrepareSettings
 
 # The source itself rounds to float16 after every node.
@@ -103,7 +104,41 @@ def prepare(model: ir.Model, settings: PrepareSettings, label: str, *, keep_open
         proof, f"{label}, once it is prepared,", done.model, replay, _WIDENED if done.widened else UNCHANGED, advice
     )
     source_names = [name_of(node) for node in model.graph.all_nodes()]
+    if settings.size and done.interface["image"] and done.interface["image"]["size"] != list(settings.size):
+        fit_to_size(done.model, done.interface, settings, label)
     return Prepared(done.model, done.interface, surviving(done.aliases, source_names, done.model), scales=done.scales)
+
+
+def fit_to_size(model: ir.Model, interface: Interface, settings: PrepareSettings, label: str) -> None:
+    """Every image input of the first one's exported size gets `preprocess.size`."""
+    exported, size = interface["images"][0]["size"], list(settings.size or ())
+    run_exported, samples = runner(model.clone()), probes(interface)
+    specs = {spec["name"]: spec for spec in interface["inputs"]}
+    images = [image for image in interface["images"] if image["size"] == exported]
+    before = {image["name"]: specs[image["name"]]["shape"] for image in images}
+    for image in images:
+        lengths = dict(zip(image["layout"], before[image["name"]], strict=True)) | dict(zip("hw", size, strict=True))
+        image["size"], specs[image["name"]]["shape"] = size, [*lengths.values()]
+    interface["image"] = interface["images"][0]
+    try:
+        if settings.open_axes or any("from" in spec for spec in specs.values()):
+            raise UserError("`open_axes` and a state each need the size that was exported.")
+        changes = resize(model, {name: specs[name]["shape"] for name in before})
+        resize(back := model.clone(), before)
+        reference(back, samples, run=run_exported).require(
+            "Taken back to that size, the graph", runner(back), UNCHANGED, ""
+        )
+        runner(model)(probe_feeds(interface))
+    except UserError as error:
+        raise UserError(
+            f"`preprocess.size` is {size}, and {label} was exported at {exported}. It does not fit another size: "
+            f"{error} Remove `size`, or export the model at that size."
+        ) from None
+    interface["outputs"] = [cast(OutputSpec, describe(value)) for value in model.graph.outputs]
+    # Ultralytics states the size there.
+    model.metadata_props.pop("imgsz", None)
+    rewritten = listing(f"{count} {what}{'s' * (count > 1)}" for what, count in changes.items()) or "no constant"
+    say(f"{label} was exported at {exported}, and is fitted to {size}, with {rewritten} worked out again.")
 
 
 def _make_loadable(model: ir.Model, label: str) -> None:

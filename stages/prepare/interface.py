@@ -108,12 +108,9 @@ def _image(spec: dict[str, Any], settings: PrepareSettings, is_first: bool) -> I
     axes = dict(zip(layout, spec["shape"] or [None] * len(layout), strict=True))
     if not is_first and axes["h"] and axes["w"]:
         size = None
-    if size and any(axes[axis] not in (None, side) for axis, side in zip("hw", size, strict=True)):
-        raise UserError(
-            f"`preprocess.size` is {size}, but the input is {_shown(spec)}. Remove `size`, or export again."
-        )
     if size:
-        axes["h"], axes["w"] = size
+        # A side that the graph fixes stays for now. `resizing` changes it once the graph is simple.
+        axes["h"], axes["w"] = axes["h"] or size[0], axes["w"] or size[1]
     if None in (axes["h"], axes["w"]):
         raise UserError(f"the input {_shown(spec)} leaves its size open. Set `preprocess.size: [height, width]`.")
     axes["c"] = axes["c"] or settings.channels

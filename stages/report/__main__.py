@@ -36,7 +36,11 @@ def page(models: list[Model], with_images: bool) -> str:
         tag("title", f"{title} · edgekiln report"),
         tag("style", Html(Path(__file__).with_name("style.css").read_text(encoding="utf-8"))),
     )
-    body = tag("body", _header(models), tag("main", (_model(model, with_images) for model in models)))
+    body = tag(
+        "body",
+        _header(models),
+        tag("main", overview.across_models(models), (_model(model, with_images) for model in models)),
+    )
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
@@ -92,6 +96,9 @@ def _model(model: Model, with_images: bool) -> Html:
             overview.alerts(each for target in model.targets for each in target.verdict.findings),
             tag("div.panels", overview.trade_offs(model), overview.devices(model), overview.gates(model), inputs),
         ),
-        (artifact(target, few or not target.verdict.passed, with_images) for target in model.targets),
+        (
+            artifact(target, model.metrics.values(), few or not target.verdict.passed, with_images)
+            for target in model.targets
+        ),
         id=f"model-{model.name}",
     )

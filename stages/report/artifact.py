@@ -1,10 +1,11 @@
 """One artifact in detail: where it loses, and what it was made from."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from stages.lib.declare.errors import listing
-from stages.lib.declare.metrics import DIFFERENCES, SQNR
+from stages.lib.declare.metrics import DIFFERENCES, SQNR, Metric
 from stages.report import gallery
 from stages.report.markup import Content, Html, bars, counted, panel, signed, table, tag, written
 from stages.report.overview import alerts, status
@@ -13,7 +14,7 @@ from stages.report.results import Target
 MOST_ROWS = 8
 
 
-def artifact(target: Target, opened: bool, with_images: bool) -> Html:
+def artifact(target: Target, declared: Iterable[Metric], opened: bool, with_images: bool) -> Html:
     oldest = target.provenance.get("min_runtime_version")
     summary = tag(
         "summary",
@@ -24,7 +25,11 @@ def artifact(target: Target, opened: bool, with_images: bool) -> Html:
     )
     panels = [
         gallery.worst(target) if with_images else None,
-        *(each(target) for each in (_own, _tensors, _repairs, _classes, _outputs, _kept_float, _cut)),
+        _operating_point(target, declared),
+        *(
+            each(target)
+            for each in (_own, _weakest, _confusions, _classes, _tensors, _repairs, _outputs, _kept_float, _cut)
+        ),
     ]
     panels += [panel(each["title"], each["note"], bars(each["rows"], target.color)) for each in target.panels]
     reasons = alerts(each for each in target.verdict.findings if each.fails)
@@ -80,18 +85,53 @@ def _layers(target: Target) -> Content:
     return panel("The layers that lose most", note, bars(rows, target.color))
 
 
+def _class_name(row: dict[str, Any]) -> str:
+    return str(row["class"]) + (f" ({row['boxes']})" if row["boxes"] else "")
+
+
+def _class_note(target: Target) -> str:
+    labelled = "AP. A class with few labelled boxes (n) is noisy."
+    usual = (
+        labelled if target.details["classes"][0]["boxes"] else "AP50, with the float model's detections as the truth."
+    )
+    return str(target.details.get("classes_note") or usual)
+
+
 def _classes(target: Target) -> Content:
-    classes = target.details.get("classes", [])
-    losses = [
-        (row["class"] + (f" ({row['boxes']})" if row["boxes"] else ""), row["float_ap"] - row["ap"]) for row in classes
-    ]
+    losses = [(_class_name(row), row["float_ap"] - row["ap"]) for row in target.details.get("classes", [])]
     rows = [(name, loss, signed(-loss)) for name, loss in sorted(losses, key=lambda pair: -pair[1]) if loss > 0]
     if not rows:
         return None
-    labelled = "The change in AP. A class with few labelled boxes (n) is noisy."
-    note = labelled if classes[0]["boxes"] else "The change in AP50, with the float model's detections as the truth."
-    note = target.details.get("classes_note") or note
-    return panel("The classes that lose most", note, bars(rows[:MOST_ROWS], target.color))
+    return panel(
+        "The classes that lose most", f"The change in {_class_note(target)}", bars(rows[:MOST_ROWS], target.color)
+    )
+
+
+def _weakest(target: Target) -> Content:
+    """Without labels, these are the classes that lose most."""
+    if not (target.details.get("labelled") and target.details.get("classes")):
+        return None
+    weakest = sorted(target.details["classes"], key=lambda row: (row["ap"], -(row["boxes"] or 0)))[:MOST_ROWS]
+    rows = [(_class_name(row), f"{row['ap']:.1f}", f"{row['float_ap']:.1f}") for row in weakest]
+    note = f"The lowest {_class_note(target)} plots/{target.name}/classes.json has every class."
+    return panel("The weakest classes", note, table(("Class", "Artifact", "Float"), rows, "numbers"))
+
+
+def _confusions(target: Target) -> Content:
+    found, is_labelled = target.details.get("confusions", [])[:MOST_ROWS], bool(target.details.get("labelled"))
+    header = (
+        ("Labelled", "Taken for", "Images", "In float") if is_labelled else ("Float's class", "Taken for", "Images")
+    )
+    rows = [(row["truth"], row["answer"], str(row["count"]), str(row["float_count"]))[: len(header)] for row in found]
+    return panel("The worst confusions", "", table(header, rows, "numbers.pairs"))
+
+
+def _operating_point(target: Target, declared: Iterable[Metric]) -> Content:
+    own = target.details.get("own", {})
+    figures = [each for each in declared if each.is_operating_point and each.name in target.metrics.keys() - own.keys()]
+    rows = [(each.title, *(written(each, target.metrics.get(key)) for key in each.names)) for each in figures]
+    note = "The score threshold with the best F1 on the holdout, and the figures there."
+    return panel("The operating point", note, table(("Figure", "Artifact", "Float"), rows, "numbers"))
 
 
 def _outputs(target: Target) -> Content:

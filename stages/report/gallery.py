@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from stages.lib.declare.task import CLASS_COLORS
-from stages.report.markup import Box, Content, Html, is_free, join, panel, tag
+from stages.report.markup import SQUEEZED, Box, Content, Html, is_free, join, panel, tag
 from stages.report.results import Model, Target
 
 SIDES = ("float", "artifact")
@@ -18,8 +18,6 @@ NOTES = {
     "neighbours": "The nearest images in the holdout on each side, with their cosines.",
     "strings": "What each side read. The characters that differ are marked.",
 }
-# Fonts differ, so a label is fitted to the room that it was given.
-SQUEEZED = "spacingAndGlyphs"
 
 Shown = dict[str, Any]
 
@@ -44,6 +42,7 @@ def worst(target: Target) -> Content:
         return None
     first = target.details["worst"][0]
     note = first.get("note") or next((text for key, text in NOTES.items() if key in first), "")
+    note += " Dashed boxes are the labels." * any("truth" in each for each in target.details["worst"])
     return panel("The images that got worst", note, tag("div.cases", cases), wide=True)
 
 
@@ -135,6 +134,7 @@ def overlaid(shown: Shown, side: str) -> Html:
     drawing = tag(
         "svg",
         _skeletons(shown.get("keypoints", {}).get(side, []), shown.get("links", []), letter),
+        (_outline("rect.truth", each["box"], f"labelled {each['class']}") for each in shown.get("truth", ())),
         _boxes(shown.get("boxes", {}).get(side, []), width, height, letter),
         viewBox=f"0 0 {width} {height}",
         font_size=letter,
@@ -154,19 +154,23 @@ def _skeletons(objects: list[list[Any]], links: list[list[int]], letter: float) 
             yield tag("circle", cx=x, cy=y, r=letter / (6 if len(points) < 30 else 12), fill=_color(index + 1))
 
 
+def _outline(kind: str, box: list[float], title: str, color: str | None = None) -> Html:
+    left, top, right, bottom = map(float, box)
+    return tag(kind, tag("title", title), x=left, y=top, width=right - left, height=bottom - top, stroke=color)
+
+
 def _boxes(boxes: list[Shown], width: int, height: int, letter: float) -> list[Html]:
     """What the other side lacks is drawn bold, and has the first pick of room for its label."""
     outlines, labels = [], []
     taken: list[Box] = []
     for found in sorted(boxes, key=lambda found: found["shared"]):
-        left, top, right, bottom = map(float, found["box"])
+        left, top, _, bottom = map(float, found["box"])
         color, text = _color(found["index"]), f"{found['class']} {found['score']:.2f}"
-        kind, size = "rect" if found["shared"] else "rect.alone", {"width": right - left, "height": bottom - top}
-        outlines.append(tag(kind, tag("title", text), x=left, y=top, **size, stroke=color))
+        outlines.append(_outline("rect" if found["shared"] else "rect.alone", found["box"], text, color))
         length = min(width, 0.58 * letter * len(text))
         x = float(max(0, min(left, width - length)))
-        for y in (top - letter / 4, top + letter, bottom + letter):
-            if letter <= y < height and is_free(place := (x, y - letter, x + length, y), taken):
+        for y in (top - letter / 3, top + letter, bottom + letter):
+            if letter <= y < height and is_free(place := (x, y - letter, x + length, y + letter / 3), taken):
                 taken.append(place)
                 labels.append(tag("text", text, x=x, y=y, fill=color, textLength=length, lengthAdjust=SQUEEZED))
                 break

@@ -13,7 +13,8 @@ from stages.lib.declare.metrics import Metric
 
 WIDTH, HEIGHT = 480, 270
 LEFT, RIGHT, TOP, BOTTOM = 46, 14, 24, 42
-LETTER_WIDTH, LINE_HEIGHT, LONGEST_LABEL = 7.6, 14, 28
+LETTER_WIDTH, LINE_HEIGHT, LONGEST_LABEL = 6.8, 14, 28
+SQUEEZED = "spacingAndGlyphs"
 
 Box = tuple[float, float, float, float]
 
@@ -86,6 +87,8 @@ class Point:
     color: str
     x: float
     y: float
+    margin: float = 0.0
+    """Half the height of its error bar."""
 
 
 def ticks(low: float, high: float) -> list[float]:
@@ -102,7 +105,11 @@ def scatter(
 ) -> Html:
     """The x axis starts at 0. A dashed line marks the float model: its score or, where it has none, its cost."""
     cost, level = source
-    low, high = min(point.y for point in points), max(point.y for point in points)
+    low, high = min(point.y - point.margin for point in points), max(point.y + point.margin for point in points)
+    low, high = (
+        max(low, min(0, *(point.y for point in points))),
+        min(high, max(ceiling, *(point.y for point in points))),
+    )
     margin = max(0.12 * (high - low), 0.5)
     xs = ticks(0, 1.05 * max(cost or 0, *(point.x for point in points)))
     ys = ticks(max(low - margin, min(low, 0)), min(high + margin, max(high, ceiling)))
@@ -124,28 +131,55 @@ def scatter(
         parts.append(tag("text.name.float", "float", x=across(cost), y=TOP - 3, text_anchor="middle"))
     places = [(across(point.x), down(point.y)) for point in points]
     taken: list[Box] = [(x - 6, y - 6, x + 6, y + 6) for x, y in places]
+    for point, (x, _) in zip(points, places, strict=True):
+        if point.margin:
+            top, bottom = down(min(point.y + point.margin, ys[-1])), down(max(point.y - point.margin, ys[0]))
+            shape = f"M{x - 3:.1f} {top:.1f}h6m-3 0V{bottom:.1f}m-3 0h6"
+            parts.append(tag(f"path.error.{point.color}", d=shape))
+            taken.append((x - 1, top, x + 1, bottom))
+    unlabelled = []
     for point, (x, y) in zip(points, places, strict=True):
+        figures = f"{point.x:.4g}, {point.y:g}" + f" \N{PLUS-MINUS SIGN} {point.margin:g}" * bool(point.margin)
+        parts.append(tag(f"circle.{point.color}", tag("title", f"{point.name}: {figures}"), cx=x, cy=y, r=5.5))
+        label = _shortened(point.name)
+        if (box := _free_place(x, y, LETTER_WIDTH * len(label), taken)) is None:
+            unlabelled.append(tag(f"span.swatch.{point.color}", f"{point.name}: {figures}"))
+            continue
+        taken.append(box)
+        nearest = min(max(x, box[0]), box[2]), min(max(y, box[1]), box[3])
+        if math.dist(nearest, (x, y)) > LINE_HEIGHT:
+            parts.insert(0, tag(f"line.leader.{point.color}", x1=x, y1=y, x2=nearest[0], y2=nearest[1]))
+        # Fonts differ, so a label is fitted to the room that it was given.
         parts.append(
-            tag(f"circle.{point.color}", tag("title", f"{point.name}: {point.x:.4g}, {point.y:g}"), cx=x, cy=y, r=5.5)
-        )
-        label = point.name if len(point.name) <= LONGEST_LABEL else point.name[: LONGEST_LABEL - 1] + "…"
-        if box := _free_place(x, y, LETTER_WIDTH * len(label), taken):
-            taken.append(box)
-            parts.append(
-                tag(f"text.name.{point.color}", label, x=(box[0] + box[2]) / 2, y=box[3] - 3, text_anchor="middle")
+            tag(
+                f"text.name.{point.color}",
+                label,
+                x=box[0],
+                y=box[3] - 3,
+                textLength=box[2] - box[0],
+                lengthAdjust=SQUEEZED,
             )
-    return tag(
+        )
+    chart = tag(
         "svg.chart", parts, viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", aria_label=f"{y_title} against {x_title}"
     )
+    return join(chart, tag("p.note", ([each, " "] for each in unlabelled)) if unlabelled else None)
+
+
+def _shortened(name: str) -> str:
+    """In the middle, since the names of a model's targets start alike."""
+    half = LONGEST_LABEL // 2
+    return name if len(name) <= LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}"
 
 
 def _free_place(x: float, y: float, width: float, taken: list[Box]) -> Box | None:
-    """Where a label fits near its point. In a crowd it may not, and the point's colour and tooltip must do."""
+    """The nearest place where a label fits. In a crowd there may be none."""
     beside = [(x + 9, y - 7), (x - 9 - width, y - 7)]
-    around = [(left, y + rise) for rise in (-22, 8, -36, 22) for left in (x - width / 2, x, x - width)]
+    rises = [rise for step in range(8) for rise in (-22 - 15 * step, 8 + 15 * step)]
+    around = [(left, y + rise) for rise in rises for left in (x - width / 2, x + 4, x - 4 - width)]
     for left, top in around[:1] + beside + around[1:]:
         right, bottom = left + width, top + LINE_HEIGHT
-        inside = left >= LEFT and right <= WIDTH and top >= 0 and bottom <= HEIGHT - BOTTOM
+        inside = left >= LEFT and right <= WIDTH and top >= TOP and bottom <= HEIGHT - BOTTOM
         if inside and is_free((left, top, right, bottom), taken):
             return left, top, right, bottom
     return None

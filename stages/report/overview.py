@@ -2,13 +2,13 @@
 
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from stages.lib.declare.metrics import COSINE, LATENCY, SQNR, Metric, headline
+from stages.lib.declare.metrics import COSINE, LATENCY, SIZE, SQNR, Metric, headline
 from stages.lib.declare.notices import Notice
 from stages.report.markup import Content, Html, Point, counted, join, panel, scatter, signed, table, tag, written
-from stages.report.results import Model, Target
+from stages.report.results import COLORS, Model, Target
 from stages.verdict.settings import FRAME_RATE, PEAK_MEMORY
 from stages.verdict.verdict import Device, Outcome, float_value, gated_metric
 
@@ -135,32 +135,60 @@ def _gate_row(model: Model, verdict: Outcome) -> list[Content]:
 
 
 def trade_offs(model: Model) -> Content:
-    main = headline(model.metrics.values(), {name for name in model.metrics if model.has(name)})
-    if main is None:
+    return _charts([model])
+
+
+def across_models(models: Sequence[Model]) -> Content:
+    """One pair of charts for each set of models that were scored against the same labels."""
+    by_holdout: dict[tuple[str, str], list[Model]] = {}
+    for model in models:
+        if (main := _main(model)) and main.needs_labels and "holdout_id" in model.fullest.metrics:
+            by_holdout.setdefault((model.fullest.metrics["holdout_id"], main.name), []).append(model)
+    return [
+        tag(
+            "section",
+            tag("h2", "Side by side"),
+            tag("p.note", f"{', '.join(model.name for model in group)} share a holdout, so their scores compare."),
+            tag("div.card", tag("div.panels", _charts(group))),
+        )
+        for group in by_holdout.values()
+        if len(group) > 1
+    ]
+
+
+def _main(model: Model) -> Metric | None:
+    return headline(model.metrics.values(), {name for name in model.metrics if model.has(name)})
+
+
+def _charts(models: Sequence[Model]) -> Content:
+    """With several models, each has a colour, and no line marks float."""
+    if (main := _main(models[0])) is None:
         return []
-    accuracy, reference = main.name, float_metrics(model)
+    accuracy, is_alone = main.name, len(models) == 1
     name = main.title + (f" ({main.unit})" if main.unit else "")
-    better = f"{'Down' if main.lower_is_better else 'Up'} and to the left is better."
-    if any(not target.verdict.passed for target in model.targets if not target.is_void):
-        better += " A hollow point fails its verdict."
-    everyone = [("float", "float", reference)]
-    for target in (target for target in model.targets if not target.is_void):
-        color = target.color if target.verdict.passed else f"{target.color}.failed"
-        everyone.append((target.name, color, _shifted_to_reference(target, accuracy, reference)))
-    in_megabytes = (reference["size_bytes"] or 0) >= 1e6
-    size_axis = ("size (MB)", 1e6) if in_megabytes else ("size (kB)", 1e3)
+    everyone: list[tuple[str, str, dict[str, Any]]] = []
+    for index, model in enumerate(models):
+        everyone.append(("float" if is_alone else f"{model.name} float", "float", reference := float_metrics(model)))
+        for target in (target for target in model.targets if not target.is_void):
+            color = (target.color if is_alone else f"c{index % COLORS}") + ".failed" * (not target.verdict.passed)
+            everyone.append((target.name, color, _shifted_to_reference(target, accuracy, reference)))
+    note = f"{'Down' if main.lower_is_better else 'Up'} and to the left is better."
+    note += " A bar is the margin on the change from float." * any(each.get("margin") for _, _, each in everyone)
+    note += " A hollow point fails its verdict." * any(color.endswith(".failed") for _, color, _ in everyone)
+    size_axis = ("size (MB)", 1e6) if (reference["size_bytes"] or 0) >= 1e6 else ("size (kB)", 1e3)
     panels = []
-    for cost, (title, unit) in {"latency_ms": ("latency (ms)", 1.0), "size_bytes": size_axis}.items():
+    for cost, (title, unit) in {LATENCY: ("latency (ms)", 1.0), SIZE: size_axis}.items():
         points = [
-            Point(label, color, metrics[cost] / unit, metrics[accuracy])
+            Point(label, color, metrics[cost.name] / unit, metrics[accuracy], metrics.get("margin") or 0)
             for label, color, metrics in everyone
-            if metrics.get(cost) and metrics.get(accuracy) is not None
+            if metrics.get(cost.name) and metrics.get(accuracy) is not None
         ]
         if any(point.color != "float" for point in points):
-            ceiling = math.inf if main.unit == "dB" else 100
-            float_cost = reference[cost] / unit if reference[cost] else None
-            chart = scatter(points, title, name, (float_cost, reference[accuracy]), ceiling)
-            panels.append(panel(f"{name} against {model.metrics[cost].title.lower()}", better, chart))
+            of_float = reference[cost.name] / unit if reference[cost.name] else None, reference[accuracy]
+            chart = scatter(
+                points, title, name, of_float if is_alone else (None, None), math.inf if main.unit == "dB" else 100
+            )
+            panels.append(panel(f"{name} against {cost.title.lower()}", note, chart))
     return panels
 
 

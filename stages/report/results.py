@@ -7,8 +7,9 @@ from typing import Any
 
 from stages.lib.declare.metrics import Metric, in_order
 from stages.lib.step.files import read_json
+from stages.verdict.base import Base
 from stages.verdict.settings import TargetEntry, VerdictSettings
-from stages.verdict.verdict import Base, Outcome, Verdict, verdict
+from stages.verdict.verdict import Outcome, Verdict, verdict
 
 COLORS = 8
 # A notice of any other kind that fails a target is a doubt that voids its score.

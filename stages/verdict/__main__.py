@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from stages.lib.declare.errors import UserError
-from stages.lib.declare.metrics import in_order
+from stages.lib.declare.metrics import headline, in_order
 from stages.lib.step.files import read_json
 from stages.lib.step.job import EXIT_USER_ERROR
+from stages.verdict.base import Base
 from stages.verdict.settings import VerdictSettings
-from stages.verdict.verdict import Base, verdict
+from stages.verdict.verdict import verdict
 
 
 def review(settings: VerdictSettings, stale: Mapping[str, str], bases: Mapping[str, Base]) -> dict[str, Any]:
@@ -26,6 +27,11 @@ def review(settings: VerdictSettings, stale: Mapping[str, str], bases: Mapping[s
         "metrics": {name: each.metrics for name, each in verdicts.items()},
         "devices": {
             name: {label: asdict(device) for label, device in each.devices.items()} for name, each in verdicts.items()
+        },
+        "headline": {
+            name: main.name
+            for name, each in verdicts.items()
+            if (main := headline(settings.metrics_of(name).values(), each.metrics))
         },
         "summary": list(dict.fromkeys(metric.name for metric in in_order(declared) if metric.in_summary)),
         "verdicts": [asdict(gate) for name in settings.gates for gate in verdicts[name].gates],

@@ -46,6 +46,8 @@ class ModelEntry(Section):
     metrics: dict[str, Metric]
     """Those of all its targets."""
     unconfirmed: list[str]
+    keys: list[str]
+    """Those that it has in params.yaml, and those of its `preprocess` and `task` after a dot."""
 
 
 class TargetEntry(Section):
@@ -54,6 +56,12 @@ class TargetEntry(Section):
     title: str
     details: list[str]
     advice: str
+    smaller: list[str]
+    quicker: list[str]
+    float_twin: dict[str, Any]
+    """The settings that also shape the float model which it is timed beside."""
+    keys: list[str]
+    """Those that it has in params.yaml."""
     reproducible: bool
     caveat: str
     caveat_when: dict[str, Any]

@@ -5,100 +5,22 @@ collapsed or a doubt voids its score, when it has clearly lost accuracy from flo
 how much is acceptable, and when its model has an `unconfirmed` guess.
 """
 
-import math
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from stages.lib.declare.errors import UserError, suggest
-from stages.lib.declare.metrics import Metric, accuracies, headline
-from stages.lib.declare.notices import Notice, has_fallen, is_clear, sampling_margin, score_notices, speed_notices
+from stages.lib.declare.metrics import SIZE, SPEEDUP, Metric, headline
+from stages.lib.declare.notices import Notice, is_clear, score_notices, speed_notices
 from stages.lib.step.files import read_json
+from stages.verdict.base import Base, Metrics, base_notices
 from stages.verdict.settings import TargetEntry, VerdictSettings, on_devices
 
-Metrics = dict[str, Any]
 FOLDER = Path("metrics/devices")
 # Two timings of one model can differ by this much.
 CLEARLY_SLOWER = 0.9
-
-
-@dataclass(frozen=True)
-class Base:
-    revision: str = "the base"
-    metrics: Metrics = field(default_factory=dict)
-    sibling: Metrics = field(default_factory=dict)
-    """For a target that is new, or has a new name: the metrics that another target of its model had."""
-    same_images: bool | None = None
-    """None where its record is too old to tell."""
-    model_changed: bool = False
-    """Whether the float model has other weights, or is fed or decoded in another way."""
-    changed: list[str] = field(default_factory=list)
-    devices: dict[str, Metrics] = field(default_factory=dict)
-    """By label: what was then measured of the artifact as it then was."""
-    unreachable: str = ""
-    """Why the base cannot be read here, and what to do."""
-
-    def obstacle(self, metric: Metric, now: Metrics) -> str:
-        """Why the two figures cannot be compared."""
-        if metric.is_cost:
-            if any(now.get(key) != self.metrics.get(key) for key in ("device", "threads")):
-                return "measured on another device, or with other threads"
-            timed = metric.unit != "bytes" and now.get("cpu") != self.metrics.get("cpu")
-            return "timed on another CPU" if timed else ""
-        return {True: "", False: "scored on other images", None: "perhaps scored on other images"}[self.same_images]
-
-
-def base_notices(
-    target: str, now: Metrics, declared: Sequence[Metric], base: Base, accepted: Container[str]
-) -> Iterator[Notice]:
-    """`accepted` names the metrics for which a gate says how far they may fall."""
-    if base.unreachable:
-        yield Notice(target, "no_base", f"it cannot be compared with its base: {base.unreachable}", fails=True)
-    then, main = base.metrics or base.sibling, headline(declared, now)
-    if not then or main is None or main.name in accepted:
-        return
-    prefix = "" if base.metrics else "float_"
-    shared = accuracies(declared, [each.name for each in declared if all(prefix + each.name in x for x in (then, now))])
-    # Every score against labels counts, since keypoints or masks can be as good as before while their boxes are not.
-    compared = [each for each in shared if (each is shared[0] or each.needs_labels) and each.name not in accepted]
-    falls = ((each, _fall(each, prefix, then, now, base, is_main=each is shared[0])) for each in compared)
-    is_another = base.model_changed or (
-        "settings" in base.changed and now.get("artifact_id") != then.get("artifact_id")
-    )
-    if fallen := next(((each, fall) for each, fall in falls if fall), None):
-        remedy = f"If that is acceptable, say how much is with a gate on {fallen[0].name}: `min` or `max_regression`."
-        yield Notice(target, "regression", f"{fallen[1]} {remedy}", fails=True)
-    elif is_another and now.get("labelled", 0) < then.get("labelled", 0):
-        message = (
-            f"it has changed since {base.revision}, and only {now.get('labelled', 0)} labelled samples "
-            f"are left of {then['labelled']}, which could hide a regression. Commit the change to the holdout by "
-            f"itself first, or set a `min` gate on {main.name}."
-        )
-        yield Notice(target, "incomparable", message, fails=True)
-    elif base.model_changed and not (main.needs_labels and base.same_images):
-        why = "the holdout may have changed too" if main.needs_labels else "it has no labels"
-        message = f"its float model has changed since {base.revision}, and {why}, so its scores do not show whether "
-        yield Notice(target, "uncompared", message + "the new one is as good.")
-
-
-def _fall(metric: Metric, prefix: str, then: Metrics, now: Metrics, base: Base, is_main: bool) -> str | None:
-    key = prefix + metric.name
-
-    def margin(side: Metrics) -> float:
-        """On the same images only the artifacts' own noise counts. On others, so does the choice of images."""
-        count = side.get("labelled" if metric.needs_labels else "samples")
-        drawn = 0 if (base.same_images and is_main) or metric.unit or not count else sampling_margin(side[key], count)
-        return max(side.get("margin") or 0, drawn)
-
-    if not isinstance(then[key], int | float):
-        return None
-    if not has_fallen(metric, now[key], then[key], math.hypot(margin(then), margin(now))):
-        return None
-    message = f"{key} is clearly worse than at {base.revision}: {now[key]:g}, against {then[key]:g}"
-    if base.same_images is False:
-        return f"{message}, which was scored on other images or labels."
-    return f"{message}."
+UNJUDGED = "cannot be judged"
 
 
 @dataclass(frozen=True)
@@ -181,11 +103,16 @@ class Outcome:
     baseline: float | None = None
     """The float model's value or, for `max_regression`, the earlier one."""
     note: str = ""
+    margin: float | None = None
+    """Of the paired comparison with the base."""
+    advice: str = ""
+    """What to try, for a size or a time that is beyond its limit."""
 
     @property
     def failure(self) -> str:
         found = ", ".join(filter(None, ["" if self.value is None else f"{self.value:.12g}", self.note]))
-        return f"it fails the gate `{self.bound}: {self.limit:.12g}` on {self.metric}: {found.rstrip('.')}."
+        gate = f"`{self.bound}: {self.limit:.12g}` on {self.metric}"
+        return f"it fails the gate {gate}: {found.rstrip('.')}. {self.advice}".rstrip()
 
 
 def float_value(metrics: Metrics, metric: Metric) -> float | None:
@@ -199,8 +126,15 @@ def judge_gates(
         label, _, name = key.rpartition(".")
         metric = replace(gated_metric(settings.metrics_of(target).values(), key), name=name)
         if label:
-            return replace(_on_device(target, metric, bound, limit, label, devices, base), metric=key)
-        return judge(target, metric, bound, limit, metrics, base)
+            found = replace(_on_device(target, metric, bound, limit, label, devices, base), metric=key)
+        else:
+            found = judge(target, metric, bound, limit, metrics, base)
+        is_missed = found.passed is False and found.value is not None and not found.note.startswith(UNJUDGED)
+        return (
+            replace(found, advice=_cost_advice(target, settings.targets[target], metric, metrics))
+            if is_missed
+            else found
+        )
 
     return [
         outcome(key, bound, limit)
@@ -208,6 +142,23 @@ def judge_gates(
         for bound, limit in gate.to_json().items()
         if limit is not None
     ]
+
+
+def _cost_advice(target: str, entry: TargetEntry, metric: Metric, metrics: Metrics) -> str:
+    is_time = metric.unit in ("ms", "fps") or metric.name == SPEEDUP.name
+    if metric.name.startswith("float_") or not (is_time or metric.unit == "bytes"):
+        return ""
+    # Weights are as large at any size of the input, and a speedup is over float at the same size.
+    keys = entry.smaller if metric.name == SIZE.name else entry.quicker
+    keys = keys if metric.name in (SIZE.name, SPEEDUP.name) else [*keys, "preprocess.size=A,B"]
+    slowest = f"Its time goes to {metrics['slowest_ops']}. " if is_time and "slowest_ops" in metrics else ""
+    sweeps = " or ".join(f"`edgekiln sweep {target} {key}`" for key in keys)
+    sizes = " with smaller sizes" * any(key.startswith("preprocess") for key in keys)
+    return slowest + (
+        f"Try {sweeps}{sizes}, or else a smaller model."
+        if keys
+        else "No setting lowers that much, so try a smaller model."
+    )
 
 
 def gated_metric(declared: Iterable[Metric], key: str) -> Metric:
@@ -225,7 +176,7 @@ def _on_device(
         return replace(failed, note=f"not measured: run `{command}`." + ("" if device else suggest(label, devices)))
     if doubt := device.doubt(metric):
         return replace(failed, note=doubt)
-    return judge(target, metric, bound, limit, device.metrics, replace(base, metrics=base.devices.get(label, {})))
+    return judge(target, metric, bound, limit, device.metrics, base.on_device(label))
 
 
 def judge(target: str, metric: Metric, bound: str, limit: float, metrics: Metrics, base: Base) -> Outcome:
@@ -241,13 +192,18 @@ def judge(target: str, metric: Metric, bound: str, limit: float, metrics: Metric
     if bound == "max_drop":
         return _within(outcome, metric, "float")
     if base.unreachable:
-        return replace(outcome, baseline=None, note="cannot be judged, since the base cannot be read")
+        return replace(outcome, baseline=None, note=f"{UNJUDGED}, since the base cannot be read")
     if not isinstance(base.metrics.get(name), int | float):
         return replace(outcome, passed=None, baseline=None, note=f"{base.revision} has no such figure")
     outcome = replace(outcome, baseline=base.metrics[name])
     if obstacle := base.obstacle(metric, metrics):
-        return replace(outcome, note=f"cannot be judged, since at {base.revision} it was {obstacle}")
-    return _within(outcome, metric, base.revision)
+        return replace(outcome, note=f"{UNJUDGED}, since {obstacle}")
+    if (pair := base.pair(metric, name)) is None:
+        return _within(outcome, metric, base.revision)
+    if base.same_images:
+        return _within(replace(outcome, margin=pair.margin), metric, base.revision)
+    shared = replace(outcome, value=pair.now, baseline=pair.then, margin=pair.margin)
+    return _within(shared, metric, f"{base.revision} on the {pair.shared} samples that they share")
 
 
 def _within(outcome: Outcome, metric: Metric, other: str) -> Outcome:
@@ -341,8 +297,9 @@ def stated_warnings(target: str, metrics: Metrics) -> list[Notice]:
     return [Notice(target, key.removesuffix("_warning"), metrics[key]) for key in metrics if key.endswith("_warning")]
 
 
-def _fine_limits(target: str, gates: list[Outcome], main: Metric | None, margin: float | None) -> Iterator[Notice]:
+def _fine_limits(target: str, gates: list[Outcome], main: Metric | None, of_float: float | None) -> Iterator[Notice]:
     for gate in gates:
+        margin = of_float if gate.margin is None else gate.margin
         if main and gate.metric == main.name and gate.bound not in ("min", "max") and gate.limit < (margin or 0):
             message = (
                 f"the gate `{gate.bound}: {gate.limit:g}` on {main.name} is finer than the holdout can resolve, which "

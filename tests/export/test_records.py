@@ -10,8 +10,8 @@ from edgekiln.measure.measuring import parse_result, write_record
 from edgekiln.review.tables import device_rows
 from stages.lib.declare.errors import UserError
 from stages.verdict.__main__ import review
+from stages.verdict.base import Base
 from stages.verdict.settings import VerdictSettings
-from stages.verdict.verdict import Base
 from tests.report.test_gates import configure
 from tests.support.scripted import write
 

@@ -4,7 +4,7 @@ import json
 import sys
 import textwrap
 
-from edgekiln.commands.verify import make_throwaway_repository
+from edgekiln.dvc_adapter import create_throwaway
 from edgekiln.packed import PROTOCOL
 from edgekiln.toolchain.spec import folder_hash
 from tests.host.cluster import ADDRESS
@@ -23,7 +23,7 @@ for label, job in json.loads(Path("jobs.json").read_text()).items():
 class Jobs(StandIn):
     def __init__(self, root, runtime="local"):
         super().__init__(root, runtime)
-        make_throwaway_repository(root)
+        create_throwaway(root)
         self.write("stages/config/__main__.py", CONFIGURE)
         self.write("stages/script.py", PRELUDE + 'exec(job["script"])\n')
         self._toolchain = {"name": "bare", "sha256": folder_hash(root, "bare")}

@@ -65,7 +65,7 @@ def run_in_process(monkeypatch):
         with contextlib.chdir(stage.folder), contextlib.redirect_stderr(said), mock.patch.dict(os.environ):
             os.environ[IN_BUILD] = "1"
             done.set_result(main([*stage.arguments, *stage.label.split("@")[1:]]) == 0)
-        executor._view.lines(stage.label, said.getvalue().encode())
+        executor._view.lines(stage.title, said.getvalue().encode())
         return done
 
     monkeypatch.setattr(step, "run_tethered", run_step)

@@ -1,5 +1,7 @@
 """The float model runs once for all its targets, and no score depends on that."""
 
+import shutil
+
 import pytest
 
 from edgekiln.run.stage import MEMOS
@@ -63,3 +65,9 @@ def test_later_targets_read_the_first_ones_float_pass(project, tmp_path, monkeyp
     model["preprocess"] = {"mean": 9}
     prepare()
     assert float_runs("half") == 6
+
+    # With one target, nobody would read it.
+    del targets["dynamic"]
+    shutil.rmtree(project.root / MEMOS)
+    prepare()
+    assert (float_runs("half"), (project.root / MEMOS).exists()) == (6, False)

@@ -149,7 +149,6 @@ def test_a_constant_input_takes_the_inputs_shape(given, value):
     ("text", "settings", "expected"),
     [
         ("g (float[1, 3, H, W] x) => (float[1, 3, H, W] y) { y = Neg(x) }", {}, "Set `preprocess.size"),
-        ("g (float[1, 3, 8, 8] x) => (float[1, 3, 8, 8] y) { y = Neg(x) }", {"size": [4, 4]}, "Remove `size`"),
         ("g (float[1, 3, 8, 3] x) => (float[1, 3, 8, 3] y) { y = Neg(x) }", {}, "could be nchw or nhwc"),
         (TWO_INPUTS, {"inputs": {"ww": 1}}, "Did you mean 'w'"),
         (TWO_INPUTS, {"inputs": {"w": [1, 2, 3]}}, "does not fit the int64 input 'w'"),

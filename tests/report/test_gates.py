@@ -7,7 +7,8 @@ from stages.lib.declare.errors import UserError
 from stages.lib.declare.metrics import AGREEMENT, LATENCY, SIZE
 from stages.tasks.classification.settings import TOP1
 from stages.tasks.detection.settings import MAP
-from stages.verdict.verdict import Base, judge
+from stages.verdict.base import Base
+from stages.verdict.verdict import judge
 from tests.support.scripted import add_stages, write
 
 DECLARED = {metric.name: metric for metric in (TOP1, SIZE, AGREEMENT, LATENCY)}

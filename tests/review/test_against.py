@@ -3,11 +3,14 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
 from edgekiln.review.base import Revision
 from edgekiln.review.tables import as_text
-from tests.review.labelled import IMAGES, add_image, channel_picker, edgekiln
+from tests.host.team import clone_of, use_remote
+from tests.review.labelled import IMAGES, add_image, channel_picker, edgekiln, write_labels
+from tests.support.models import parse
 from tests.support.project import Project
 
 
@@ -76,8 +79,8 @@ def test_other_images_and_settings_are_named(labelled):
     labelled.write_params(labelled.params)
     assert edgekiln(labelled, "build", "a")[0] == 0
     printed = edgekiln(labelled, "check")[1]
-    assert "a: changed since HEAD: holdout images or labels, settings. Its two rows were scored on diff" in printed
-    assert "FAIL     cannot be judged, since at HEAD it was scored on other images" in printed
+    assert "a: changed since HEAD: holdout images or labels, settings. On the 30 samples that they share" in printed
+    assert "pass     no worse than HEAD on the 30 samples that they share" in printed
     assert "scored on different images, so compare scores only within one: a; b." in printed
     del labelled.params["gates"]
     labelled.write_params(labelled.params)
@@ -85,6 +88,58 @@ def test_other_images_and_settings_are_named(labelled):
     with (labelled.root / "docker/onnx/requirements.txt").open("a") as lock:
         lock.write("# edited\n")
     assert "toolchain" in json.loads(edgekiln(labelled, "check", "--json")[1])["base"]["a"]["changed"]
+
+
+def with_new_labels(project, hard=0):
+    """As many images again, of which the first `hard` have a label that no model gives."""
+    for index in range(IMAGES, 2 * IMAGES):
+        add_image(project, index)
+    rows = (f"p{index}.png,{(index + (IMAGES <= index < IMAGES + hard)) % 3}\n" for index in range(2 * IMAGES))
+    (project.root / "data/labels.csv").write_text("".join(rows))
+    assert edgekiln(project, "build")[0] == 0
+
+
+@pytest.mark.pipeline
+def test_harder_new_images_are_no_regression(labelled):
+    with_new_labels(labelled, hard=20)
+    assert labelled.metrics("b")["top1"] < 70
+    assert reasons(labelled) == {"a": [], "b": []}
+
+
+@pytest.mark.pipeline
+def test_new_images_hide_no_regression_even_in_a_clone_that_has_pulled_nothing(labelled, tmp_path):
+    use_remote(labelled, tmp_path / "remote")
+    labelled.commit()
+    edgekiln(labelled, "build", "--push")
+    labelled.run("git", "switch", "-qc", "retrain")
+    # Right on all the new images, and wrong on the five darkest of the old.
+    weights = {"w": np.array([[1, 0, 0], [0, 1, 0], [0, 0, 1]], "f4"), "least": np.float32(25 / 255 - 1e-3)}
+    text = """g (float[1, 3, 8, 8] x) => (float[1, 3] y) { a = GlobalAveragePool(x)  b = Flatten(a)  c = MatMul(b, w)
+        m = ReduceMin(b)  d = Sub(m, least)  s = Sign(d)  y = Mul(c, s) }"""
+    labelled.add_model("data/net.onnx", parse(text, **weights))
+    with_new_labels(labelled)
+    expected = {"a": ["gate"], "b": ["regression"]}
+    assert reasons(labelled) == expected
+    printed = edgekiln(labelled, "check")[1]
+    assert (
+        "top1 is clearly worse than at main: 83.33, against 100 on the 30 samples that both were scored on" in printed
+    )
+    assert "16.67 worse than main on the 30 samples that they share" in printed
+    labelled.commit()
+
+    clone = clone_of(labelled, tmp_path / "clone")
+    assert reasons(clone, "--against", "origin/main") == {"a": ["gate"], "b": ["incomparable"]}
+    assert "the remote does not have them. Run `dvc push`" in edgekiln(clone, "check", "--against", "origin/main")[1]
+    edgekiln(labelled, "build", "--push")
+    assert reasons(clone, "--against", "origin/main") == expected
+    assert clone.run("git", "status", "--porcelain").stdout == ""
+
+
+@pytest.mark.pipeline
+def test_wrong_labels_are_not_hidden_by_the_samples_that_kept_theirs(labelled):
+    write_labels(labelled, wrong=12)
+    assert edgekiln(labelled, "build")[0] == 0
+    assert reasons(labelled, "b") == {"b": ["regression"]}
 
 
 def repository(folder, branch):

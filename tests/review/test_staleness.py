@@ -157,3 +157,15 @@ def test_after_any_edits_and_builds_a_pass_means_that_a_rebuild_agrees(labelled,
         edgekiln(labelled, "build", chance.choice(["evaluate@a", "a", "b", "plan", "prepare", "quantize", "net"]))
         judge()
     assert outcomes == {True, False}
+
+
+def test_another_model_does_not_block_the_first_ones_export(labelled, tmp_path):
+    labelled.add_images("data/second", 3)
+    second = {"onnx": labelled.add_model("data/second.onnx", channel_picker()), "holdout": "data/second"}
+    labelled.params["models"]["second"] = second
+    labelled.params["quantize"]["c"] = {"model": "second", "mode": "fp16"}
+    labelled.write_params(labelled.params)
+    assert stale(labelled) == {}
+    assert edgekiln(labelled, "export", "b", str(tmp_path / "deploy"))[0] == 0
+    add_image(labelled, IMAGES)
+    assert stale(labelled).keys() == {"a", "b"}

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from edgekiln import environment
@@ -125,9 +124,9 @@ class Cluster:
     """Whether a job that no node can take waits for an autoscaler to add one."""
 
     @contextmanager
-    def executor(self, project: Path, job_of: Mapping[Stage, Job], view: View, at_home: Executor) -> Iterator[Executor]:
+    def executor(self, job_of: Mapping[Stage, Job], view: View, at_home: Executor) -> Iterator[Executor]:
         with connected(self.address):
-            yield ClusterExecutor(project, job_of, view, at_home, self)
+            yield ClusterExecutor(job_of, view, at_home, self)
 
 
 @dataclass(eq=False)
@@ -144,14 +143,12 @@ class _Task:
 class ClusterExecutor:
     """The caller has connected to Ray. Stages that need the whole project go to `at_home`."""
 
-    def __init__(
-        self, project: Path, job_of: Mapping[Stage, Job], view: View, at_home: Executor, options: Cluster
-    ) -> None:
+    def __init__(self, job_of: Mapping[Stage, Job], view: View, at_home: Executor, options: Cluster) -> None:
         import ray
 
         self._view, self._at_home, self._options = view, at_home, options
         self._jobs = {stage: job for stage, job in job_of.items() if stage.arguments and _can_leave(job)}
-        self._driver = Driver(project, Inputs(project, job_of.values()), view, _runtime())
+        self._driver = Driver(Inputs(job_of.values()), view, _runtime())
         self._nodes, self._version = live_nodes(), relay.installed_version()
         self._warn_of_missing_nodes()
         ray.cloudpickle.register_pickle_by_value(relay)
@@ -228,7 +225,7 @@ class ClusterExecutor:
             reason = self._lost or f"the cluster cannot run this. {missing} --ray-wait waits for an autoscaler."
             return self._end(task.ticket, f"error: {reason}")
         if missing and missing != task.missing:
-            self._view.line(job.label, f"Waiting for a node. {missing}")
+            self._view.line(task.remote.title, f"Waiting for a node. {missing}")
         task.missing = missing
         if demand == task.demand:
             return
@@ -322,9 +319,9 @@ class ClusterExecutor:
         task.result.set_result(failure is None)
 
     def _report(self, remote: RemoteJob, failure: str) -> None:
-        self._view.lines(remote.job.label, failure.encode(errors="replace"))
+        self._view.lines(remote.title, failure.encode(errors="replace"))
         if name := next((node.name for node in self._nodes if node.id == remote.node), None):
-            self._view.line(remote.job.label, f"It ran on the worker {name}.")
+            self._view.line(remote.title, f"It ran on the worker {name}.")
 
 
 def _can_leave(job: Job) -> bool:

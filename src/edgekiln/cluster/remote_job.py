@@ -36,28 +36,23 @@ Sources = dict[str, Source]
 class Inputs:
     """What a job may read on a worker: its declared inputs, what their plans list, its code and its toolchains."""
 
-    def __init__(self, project: Path, jobs: Iterable[Job]) -> None:
-        self._project = project
-        self._plans = tuple(f"{output}/" for job in jobs if job.needs.data for output in job.outputs)
-        self._unchanging = functools.cache(self._files)
+    def __init__(self, jobs: Iterable[Job]) -> None:
+        self._plans = tuple({f"{output}/" for job in jobs if job.needs.data for output in job.outputs})
+        self._unchanging, self._code_root = functools.cache(self._files), functools.cache(code_root)
 
-    def of(self, job: Job, declared: Iterable[str]) -> Sources:
+    def of(self, project: Path, job: Job, declared: Iterable[str]) -> Sources:
         """`declared` is the stage's `deps`. Whatever a container would not see at home is left out."""
-        sources = dict(self._unchanging(self._code_root, "stages"))
+        sources = dict(self._unchanging(self._code_root(project), "stages"))
         for step in job.steps:
-            sources |= self._unchanging(self._project, f"docker/{step.toolchain.name}")
+            sources |= self._unchanging(project, f"docker/{step.toolchain.name}")
         for path in declared:
             if is_under(path, READ_FOLDERS):
-                sources |= self._files(self._project, path)
+                sources |= self._files(project, path)
         for plan in [source for name, source in sources.items() if name.startswith(self._plans)]:
             if plan.path.suffix == ".json":
                 listed = _planned_files(json.loads(plan.path.read_bytes()))
-                sources |= {name: Source(self._project / name, digest) for name, digest in listed}
+                sources |= {name: Source(project / name, digest) for name, digest in listed}
         return sources
-
-    @functools.cached_property
-    def _code_root(self) -> Path:
-        return code_root(self._project)
 
     @staticmethod
     def _files(root: Path, path: str) -> Sources:
@@ -86,7 +81,6 @@ def _planned_files(value: Any) -> Iterator[tuple[str, str]]:
 class Driver:
     """What the jobs of one build share."""
 
-    project: Path
     inputs: Inputs
     view: View
     runtime: str
@@ -100,6 +94,7 @@ class RemoteJob:
 
     def __init__(self, driver: Driver, stage: Stage, job: Job) -> None:
         self.job, self._driver, self._stage = job, driver, stage
+        self.title = stage.title
         self.node: str | None = None
         self._lock = threading.Lock()
         self._attempts: list[str] = []
@@ -122,7 +117,7 @@ class RemoteJob:
         """Keeps the outputs of a job that has succeeded, or the logs of one that has not."""
         with self._lock, self._cleanup:
             self._is_open, self._sources = False, {}
-            project, label, logs = self._driver.project, self.job.label, logs_folder(self.job.label).as_posix()
+            project, label, logs = self._stage.folder, self.job.label, logs_folder(self.job.label).as_posix()
             if self._scratch is None:
                 return
             if succeeded:
@@ -134,12 +129,12 @@ class RemoteJob:
     def _on_begin(self, node: str) -> Order:
         job, view = self.job, self._driver.view
         if self.node is None:
-            view.started(job.label)
+            view.started(self.title)
         else:
-            view.line(job.label, "Its worker was lost, so it is running again.")
+            view.line(self.title, "Its worker was lost, so it is running again.")
         self.node, self._scratch = node, None
         self._cleanup.close()
-        self._sources = self._driver.inputs.of(job, self._stage.inputs)
+        self._sources = self._driver.inputs.of(self._stage.folder, job, self._stage.inputs)
         return Order(
             job.label,
             self._stage.arguments or [],
@@ -166,14 +161,14 @@ class RemoteJob:
         return [ray.put(parcel)]
 
     def _on_show(self, lines: bytes) -> None:
-        self._driver.view.lines(self.job.label, lines)
+        self._driver.view.lines(self.title, lines)
 
     def _on_expect(self, listing: Listing) -> None:
         allowed = [*self.job.outputs, logs_folder(self.job.label).as_posix()]
         if others := [name for name in (*listing.hashes, *listing.folders) if not is_under(name, allowed)]:
             raise UserError(f"the worker sent {others[0]}, which is no output of this stage.")
         self._listing = listing
-        self._scratch = self._cleanup.enter_context(stage_scratch(self._driver.project, self.job.label, {}))
+        self._scratch = self._cleanup.enter_context(stage_scratch(self._stage.folder, self.job.label, {}))
         for folder in listing.folders:
             (self._scratch / "out" / folder).mkdir(parents=True, exist_ok=True)
 

@@ -39,7 +39,8 @@ def run(args: argparse.Namespace) -> int:
     for each in verdict["reasons"]:
         say(f"warning: {args.name} was forced, and fails its verdict: {each['message']}")
     print(f"Exported {args.name} to {folder}, where manifest.json describes it.")
-    for note in json.loads((folder / "manifest.json").read_bytes())["runtime"]["notes"]:
+    manifest = json.loads((folder / "manifest.json").read_bytes())
+    for note in (*manifest["runtime"]["notes"], *manifest["decoding"]["notes"]):
         print(note)
     script, requirements = (shlex.quote(str(folder / name)) for name in ("run.py", "requirements.txt"))
     print(f"To try it:\n  pip install -r {requirements}\n  python {script} --check\n  python {script} IMAGE")

@@ -5,11 +5,14 @@ import math
 import re
 import unicodedata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from edgekiln.errors import UserError
 from edgekiln.project.new_model import NewModel
 from edgekiln.project.sources import Sources
+
+if TYPE_CHECKING:
+    from edgekiln.parallel.build import Elsewhere
 
 MAX_NAME = 60
 STATED = ("mean", "std", "color", "resize")
@@ -23,6 +26,31 @@ def positive(text: str) -> int:
 
 def add_jobs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-j", "--jobs", metavar="N", type=positive, help="stages at once (default: one a core)")
+
+
+def add_cluster(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--ray", metavar="ADDRESS", help="run the stages on the Ray cluster at HOST:PORT, or `auto`")
+    parser.add_argument(
+        "--ray-label", metavar="KEY=VALUE", type=_label, action="append", help="use only nodes with this label"
+    )
+    parser.add_argument("--ray-wait", action="store_true", help="if no node can take a stage, wait for an autoscaler")
+
+
+def _label(text: str) -> tuple[str, str]:
+    word = r"[a-zA-Z0-9](?:[\w.-]{0,61}[a-zA-Z0-9])?"
+    if not (found := re.fullmatch(rf"((?:{word}/)?{word})=({word})", text, re.ASCII)):
+        raise argparse.ArgumentTypeError(f"expected a node's label, such as team=vision, not {text!r}")
+    return found[1], found[2]
+
+
+def cluster(args: argparse.Namespace) -> "Elsewhere | None":
+    if args.ray is None:
+        if args.ray_label or args.ray_wait:
+            raise UserError("--ray-label and --ray-wait need --ray ADDRESS.")
+        return None
+    from edgekiln.cluster.executor import Cluster
+
+    return Cluster(args.ray, dict(args.ray_label or ()), args.ray_wait).executor
 
 
 def add_size(parser: argparse.ArgumentParser) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from edgekiln.commands.options import add_jobs
 from edgekiln.console import say
+from edgekiln.dvc_adapter import create_throwaway
 from edgekiln.errors import UserError, did_you_mean
 from edgekiln.files import cache_folder, remove, sha256, write_files
 from edgekiln.parallel.build import build
@@ -79,29 +80,19 @@ def _other_folder(project: Path, config: Config, keep: bool) -> Iterator[Path]:
     other = Path(tempfile.mkdtemp(dir=cache_folder("verify"))).resolve()
     try:
         write_files(other, pipeline.read_pipeline(project) | pipeline.users_settings(project))
-        _drop_users_stages(other / "dvc.yaml")
+        (other / "dvc.yaml").write_bytes(dvc_yaml.only_ours((other / "dvc.yaml").read_bytes()))
         wheels = {wheel for toolchain in config.toolchains() if (wheel := (toolchain.sdk or {}).get("wheel"))}
         for name in ("data", *wheels):
             if not (other / name).exists() and (project / name).exists():
                 (other / name).parent.mkdir(parents=True, exist_ok=True)
                 (other / name).symlink_to((project / name).resolve())
-        make_throwaway_repository(other)
+        create_throwaway(other)
         yield other
     finally:
         if keep:
             say(f"The rebuild is kept in {other}")
         else:
             remove(other)
-
-
-def _drop_users_stages(file: Path) -> None:
-    """data/ is the source here. A stage of the user's that writes into it would reach the project through the link."""
-    document = dvc_yaml.parse(file.read_bytes())
-    stages = document["stages"].items()
-    ours = {name: stage for name, stage in stages if dvc_yaml.is_ours(stage)}
-    # Only `vars` that are written out come along. Those from a file serve the user's own stages.
-    variables = [entry for entry in document.get("vars") or [] if isinstance(entry, dict)]
-    file.write_text(json.dumps({"vars": variables, "stages": ours}, default=str), encoding="utf-8")
 
 
 def _print_origin(project: Path, other: Path, model: str) -> None:
@@ -112,13 +103,6 @@ def _print_origin(project: Path, other: Path, model: str) -> None:
         if both and (differences := _folder_differences(project, other, folder)):
             print("  An earlier stage differs already:")
             return _print(differences, "    ")
-
-
-def make_throwaway_repository(folder: Path) -> None:
-    """One with no git and an empty cache. The cache is named, because the user's global settings may share one."""
-    home = folder / ".dvc"
-    home.mkdir()
-    (home / "config").write_text(f'[core]\nno_scm = true\nsite_cache_dir = "{home / "site"}"\n[cache]\ndir = cache\n')
 
 
 def _folder_differences(project: Path, rebuilt: Path, folder: str) -> dict[str, list[str]]:

@@ -143,11 +143,6 @@ class Integrity:
         return bool(remembered and remembered.value == file.md5)
 
 
-def check_what_is_fetched(repo: Repo) -> None:
-    """DVC then drops an object whose hash is wrong, and its stage is built as if the remote had lost it."""
-    repo.config["remote"].get(repo.config["core"]["remote"], {})["verify"] = True
-
-
 def _damaged_objects(repo: Repo, names: Iterable[str], hashes: Hashes) -> list[str]:
     """An object is read only if the remote's listing has no checksum that shows it to be whole."""
     store = repo.cloud.get_remote_odb()

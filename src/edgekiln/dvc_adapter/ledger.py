@@ -14,7 +14,7 @@ from dvc.stage import Stage as DvcStage
 from dvc.stage.cache import RunCacheNotFoundError, RunCacheNotSupported
 
 from edgekiln.console import say
-from edgekiln.dvc_adapter.integrity import Integrity, check_what_is_fetched, resend_damaged
+from edgekiln.dvc_adapter.integrity import Integrity, resend_damaged
 from edgekiln.dvc_adapter.outputs import clear_outputs_of
 from edgekiln.dvc_adapter.repository import (
     LOCK,
@@ -22,6 +22,7 @@ from edgekiln.dvc_adapter.repository import (
     Repository,
     Stage,
     StageError,
+    check_what_is_fetched,
     describe,
     recorded_by,
     remote_errors,
@@ -35,6 +36,8 @@ from edgekiln.run.written import note_outputs
 class Ledger:
     def __init__(self, repository: Repository, hashes: Hashes, pull: bool) -> None:
         self._repo, self._project, self._pull = repository.in_dvc, repository.project, pull
+        self.afresh: set[Stage] = set()
+        """The stages that must run whatever is cached."""
         self._repository, self._hashes, self._integrity = repository, hashes, Integrity(repository, hashes)
         if pull:
             with remote_errors("Nothing was built."):
@@ -84,6 +87,9 @@ class Ledger:
 
     def _finish_without_running(self, ours: Stage) -> Outcome | None:
         stage = ours.in_dvc
+        if ours in self.afresh:
+            stage.remove_outs()
+            return None
         clear_outputs_of(self._repository, ours)
         lost = self._integrity.repair(ours)
         if not lost and not stage.changed():

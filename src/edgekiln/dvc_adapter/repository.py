@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import networkx
+from configobj import ConfigObj
 from dvc.exceptions import DvcException, NotDvcRepoError
 from dvc.lock import LockError
 from dvc.output import Output
@@ -40,6 +41,10 @@ class Outcome(Enum):
     FAILED = "failed"
     SKIPPED = "skipped"
 
+    @property
+    def has_outputs(self) -> bool:
+        return self not in (Outcome.FAILED, Outcome.SKIPPED)
+
 
 class StageError(Exception):
     """DVC could not check, restore or record a stage. The message is for the user."""
@@ -54,6 +59,12 @@ class Stage:
     """The stages whose outputs it reads."""
     dependents: set["Stage"] = field(default_factory=set, repr=False)
     """The stages that wait for it, directly or through others."""
+    variant: str = ""
+    """In a sweep, what tells it from the stages of the same name."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.label} {self.variant}".rstrip()
 
     @property
     def label(self) -> str:
@@ -69,6 +80,17 @@ class Stage:
     def inputs(self) -> list[str]:
         """Its `deps`, from the folder where its command runs."""
         return [dependency.def_path for dependency in self.in_dvc.deps]
+
+    def hash_input_at(self, path: str, place: Path) -> None:
+        """For an input with the same content as `place`. DVC remembers hashes by path, so it then reads that once."""
+        for dependency in self.in_dvc.deps:
+            if dependency.def_path == path:
+                dependency.fs_path = str(place)
+
+    @property
+    def work(self) -> tuple[str, ...]:
+        """Equal for two stages that would do the same, once the run cache has been asked for each."""
+        return self.label, *(str(dependency.hash_info.value) for dependency in self.in_dvc.deps)
 
     @property
     def arguments(self) -> list[str] | None:
@@ -154,6 +176,7 @@ class Repository:
             hardlink = repo.config["core"].get("hardlink_lock", False)
             with (
                 lock_repo(repo),
+                without_bars(),
                 repo.scm_context(quiet=True),
                 rwlock(repo.tmp_dir, repo.fs, " ".join(sys.argv), [], outputs, hardlink),
             ):
@@ -167,6 +190,10 @@ class Repository:
             Repo.init(str(folder), subdir=subdir).close()
         except DvcException as error:
             raise UserError(describe(error)) from None
+
+    def create_beside(self, folder: Path) -> None:
+        """One in `folder` with no git, that shares this one's cache and run cache."""
+        create_throwaway(folder, Path(self.in_dvc.cache.local_cache_dir), self.in_dvc.config["cache"].get("shared"))
 
     def add(self, paths: Iterable[str]) -> None:
         """With no relinking, the files stay as they are. So an interrupt cannot leave the only copy in the cache."""
@@ -183,8 +210,9 @@ class Repository:
     def _stages(self) -> dict[DvcStage, Stage]:
         return stages_of(self._graph)
 
-    def project_stages(self) -> list[Stage]:
-        own = (stage for stage in self.in_dvc.index.stages if Path(stage.path) == self.project / "dvc.yaml")
+    def project_stages(self, folder: Path | None = None) -> list[Stage]:
+        """Those of the project's dvc.yaml, or of the one in `folder`."""
+        own = (stage for stage in self.in_dvc.index.stages if Path(stage.path) == (folder or self.project) / "dvc.yaml")
         return [self._stages[stage] for stage in own]
 
     def tracked_paths(self) -> list[Path]:
@@ -213,6 +241,24 @@ class Repository:
             if not fs.exists(remote.path):
                 fs.ls(fs.parent(remote.path) if fs.protocol == "local" else fs.parts(remote.path)[0])
 
+    def objects(self, hashes: Collection[str]) -> tuple[dict[str, Path], str]:
+        """Whole files by their MD5s, from the cache or else through it from the remote, and why any is missing."""
+        cache = self.in_dvc.cache.local
+
+        def whole() -> dict[str, Path]:
+            paths = {each: Path(cache.oid_to_path(each)) for each in hashes}
+            return {each: path for each, path in paths.items() if path.is_file() and file_md5(str(path)) == each}
+
+        if len(found := whole()) == len(hashes) or not self.default_remote():
+            return found, "there is no remote"
+        try:
+            with remote_errors(""), without_bars(logging.CRITICAL):
+                check_what_is_fetched(self.in_dvc)
+                self.in_dvc.cloud.pull([HashInfo("md5", each) for each in hashes if each not in found])
+        except UserError as error:
+            return whole(), " ".join(str(error).split())
+        return whole(), "the remote does not have them"
+
     def lock_entries(self) -> dict[str, Any]:
         file = self.project / LOCK
         return dict(load_yaml(file).get("stages", {})) if file.is_file() else {}
@@ -240,6 +286,36 @@ class Repository:
         cache = self.in_dvc.cache.local
         built = hash_folder(cache, str(path), cache.fs, "md5", ignore=self.in_dvc.dvcignore, dry_run=True)
         return str(built[2].hash_info.value)
+
+
+def create_throwaway(folder: Path, cache: Path | None = None, shared: str | None = None) -> None:
+    """A repository with no git. Its cache is empty unless given, and is named since global settings may share one."""
+    (home := folder / ".dvc").mkdir()
+    config = ConfigObj(str(home / "config"), encoding="utf-8", interpolation=False)
+    config["core"] = {"no_scm": "true", "site_cache_dir": str(home / "site")}
+    config["cache"] = {"dir": str(cache or "cache")} | ({"shared": shared} if shared else {})
+    config.write()
+
+
+def check_what_is_fetched(repo: Repo) -> None:
+    """DVC then drops an object whose hash is wrong, and its stage is built as if the remote had lost it."""
+    repo.config["remote"].get(repo.config["core"]["remote"], {})["verify"] = True
+
+
+@contextmanager
+def without_bars(level: int = logging.WARNING) -> Iterator[None]:
+    """DVC draws a bar unless the logger of the bar's module is set above errors. Its other loggers get `level`."""
+    levels = dict.fromkeys(("dvc.progress", "dvc_data.callbacks"), logging.CRITICAL) | dict.fromkeys(
+        ("dvc", "dvc_data"), level
+    )
+    before = {name: logging.getLogger(name).level for name in levels}
+    try:
+        for name, each in levels.items():
+            logging.getLogger(name).setLevel(each)
+        yield
+    finally:
+        for name, each in before.items():
+            logging.getLogger(name).setLevel(each)
 
 
 def describe(error: BaseException | None) -> str:

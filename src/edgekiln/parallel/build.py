@@ -5,15 +5,16 @@ Each stage goes to an executor as soon as what it needs is done.
 
 import os
 from bisect import insort
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from queue import SimpleQueue
 
 from edgekiln.dvc_adapter import Ledger, Outcome, Repository, Stage, StageError
 from edgekiln.errors import UserError, did_you_mean
 from edgekiln.parallel.executor import Executor, LocalExecutor, View
+from edgekiln.progress import status_line
 from edgekiln.project.guard import undo_partial_records
 from edgekiln.records import Hashes
 from edgekiln.review.gather import only, review_after_build
@@ -22,8 +23,8 @@ from edgekiln.run.configure import Config
 from edgekiln.run.job import Job
 from edgekiln.run.written import make_links
 
-Elsewhere = Callable[[Path, Mapping[Stage, Job], View, Executor], AbstractContextManager[Executor]]
-"""Makes an executor for a project's jobs, which leaves to the given one those that must stay on this machine."""
+Elsewhere = Callable[[Mapping[Stage, Job], View, Executor], AbstractContextManager[Executor]]
+"""Makes an executor for these jobs, which leaves to the given one those that must stay on this machine."""
 MODEL_STAGES = ("plan", "prepare", "check-float", "calibrate")
 
 
@@ -45,38 +46,49 @@ def build(
 
     `config` shows that params.yaml is valid and within its limits, which DVC's own reader does not check.
     """
-    with Repository.locked(project) as repository, Hashes.remembered(project) as hashes, ExitStack() as connection:
+    with Repository.locked(project) as repository, Hashes.remembered(project) as hashes:
         # An interrupted `dvc repro` may have left one. The source's own stage then says what is missing.
         undo_partial_records(project)
         make_links(project)
         stages = repository.project_stages()
-        order = repository.build_order(_select(stages, names))
+        order = repository.build_order(select(stages, names))
         if (pull or push) and not repository.default_remote():
             raise UserError("--pull and --push need a default remote. Add one: dvc remote add --default NAME URL")
         ledger, view = Ledger(repository, hashes, pull), View(len(order))
         own = set(stages)
         job_of = {stage: config.jobs[stage.label] for stage in order if stage in own and stage.label in config.jobs}
-        executor: Executor = LocalExecutor(job_of, view, jobs or core_count())
-        if elsewhere:
-            executor = connection.enter_context(elsewhere(project, job_of, view, executor))
-        scheduler = Scheduler(order, job_of, ledger, view, executor)
-        outcomes = scheduler.outcomes
-        try:
-            with view.shown():
-                scheduler.run()
-        finally:
-            scheduler.write_locks()
-        view.summary()
-        succeeded = [stage for stage in order if outcomes[stage] not in (Outcome.FAILED, Outcome.SKIPPED)]
+        outcomes = run_stages(order, job_of, ledger, view, jobs, elsewhere)
+        succeeded = [stage for stage in order if outcomes[stage].has_outputs]
         if push:
-            ledger.push(succeeded)
+            with status_line("pushing to DVC's remote"):
+                ledger.push(succeeded)
         written = {path for stage in succeeded if stage in job_of for path in job_of[stage].outputs}
         if scored := [name for name in config.targets if f"metrics/{name}.json" in written]:
             print_review(only(review_after_build(project), scored))
         return len(succeeded) == len(order)
 
 
-def _select(stages: list[Stage], names: Sequence[str]) -> list[Stage]:
+def run_stages(
+    order: list[Stage],
+    job_of: Mapping[Stage, Job],
+    ledger: Ledger,
+    view: View,
+    jobs: int | None,
+    elsewhere: Elsewhere | None,
+) -> dict[Stage, Outcome]:
+    at_home = LocalExecutor(job_of, view, jobs or core_count())
+    with elsewhere(job_of, view, at_home) if elsewhere else nullcontext(at_home) as executor:
+        scheduler = Scheduler(order, job_of, ledger, view, executor)
+        try:
+            with view.shown():
+                scheduler.run()
+        finally:
+            scheduler.write_locks()
+    view.summary()
+    return scheduler.outcomes
+
+
+def select(stages: list[Stage], names: Sequence[str]) -> list[Stage]:
     """A name is a target, or else a model (all its targets), or else a stage as DVC names it."""
     if not names:
         return stages
@@ -112,6 +124,10 @@ class Scheduler:
         self._waits_for = {stage: set(stage.needs) for stage in order}
         self._ready = sorted((stage for stage in order if not stage.needs), key=self._rank.__getitem__)
         self._running: set[Stage] = set()
+        # In a sweep, several stages may have the same work. One runs, and the others then find it in the run cache.
+        self._work_of: dict[Stage, Hashable] = {}
+        self._twins: dict[Hashable, list[Stage]] = {}
+        self._failed_work: set[Hashable] = set()
         self._ended: SimpleQueue[tuple[Stage, Future[bool]]] = SimpleQueue()
 
     def run(self) -> None:
@@ -132,7 +148,7 @@ class Scheduler:
 
     def _begin(self, stage: Stage) -> None:
         self._ready.remove(stage)
-        if any(self.outcomes[need] in (Outcome.FAILED, Outcome.SKIPPED) for need in stage.needs):
+        if not all(self.outcomes[need].has_outputs for need in stage.needs):
             return self._end(stage, Outcome.SKIPPED)
         try:
             outcome = self._ledger.finish_without_running(stage)
@@ -140,6 +156,12 @@ class Scheduler:
             return self._fail(stage, error)
         if outcome is not None:
             return self._end(stage, outcome)
+        if (work := stage.work) in self._failed_work:
+            return self._end(stage, Outcome.SKIPPED)
+        if work in self._twins:
+            return self._twins[work].append(stage)
+        if stage.variant:
+            self._work_of[stage], self._twins[work] = work, []
         if stage in self._reviewing:
             self.write_locks()
         self._running.add(stage)
@@ -156,12 +178,16 @@ class Scheduler:
         self._end(stage, Outcome.BUILT)
 
     def _fail(self, stage: Stage, error: StageError) -> None:
-        self._view.line(stage.label, f"error: {error}")
+        self._view.line(stage.title, f"error: {error}")
         self._end(stage, Outcome.FAILED)
 
     def _end(self, stage: Stage, outcome: Outcome) -> None:
         self.outcomes[stage] = outcome
-        self._view.finished(stage.label, outcome)
+        self._view.finished(stage.title, outcome)
+        if stage in self._work_of:
+            self._failed_work |= {self._work_of[stage]} if outcome is Outcome.FAILED else set()
+            for twin in self._twins.pop(self._work_of[stage]):
+                insort(self._ready, twin, key=self._rank.__getitem__)
         for dependent in stage.dependents:
             if stage in (needs := self._waits_for.get(dependent, set())):
                 needs.remove(stage)

@@ -4,85 +4,55 @@ import subprocess
 import threading
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Protocol
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
 from edgekiln.dvc_adapter import Outcome, Stage
+from edgekiln.progress import WATCHED, Display
 from edgekiln.run.job import Job
 from edgekiln.run.process import start_stage
 
 STYLES = {Outcome.BUILT: "green", Outcome.FAILED: "bold red", Outcome.SKIPPED: "yellow"}
 
 
-class View:
-    """A line for each event and, on a terminal, the stages that are running."""
+class View(Display):
+    """A line for each stage that ends, above the stages that are running. A stage is known by its `title`."""
 
-    def __init__(self, total: int) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._progress = Progress(
-            *(BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)),
-            console=self._console,
-            transient=True,
-            refresh_per_second=2,
-            disable=not self._console.is_terminal,
-        )
-        self._bar = self._progress.add_task("", total=total)
-        self._total = total
-        self._began = time.monotonic()
-        self._running: dict[str, float] = {}
+    def __init__(self, total: int, *, is_brief: bool = False) -> None:
+        """A brief view names only the stages that run, and shows a stage's output only if it fails."""
+        super().__init__(total)
+        self._is_brief, self._held = is_brief, dict[str, list[str]]()
         self._outcomes: dict[str, Outcome] = {}
         self._runtimes: set[str] = set()
         self._lock = threading.Lock()
 
-    @contextmanager
-    def shown(self) -> Iterator[None]:
-        if self._console.is_terminal:
-            with self._progress:
-                yield
-        else:
-            yield
-
-    def started(self, label: str) -> None:
-        self._running[label] = time.monotonic()
-        self._progress.update(self._bar, description=", ".join(self._running))
-
-    def note(self, text: str) -> None:
-        self._console.print(text)
-
-    def lines(self, label: str, output: bytes) -> None:
-        for line in output.splitlines():
-            self.line(label, line.decode(errors="replace").rstrip())
-
     def line(self, label: str, text: str) -> None:
         """A line of a stage's output. Each toolchain's runtime is printed once, not for every stage."""
-        own = text.removeprefix(f"{label}: ")
+        own = text.removeprefix(f"{label.partition(' ')[0]}: ")
         with self._lock:
             if own == text or " toolchain, " not in own:
-                self._console.print(f"  {label} | {own}")
+                say = self._held.setdefault(label, []).append if self._is_brief else self.note
+                say(f"  {label} | {own}")
             elif own not in self._runtimes:
                 self._runtimes.add(own)
-                self._console.print(own)
+                self.note(own)
 
     def finished(self, label: str, outcome: Outcome) -> None:
-        self._outcomes[label] = outcome
-        started = self._running.pop(label, None)
-        self._progress.update(self._bar, advance=1, description=", ".join(self._running))
-        if outcome is not Outcome.UNCHANGED:
-            took = "" if started is None else f" in {time.monotonic() - started:.1f} s"
-            text = f"[{len(self._outcomes)}/{self._total}] {label} {outcome.value}{took}"
-            self._console.print(text, style=STYLES.get(outcome))
+        self._outcomes[label], seconds = outcome, self.ended(label)
+        self.done = len(self._outcomes)
+        if (held := self._held.pop(label, None)) and outcome is Outcome.FAILED:
+            self.note("\n".join(held))
+        if outcome in (Outcome.BUILT, Outcome.FAILED) or not (self._is_brief or outcome is Outcome.UNCHANGED):
+            took = "" if seconds is None else f" in {seconds:.1f} s"
+            self.note(f"[{self.done}/{self.total}] {label} {outcome.value}{took}", STYLES.get(outcome))
 
     def summary(self) -> None:
         counts = Counter(self._outcomes.values())
         tally = ", ".join(f"{counts[outcome]} {outcome.value}" for outcome in Outcome if counts[outcome])
-        self._console.print(f"Stages: {tally}, in {time.monotonic() - self._began:.1f} s.")
+        self.note(f"Stages: {tally}, in {time.monotonic() - self.began:.1f} s.")
         if failed := [label for label, outcome in self._outcomes.items() if outcome is Outcome.FAILED]:
-            self._console.print(f"error: {', '.join(failed)} failed; see above.", style=STYLES[Outcome.FAILED])
+            self.note(f"error: {', '.join(failed)} failed; see above.", STYLES[Outcome.FAILED])
 
 
 class Executor(Protocol):
@@ -113,9 +83,10 @@ class LocalExecutor:
         return untimed if untimed or running else next(iter(ready), None)
 
     def start(self, stage: Stage) -> Future[bool]:
-        self._view.started(stage.label)
-        self._processes.append(process := start_stage(stage.folder, stage.label, stage.arguments or []))
-        return self._pool.submit(self._follow, stage.label, process)
+        self._view.started(stage.title)
+        variables = {WATCHED: "1"} if self._view.is_live else {}
+        self._processes.append(process := start_stage(stage.folder, stage.label, stage.arguments or [], variables))
+        return self._pool.submit(self._follow, stage.title, process)
 
     def stop(self) -> None:
         for process in self._processes:

@@ -4,6 +4,7 @@ import io
 import json
 import re
 from bisect import bisect_right
+from collections.abc import Container
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -29,6 +30,17 @@ def parse(text: bytes) -> dict[str, Any]:
 def is_ours(definition: dict[str, Any]) -> bool:
     """False for a stage that the user has added."""
     return is_our_command(definition.get("do", definition).get("cmd"))
+
+
+def only_ours(text: bytes, names: Container[str] | None = None) -> bytes:
+    """For a copy that links to data/, through which a stage of the user's could write into the project."""
+    document = parse(text)
+    ours = {
+        name: stage for name, stage in document["stages"].items() if is_ours(stage) and (names is None or name in names)
+    }
+    # Only `vars` that are written out come along. Those from a file serve the user's own stages.
+    variables = [entry for entry in document.get("vars") or [] if isinstance(entry, dict)]
+    return json.dumps({"vars": variables, "stages": ours}, default=str).encode()
 
 
 def packed_templates(code: dict[str, bytes]) -> dict[str, str]:

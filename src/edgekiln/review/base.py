@@ -10,6 +10,7 @@ from edgekiln.files import content_of
 from edgekiln.packed import ARCHIVE
 from edgekiln.programs import capture, git, git_file
 from edgekiln.records import Entry, read_lock, read_yaml
+from edgekiln.review.pairing import pair_with_bases
 
 DEVICES = "metrics/devices"
 USUAL_DEFAULTS = ("main", "master", "trunk", "develop")
@@ -111,17 +112,17 @@ class _Side:
         return {str(name): entry["model"] for name, entry in entries if isinstance(entry, dict) and "model" in entry}
 
 
-def compare(revision: Revision, jobs: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """For each target, the fields of the pipeline's `Base`."""
-    project = revision.project
+def compare(revision: Revision, jobs: dict[str, Any], project: Path) -> dict[str, dict[str, Any]]:
+    """For each target, the fields of the pipeline's `Base`. `project` may be a sweep's copy of the revision's."""
     locks = read_lock(revision.read("dvc.lock")), read_lock(content_of(project / "dvc.lock"))
     params = read_yaml(revision.read("params.yaml")), read_yaml(content_of(project / "params.yaml"))
-    code_differs, found = revision.differs("stages", ARCHIVE), {}
+    code_differs, found, built = revision.differs("stages", ARCHIVE), {}, {}
 
     for name, target in jobs["report"]["settings"]["targets"].items():
         files, model = target["metric_files"], target["model"]
         then, now = (_Side(model, *side) for side in zip(locks, params, strict=True))
         own, current = _committed(revision, *files), _metrics({path: content_of(project / path) for path in files}, "")
+        built[name] = current
         sibling = {} if own else _sibling(revision, then, now, current.get("holdout_id"))
         same_weights, same_images, same_calibration = (
             _same(then, now, (own or sibling).get(key), current.get(key), file, code_differs)
@@ -150,6 +151,7 @@ def compare(revision: Revision, jobs: dict[str, Any]) -> dict[str, dict[str, Any
             "changed": [what for what, has_changed in changes.items() if has_changed and own],
             "devices": _device_metrics(revision, name, own.get("artifact_id", "")),
         }
+    pair_with_bases(revision.project, project, found, built, jobs["report"]["settings"]["gates"])
     return found
 
 

@@ -47,13 +47,21 @@ def circumstances(
     project: Path, jobs: Path, revision: Revision | None = None, workspace_hash: WorkspaceHash = lambda path: None
 ) -> dict[str, Any]:
     """What a verdict needs beside the metrics: why scores are `stale`, and the `bases`. Both are by target."""
+    return {"stale": stale_targets(project, jobs, workspace_hash), "bases": _bases(project, project, jobs, revision)}
+
+
+def review_of_copy(project: Path, copy: Path, revision: Revision | None) -> Review:
+    """Of what a sweep has just built in a copy of the project."""
+    return _judge(copy, copy, {"stale": {}, "bases": _bases(project, copy, copy, revision)})
+
+
+def _bases(project: Path, built: Path, jobs: Path, revision: Revision | None) -> dict[str, dict[str, Any]]:
     records = {label: json.loads(file.read_bytes()) for label, file in job_files(jobs).items()}
     try:
         revision = revision or Revision.usual(project)
-        bases = compare(revision, records) if revision else {}
+        return compare(revision, records, built) if revision else {}
     except NoBase as reason:
-        bases = {name: {"unreachable": str(reason)} for name in records["report"]["settings"]["targets"]}
-    return {"stale": stale_targets(project, jobs, workspace_hash), "bases": bases}
+        return {name: {"unreachable": str(reason)} for name in records["report"]["settings"]["targets"]}
 
 
 def only(review: Review, names: Iterable[str]) -> Review:
@@ -63,7 +71,7 @@ def only(review: Review, names: Iterable[str]) -> Review:
             raise UserError(f"params.yaml has no target {name!r}. {did_you_mean(name, review['metrics'])}")
     by_name = {
         key: {name: review[key][name] for name in kept if name in review[key]}
-        for key in ("targets", "metrics", "devices", "base")
+        for key in ("targets", "metrics", "devices", "base", "headline")
     }
     listed = {key: [each for each in review[key] if each["target"] in kept] for key in ("verdicts", "notices")}
     return review | by_name | listed

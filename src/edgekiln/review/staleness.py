@@ -11,7 +11,8 @@ from typing import Any
 
 from edgekiln.files import content_of, digests
 from edgekiln.records import Listing, folder_md5, md5, read_lock, read_yaml
-from edgekiln.run.job import CONFIG, job_files
+from edgekiln.review.replanning import plans_the_same
+from edgekiln.run.job import CONFIG, job_files, read_job
 
 WorkspaceHash = Callable[[str], str | None]
 """DVC's hash of a path as it is now, or None if it is not there."""
@@ -44,7 +45,8 @@ def _files_in(folder: Path) -> dict[str, Path]:
 
 class _Chain:
     def __init__(self, project: Path, jobs: Path, workspace_hash: WorkspaceHash) -> None:
-        self._project, self._workspace_hash = project, workspace_hash
+        self._project, self._jobs, self._workspace_hash = project, jobs, workspace_hash
+        self._replanned: dict[str, bool] = {}
         self._lock = read_lock(content_of(project / "dvc.lock"))
         self._job_files = {label: file.read_bytes() for label, file in job_files(jobs).items()}
         self.records: dict[str, Any] = {label: json.loads(content) for label, content in self._job_files.items()}
@@ -91,18 +93,29 @@ class _Chain:
 
     def _fault_in(self, label: str, target: str) -> str | None:
         entry, job = self._lock[label], f"{CONFIG}/{label.replace('@', '/')}.json"
-        if entry.inputs.get(job) != md5(self._job_files[label]) and not self._differs_for_others(label, job, target):
+        is_same = entry.inputs.get(job) == md5(self._job_files[label]) or self._differs_for_others(label, job, target)
+        if not (is_same or self._plans_alike(label, "data")):
             return f"the settings, code or toolchain of {label} have changed since it ran. {REBUILD}"
         for path in dict.fromkeys([*entry.inputs, *self.records[label]["inputs"]]):
             hashes = [] if path == job else self._hashes_of(path)
             if hashes is None:
                 return f"it cannot be told whether {path} is what {label} read. Run `dvc pull`, or `dvc repro`."
-            if any(digest != entry.inputs.get(path) for digest in hashes):
+            if any(digest != entry.inputs.get(path) for digest in hashes) and not self._plans_alike(label, path):
                 return f"{path} has changed since {label} ran. {REBUILD}"
         for path in self.records[label]["outputs"]:
             if path.startswith("metrics/") and md5(content_of(self._project / path) or b"") != entry.outputs.get(path):
                 return f"{path} is not what {label} wrote. {REBUILD}"
         return None
+
+    def _plans_alike(self, label: str, path: str) -> bool:
+        """Whether a plan comes out the same, for all that has changed. A data.dvc must not record a third state."""
+        now = self._workspace_hash(path) if self.records[label]["needs"].get("data") else None
+        if now is None or not {*(self._hashes_of(path) or ())} <= {now, self._lock[label].inputs.get(path)}:
+            return False
+        if label not in self._replanned:
+            job = read_job(self._project, job_files(self._jobs)[label], label)
+            self._replanned[label] = plans_the_same(self._project, job, self._lock[label].outputs)
+        return self._replanned[label]
 
     def _differs_for_others(self, label: str, job: str, target: str) -> bool:
         """Whether a plan's job has changed only in what other targets ask of it. That takes the old job file."""

@@ -1,6 +1,7 @@
 """A review as tables: in the terminal, and in Markdown for a comment on a pull request."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from edgekiln.console import human_size, print_table
@@ -83,8 +84,13 @@ def compared_bases(review: Review) -> dict[str, dict[str, Any]]:
     return {
         name: base
         for name, base in review["base"].items()
-        if review["against"] or (base["metrics"] and base["metrics"] != review["metrics"][name])
+        if review["against"]
+        or (base["metrics"] and _shown_of(review, base["metrics"]) != _shown_of(review, review["metrics"][name]))
     }
+
+
+def _shown_of(review: Review, metrics: dict[str, Any]) -> list[Any]:
+    return [metrics.get(key) for key in (*review["summary"], "samples", "holdout_id", "source_id", "artifact_id")]
 
 
 def verdict_rows(review: Review) -> list[Row]:
@@ -92,8 +98,8 @@ def verdict_rows(review: Review) -> list[Row]:
     has_base = any(verdict["bound"] == "max_regression" for verdict in review["verdicts"])
     rows = [
         (
-            *(verdict["target"], verdict["metric"], _number(verdict["value"]), _number(verdict["baseline"])),
-            *(f"{verdict['bound']} {_number(verdict['limit'])}", VERDICTS[verdict["passed"]], verdict["note"]),
+            *(verdict["target"], verdict["metric"], number(verdict["value"]), number(verdict["baseline"])),
+            *(f"{verdict['bound']} {number(verdict['limit'])}", VERDICTS[verdict["passed"]], verdict["note"]),
         )
         for verdict in review["verdicts"]
     ]
@@ -115,7 +121,7 @@ def result_rows(review: Review) -> list[Row]:
     keys = (*review["summary"], "samples", "margin")
     columns = [key for key in keys if any(key in metrics for metrics in named.values())]
     rows = [
-        (name, *(_beside_float(metrics, key) for key in columns), verdicts.get(name, ""))
+        (name, *(beside_float(metrics, key) for key in columns), verdicts.get(name, ""))
         for name, metrics in named.items()
     ]
     return [("target", *columns, "verdict"), *rows] if rows else []
@@ -135,11 +141,11 @@ def result_notes(review: Review) -> list[str]:
         notes.append(f"These groups were scored on different images, so compare scores only within one: {groups}.")
     for name, base in compared_bases(review).items():
         is_stale = any(each["kind"] == "stale" for each in review["targets"][name]["reasons"])
-        notes.append(f"{name}: {_since(base, is_stale)}")
+        notes.append(f"{name}: {_since(base, is_stale, review['headline'].get(name, ''))}")
     return notes
 
 
-def _since(base: dict[str, Any], is_stale: bool) -> str:
+def _since(base: dict[str, Any], is_stale: bool, headline: str) -> str:
     revision = base["revision"]
     if not base["metrics"]:
         return f"{revision} has no metrics for it."
@@ -151,17 +157,20 @@ def _since(base: dict[str, Any], is_stale: bool) -> str:
         False: " Its two rows were scored on different images, so a difference may be due to those alone.",
         None: " It cannot be told whether its two rows were scored on the same images.",
     }
-    return (changed if base["changed"] else f"no change to its inputs was found since {revision}.") + images[
-        base["same_images"]
-    ]
+    comparison = images[base["same_images"]]
+    if pair := base.get("paired", {}).get(headline):
+        then, now, margin = (number(round(pair[key], 2)) for key in ("then", "now", "margin"))
+        comparison = f" On the {pair['shared']} samples that they share, {headline} went from {then} to {now}, "
+        comparison += f"with a margin of {margin}."
+    return (changed if base["changed"] else f"no change to its inputs was found since {revision}.") + comparison
 
 
-def _beside_float(metrics: dict[str, Any], key: str) -> str:
+def beside_float(metrics: Mapping[str, Any], key: str) -> str:
     reference = metrics.get(f"float_{key}")
-    return _number(metrics.get(key)) + ("" if reference is None else f" (float {_number(reference)})")
+    return number(metrics.get(key)) + ("" if reference is None else f" (float {number(reference)})")
 
 
-def _number(value: object) -> str:
+def number(value: object) -> str:
     return f"{value:.12g}" if isinstance(value, int | float) else "-"
 
 

@@ -1,6 +1,7 @@
 """`configure`, which resolves params.yaml into job files. It is the one stage that runs on the host's own Python."""
 
 import json
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,6 +36,15 @@ class Config:
         """Name -> its `section`, `model`, `title`, `reproducible` and `caveat`."""
         return dict(self.jobs["report"].record["settings"]["targets"])
 
+    def declared(self, model: str) -> dict[str, Any]:
+        """Its `keys`, and the `metrics` of all its targets."""
+        return dict(self.jobs["report"].record["settings"]["models"][model])
+
+    def metrics_of(self, target: str) -> dict[str, Any]:
+        """Each one's declaration, by name."""
+        entry = self.targets[target]
+        return {name: self.declared(entry["model"])["metrics"][name] for name in entry["metrics"]}
+
     def toolchains(self) -> list[Toolchain]:
         """The toolchains that at least one stage runs in."""
         used = {
@@ -66,8 +76,8 @@ def resolved(project: Path, output: int | None = None, **asked: Any) -> Iterator
         yield scratch / "out"
 
 
-def read_config(project: Path, **asked: Any) -> Config:
-    """`asked` holds further settings for `configure`."""
+def read_config(project: Path, *, keep: bool = False, **asked: Any) -> Config:
+    """`asked` holds further settings for `configure`. With `keep`, a new copy of a project gets the job files."""
     with tempfile.NamedTemporaryFile() as log:
 
         def said() -> str:
@@ -75,6 +85,8 @@ def read_config(project: Path, **asked: Any) -> Config:
 
         try:
             with resolved(project, log.fileno(), **asked) as root:
+                if keep:
+                    shutil.copytree(root / CONFIG, project / CONFIG)
                 return Config(
                     {label: read_job(project, file, label) for label, file in job_files(root).items()}, said()
                 )

@@ -8,22 +8,20 @@ import hashlib
 import json
 import os
 import shutil
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from edgekiln import environment
-from edgekiln.files import SCRATCH_ROOT, locked, remove, sha256, write_whole
-from edgekiln.run.job import Job
+from edgekiln.files import SCRATCH_ROOT, locked, remove, sha256
+from edgekiln.run.job import Job, job_files
 from edgekiln.run.scratch import publish, stage_scratch
 from edgekiln.run.step import run_step
 from edgekiln.run.written import note_outputs
 from edgekiln.toolchain.engine import wanted_runtime
 
 MEMOS = SCRATCH_ROOT / "memos"
-CHECKSUMS = ".checksums"
 
 
 def run_job(project: Path, job: Job, told: dict[str, Any]) -> None:
@@ -50,9 +48,18 @@ def _write_placeholders(scratch: Path, outputs: list[str]) -> None:
         (scratch / "out" / path / "none").touch()
 
 
+def _shares_memo(project: Path, job: Job) -> bool:
+    """Whether another job could read it. A sweep's folders and a worker's are linked to memos that others use too."""
+    if (memo := job.record.get("memo")) is None:
+        return False
+    texts = (file.read_bytes() for label, file in job_files(project).items() if label != job.label)
+    others = (json.loads(text).get("memo") for text in texts if memo["recipe"].encode() in text)
+    return (project / MEMOS).is_symlink() or memo in others
+
+
 def _memo_fields(project: Path, job: Job) -> dict[str, Any]:
     """For the job file: where a step finds the memo if there is one, and how large a one it may write if not."""
-    if "memo" not in job.record:
+    if not _shares_memo(project, job):
         return {}
     room = min(_limit() // 2, shutil.disk_usage(project / "build").free // 4)
     return {"kept_memo": _shown_at(job).as_posix(), "memo_bytes": room}
@@ -67,7 +74,7 @@ class Memo:
 
     @contextmanager
     def around_first_step(self, scratch: Path) -> Iterator[None]:
-        if "memo" not in self._job.record or not _limit():
+        if not _shares_memo(self._project, self._job) or not _limit():
             yield
             return
         folder = self._store / self._key()
@@ -75,11 +82,8 @@ class Memo:
             turn.enter_context(locked(folder.with_suffix(".lock"), None))
             if self._show(folder):
                 turn.close()
-                self._drop_damaged()
             yield
             if (written := scratch / "memo").is_dir() and not written.is_symlink():
-                checksums = {file.name: _checksum(file) for file in written.iterdir()}
-                write_whole(written / CHECKSUMS, json.dumps(checksums).encode())
                 self._keep(written, folder)
                 self._show(folder)
 
@@ -105,18 +109,6 @@ class Memo:
             folder.touch()
         return True
 
-    def _drop_damaged(self) -> None:
-        """The job computes what it does not find."""
-        shown = self._project / _shown_at(self._job)
-        try:
-            checksums = dict(json.loads((shown / CHECKSUMS).read_bytes()))
-        except (OSError, ValueError, TypeError):
-            # With no memo in sight, the job writes a new one.
-            return remove(shown)
-        for file in list(shown.iterdir()):
-            if file.name != CHECKSUMS and checksums.get(file.name, -1) != _checksum(file):
-                remove(file)
-
     def _keep(self, written: Path, folder: Path) -> None:
         """The memos that were used longest ago make room."""
         with locked(self._store / "lock", None):
@@ -129,18 +121,6 @@ class Memo:
                 if total > _limit():
                     remove(each)
                     remove(each.with_suffix(".lock"))
-
-
-def _checksum(file: Path) -> int | None:
-    """A CRC-32, since a memo of gigabytes is checked by each job that reads it."""
-    checksum = 0
-    try:
-        with file.open("rb") as content:
-            while piece := content.read(1 << 20):
-                checksum = zlib.crc32(piece, checksum)
-    except OSError:
-        return None
-    return checksum
 
 
 def _limit() -> int:

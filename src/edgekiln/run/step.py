@@ -11,6 +11,7 @@ from edgekiln.errors import AlreadyReported, UserError
 from edgekiln.files import cache_root
 from edgekiln.packed import runnable_code
 from edgekiln.programs import capture
+from edgekiln.progress import WATCHED, status_line
 from edgekiln.run.job import JOB_FILE
 from edgekiln.run.process import run_tethered
 from edgekiln.toolchain import local
@@ -35,7 +36,19 @@ FIXED_VARIABLES = {
 }
 
 
-def run_step(label: str, module: str, toolchain: Toolchain, scratch: Path) -> None:
+def run_step(label: str, module: str, toolchain: Toolchain, scratch: Path, output: int | None = None) -> None:
+    """What it prints goes to the file descriptor `output`, or else to standard error."""
+    with status_line(label):
+        _run_step(label, module, toolchain, scratch, output)
+
+
+def is_ready(toolchain: Toolchain) -> bool:
+    """Whether a step can start in it with nothing to build first."""
+    engine = current_engine()
+    return engine.has(toolchain.tag) if engine else local.is_ready(toolchain)
+
+
+def _run_step(label: str, module: str, toolchain: Toolchain, scratch: Path, output: int | None) -> None:
     engine, base = _engine_and_base(toolchain)
     if engine is None:
         prefix, shell = str(local.ensure_environment(toolchain)), ["/bin/sh"]
@@ -48,8 +61,9 @@ def run_step(label: str, module: str, toolchain: Toolchain, scratch: Path) -> No
             _command(f"{toolchain.prefix}/bin/python", module, SCRATCH),
         )
         where = f"in {engine.program}{base and f' on {base}'}"
-    say(f"{label}: {toolchain.name} toolchain, {where}")
-    status = run_tethered(shell, command, toolchain.project, None if engine else variables)
+    if output is None:
+        say(f"{label}: {toolchain.name} toolchain, {where}")
+    status = run_tethered(shell, command, toolchain.project, None if engine else variables, output)
     _check_status(label, status, scratch, engine)
 
 
@@ -154,4 +168,5 @@ def _variables(prefix: str, scratch: str) -> dict[str, str]:
         "USER": "edgekiln",
         "LANG": "C.UTF-8",
         "TZ": "UTC",
+        **({WATCHED: "1"} if WATCHED in os.environ else {}),
     }

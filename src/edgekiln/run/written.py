@@ -117,14 +117,14 @@ def _patterns(names: Names) -> str:
     """All is hidden, then each output folder is shown, and then its own files are hidden again."""
     lines = ["/artifacts.link/*", "/build.link/*/*", "/build.link/*/*/*"]
     for folder in sorted(names):
-        top, *parts = map(_escaped, folder.split("/"))
+        top, *parts = map(escaped, folder.split("/"))
         steps = ["/".join([f"/{top}.link", *parts[:count]]) for count in range(len(parts) + 1)]
         lines += ["", *(f"!{step}/" for step in steps[1:]), f"!{steps[-1]}/**/*"]
-        lines += [f"{steps[-1]}/{_escaped(name)}" for name in sorted(names[folder])]
+        lines += [f"{steps[-1]}/{escaped(name)}" for name in sorted(names[folder])]
     return _HEADER + "\n".join([*lines, "", *LITTER, ""])
 
 
-def _escaped(name: str) -> str:
+def escaped(name: str) -> str:
     return re.sub(r"([\\*?\[\]])", r"\\\1", name)
 
 

@@ -41,6 +41,9 @@ class Metric(Section):
     """Whether it measures size or time, as opposed to accuracy."""
     is_own: bool = False
     """Whether it comes from the user's `task.metric`."""
+    is_operating_point: bool = False
+    """Whether it holds at a threshold that was chosen for each model by itself. Such figures trade against each other,
+    so only a gate judges them."""
     in_report: bool = True
     in_summary: bool = False
     """Whether it is in the short tables that `edgekiln check` and the build print."""
@@ -49,6 +52,11 @@ class Metric(Section):
     def names(self) -> list[str]:
         """Its keys in a file under metrics/."""
         return [self.name, f"float_{self.name}"] if self.needs_labels or self.measured_on_float else [self.name]
+
+    @property
+    def gives_way(self) -> bool:
+        """Whether a figure of the user's own may take its name. Nothing but a gate reads such a metric."""
+        return self.is_operating_point and self.name != THRESHOLD.name
 
     def worse_by(self, value: float, reference: float) -> float:
         # Rounded, or 24.48 - 23.48 would be over 1.
@@ -88,13 +96,24 @@ LATENCY = Metric(
 )
 SPEEDUP = Metric(name="speedup", title="Speed", is_cost=True, of_float=1.0, in_report=False, in_summary=True)
 
+THRESHOLD = Metric(
+    name="threshold",
+    title="Threshold",
+    digits=3,
+    needs_labels=True,
+    is_operating_point=True,
+    in_report=False,
+)
+"""The value of the task's `lowest_score_key` that an export takes."""
+
 DIFFERENCES = (SQNR, COSINE, MAX_ABS_DIFF)
 TIMINGS = (LATENCY, SPEEDUP)
 
 
 def accuracies(declared: Iterable[Metric], measured: Container[str]) -> list[Metric]:
     """The measures of accuracy that there is a figure for, the most telling first."""
-    return [each for each in in_order(declared) if each.name in measured and not (each.is_cost or each.is_own)]
+    judged = (each for each in in_order(declared) if not (each.is_cost or each.is_own or each.is_operating_point))
+    return [each for each in judged if each.name in measured]
 
 
 def headline(declared: Iterable[Metric], measured: Container[str]) -> Metric | None:

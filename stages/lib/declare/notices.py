@@ -59,6 +59,12 @@ def sampling_margin(score: float, count: int) -> float:
     return 196 * math.sqrt(share * (1 - share) / (count + 4))
 
 
+def student(count: int) -> float:
+    """The 97.5th percentile of Student's t for the mean of this many, to within 1%."""
+    freedom = count - 1
+    return {1: 12.71, 2: 4.30}.get(freedom) or 1.96 + 2.372 / freedom + 2.823 / freedom**2 + 2.556 / freedom**3
+
+
 def margin_of(metric: Metric, metrics: dict[str, Any], is_main: bool) -> float:
     """Only the most telling metric has a measured margin. Another gets at least the wider one of unpaired scores."""
     if is_main:

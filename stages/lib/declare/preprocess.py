@@ -8,7 +8,10 @@ MAX_SIDE = 16384
 
 Side = Annotated[int, Limits(gt=0, le=MAX_SIDE)]
 Size = Annotated[
-    list[Side], Limits(min_length=2, max_length=2), Expecting(f"[height, width], each from 1 to {MAX_SIDE}")
+    list[Side],
+    Limits(min_length=2, max_length=2),
+    Before(lambda value: [value, value] if type(value) is int else value),
+    Expecting(f"[height, width] or one number for both, from 1 to {MAX_SIDE}"),
 ]
 PerChannel = Annotated[
     float | Annotated[list[float], Limits(min_length=1)],
@@ -23,7 +26,8 @@ class Preprocess(Section):
     resize: Literal["stretch", "letterbox", "crop"] = "stretch"
     """Fit the image to the input: stretch it, scale and pad it, or scale it and take the middle."""
     size: Size | None = None
-    """Height and width. Needed only where the graph leaves them open."""
+    """Height and width, or one number for both. Needed where the graph leaves them open. A convolutional model that
+    was exported at another size is fitted to this one, or refused with the reason."""
     short_side: Side | None = None
     """For `crop`: the length that the short side is scaled to first. Absent: just enough to cover the input."""
     align: Literal["center", "top-left"] = "center"

@@ -146,6 +146,14 @@ class Target(ABC, Generic[S]):
         """The next thing to try if the artifact has lost accuracy."""
         return "Leave its last layers in float with a `cut`, and check that `images` are like the holdout."
 
+    def smaller(self) -> list[str]:
+        """The sweeps, as KEY=A,B, that may find a smaller file."""
+        return []
+
+    def quicker(self) -> list[str]:
+        """The sweeps that may find a quicker one."""
+        return []
+
     def files(self) -> dict[str, NamedFile]:
         """The files under data/ that it reads, by key. A step gets one from `job.file(key)`."""
         return {}
@@ -226,6 +234,12 @@ LossBudget = Annotated[float, Limits(ge=0.01, le=100)]
 DEFAULT_LOSS_BUDGET = 0.35
 
 
+def larger_budgets(budget: float) -> list[str]:
+    """A sweep that keeps less in float."""
+    larger = [f"{each:g}" for each in (1, 3, 10, 30, 100) if each > budget][:3]
+    return [f"loss_budget={','.join(larger)}"] if larger else []
+
+
 class PrecisionSettings(WrappingSettings):
     precision: Literal["int8", "fp16", "fp32"] = "int8"
     """`int8` calibrates on images. `fp16` halves the stored weights, and is scored in float32."""
@@ -258,6 +272,12 @@ class PrecisionTarget(WrappingTarget[P]):
 
     def advice(self) -> str:
         return self.settings.advice
+
+    def smaller(self) -> list[str]:
+        return larger_budgets(self.settings.loss_budget) if self.needs_statistics() else ["precision=int8,fp16"]
+
+    def quicker(self) -> list[str]:
+        return self.smaller()
 
     def needs_statistics(self) -> bool:
         return self.settings.precision == "int8"

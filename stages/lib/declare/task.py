@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from stages.lib.declare.metrics import Metric
+from stages.lib.declare.metrics import THRESHOLD, Metric
 from stages.lib.declare.plugins import task_module
 from stages.lib.declare.settings import Count, Expecting, Function, KeyProblem, Limits, Section, default_of, fields_of
 
@@ -97,6 +97,17 @@ class Task(Section):
     def in_effect(self) -> dict[str, Any]:
         """For an export's manifest: the keys that apply, with what an absent one means spelt out."""
         return self.to_json()
+
+    def shipped(self, scores: Mapping[str, Any]) -> dict[str, Any]:
+        """`in_effect`, with the threshold that scoring found in place of the low one that it needs for its curves."""
+        key, settings = self.lowest_score_key, self.in_effect()
+        if (
+            THRESHOLD in self.metrics
+            and THRESHOLD.name in scores
+            and settings[key] <= default_of(fields_of(type(self))[key])
+        ):
+            settings[key] = scores[THRESHOLD.name]
+        return settings
 
     def for_labels(self) -> dict[str, Any]:
         return self.to_json("type", *self.label_keys)

@@ -106,7 +106,7 @@ class Calibration:
 
     def gather(self, model: ir.Model, names: list[str] | None, most: int) -> Statistics:
         calibrator = Calibrator(model, names)
-        feeds = self.each(lambda values: values, self.affordable(model, most), "ranges", calibrator.workers)
+        feeds = self.each(lambda values: values, self.affordable(model, most), "measuring ranges", calibrator.workers)
         return calibrator.gather(feeds, [entry["path"] for entry in self.samples.entries])
 
 
@@ -167,7 +167,7 @@ def measure_channels(model: ir.Model, values: Iterable[ir.Value], calibration: C
     totals: list[np.ndarray] = []
     samples = calibration.affordable(model, CHANNEL_SAMPLES)
     with np.errstate(all="ignore"):
-        for summaries in calibration.each(read, samples, "channels", fetcher.workers):
+        for summaries in calibration.each(read, samples, "measuring channels", fetcher.workers):
             pairs = zip(totals, summaries, strict=False)
             totals = [np.vstack([np.maximum(old[:2], new[:2]), old[2:] + new[2:]]) for old, new in pairs] or summaries
         found = {}

@@ -74,7 +74,9 @@ class Check:
                         jitters[name] = moments(contrasts(planes(other[name] - results[name]), calibration.batch))
             return {name: moments(results[name]) for name in self._ends}, jitters
 
-        found = list(progress(ordered_map(summarise, self.indices, self._workers), len(self.indices), "jitter"))
+        found = list(
+            progress(ordered_map(summarise, self.indices, self._workers), len(self.indices), "measuring jitter")
+        )
         results, jitters = (
             {name: [each[name] for each in column if name in each] for name in self._ends}
             for column in zip(*found, strict=True)
@@ -110,7 +112,9 @@ class Check:
             return [self.yardstick.noise(name, expected[name], given[name]) for name in self._ends], measured
 
         totals = np.zeros((max(len(self._ends), 1), 2))
-        for noise, measured in progress(ordered_map(compare, self.indices, self._workers), len(self.indices), "check"):
+        for noise, measured in progress(
+            ordered_map(compare, self.indices, self._workers), len(self.indices), "simulating"
+        ):
             totals += np.array(noise or 0) / len(self.indices)
             if comparison and measured:
                 comparison.record(measured)

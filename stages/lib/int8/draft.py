@@ -20,6 +20,7 @@ from stages.lib.int8.yardstick import real_layers
 from stages.lib.rewrite.convolutions import ENLARGES
 from stages.lib.rewrite.integer_forms import pointwise_conv_to_gemm
 from stages.lib.rewrite.passes import Pass, apply_rule, run_passes
+from stages.lib.step.console import progress
 from stages.lib.step.parallel import ordered_map
 
 RANGE_SAMPLES = 64
@@ -75,7 +76,7 @@ class Draft:
         rounded = ordered_map(
             lambda node: self.rounded(node, np.concatenate(patches.pop(node)), params_of[source(node)]), stale
         )
-        self._weights.update(zip(stale, rounded, strict=True))
+        self._weights.update(zip(stale, progress(rounded, len(stale), "rounding weights"), strict=True))
         self._rounded_for = inputs
         self._simulated: tuple[Floats, ir.Model] | None = None
 

@@ -160,7 +160,7 @@ def sample_patches(
             for node, wanted in readers[name]
         }
 
-    found = list(calibration.each(read, count, "weights", fetcher.workers))
+    found = list(calibration.each(read, count, "sampling the layers' inputs", fetcher.workers))
     return {node: [sample.pop(node) for sample in found] for node in nodes}
 
 

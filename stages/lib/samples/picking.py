@@ -27,7 +27,7 @@ from stages.lib.samples.decode import (
 from stages.lib.samples.ignored import NOTHING, Ignored, files_under
 from stages.lib.samples.ordering import Candidate, Candidates
 from stages.lib.step.console import progress, say, warn
-from stages.lib.step.files import ORIENTATION, PAIRED, read_text
+from stages.lib.step.files import ORIENTATION, PAIRED, WHITE, read_text
 from stages.lib.step.parallel import ordered_map
 
 _READABLE = {
@@ -37,8 +37,6 @@ _READABLE = {
 UNREADABLE = {".heic", ".heif", ".jxl", ".exr", ".psd", ".svg", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf"}
 _COMPANIONS = {".txt", ".json", ".csv", ".xml", ".yaml", ".yml", ".md", ".cache", ".py", ".onnx"}
 SYNTHETIC_SAMPLES = 8
-# In the entry of an image of floats: the value that is taken for white in it.
-WHITE = "white"
 
 Partners = dict[Path, dict[str, Path]]
 """For each file of the first input: the other inputs' files, by input name."""

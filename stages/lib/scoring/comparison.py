@@ -85,12 +85,16 @@ class Comparison:
 
     def record(self, measured: Measurement) -> None:
         self.count += 1
+        (by_sample := self.scorer.by_sample).begin(measured.sample.entry)
         self.scorer.record(measured.by_task)
         self.watch.add(measured.reference, measured.candidate)
         if self._mixups:
             self._mixups.add(measured.reference, measured.candidate)
         for name, difference in measured.differences.items():
             self._differences.setdefault(name, Difference()).merge(difference)
+            signal, product = (0, 0) if difference.broken else (difference.signal, difference.product)
+            by_sample.add("sqnr_db", signal, difference.noise + difference.broken, part=name, kind="sqnr")
+            by_sample.add("cosine", product, difference.signal, difference.candidate_energy, part=name, kind="cosine")
 
     def outputs(self) -> list[dict[str, Any]]:
         return [

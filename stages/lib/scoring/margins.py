@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from stages.lib.declare.notices import student
+
 RESAMPLINGS = 200
 
 
@@ -31,7 +33,7 @@ class Mean:
     def margin(self) -> float | None:
         if self.count < 2:
             return None
-        return _student(self.count) * math.sqrt(self._squares / (self.count - 1) / self.count)
+        return student(self.count) * math.sqrt(self._squares / (self.count - 1) / self.count)
 
 
 class Bootstrap:
@@ -66,10 +68,4 @@ def resampled_margin(drops: np.ndarray, images: int) -> float | None:
     drops = drops[np.isfinite(drops)]
     if images < 2 or len(drops) < 2:
         return None
-    return _student(images) * float(drops.std(ddof=1)) * math.sqrt(images / (images - 1))
-
-
-def _student(count: int) -> float:
-    """The 97.5th percentile of Student's t for the mean of this many, to within 1%."""
-    freedom = count - 1
-    return {1: 12.71, 2: 4.30}.get(freedom) or 1.96 + 2.372 / freedom + 2.823 / freedom**2 + 2.556 / freedom**3
+    return student(images) * float(drops.std(ddof=1)) * math.sqrt(images / (images - 1))

@@ -14,6 +14,7 @@ from stages.lib.declare.metrics import TIMINGS
 from stages.lib.declare.plugins import task_module
 from stages.lib.samples.functions import load_function
 from stages.lib.samples.samples import Sample
+from stages.lib.scoring.by_sample import OWN, BySample
 from stages.lib.scoring.decoding import Arrays, first_row
 from stages.lib.scoring.margins import Mean
 from stages.lib.scoring.scorer import Setup
@@ -22,12 +23,14 @@ from stages.lib.step.console import warn
 Figures = dict[str, float]
 # The keys of a metrics file that say what was scored, and how it went.
 RESERVED = ("samples", "labelled", "margin", "collapsed", "unscored", "doubts", "calibrated_on", "cpu")
+RESERVED_ENDS = ("_id", "_warning")
 
 
 class OwnMetrics:
     """`measure` is safe in any thread. With no `task.metric`, there are no figures."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, by_sample: BySample) -> None:
+        self._by_sample = by_sample
         self._setup, self._spec = setup, setup.task.metric or ""
         self._function = load_function(self._spec, setup.samples.plan["functions"]) if self._spec else None
         self._means: dict[str, Mean] = defaultdict(Mean)
@@ -53,7 +56,7 @@ class OwnMetrics:
         figures = result if isinstance(result, Mapping) else {self._spec.rpartition(":")[2]: result}
         for name, value in figures.items():
             if not (isinstance(name, str) and name.isidentifier() and not name.startswith("float_")):
-                raise UserError(f"{self._spec} returned a figure named {name!r}. Use a plain name, such as `recall`.")
+                raise UserError(f"{self._spec} returned a figure named {name!r}. Use a plain name, such as `miscount`.")
             if not (value is None or isinstance(value, numbers.Real | np.bool_)):
                 raise UserError(
                     f"{self._spec} must return a number or a dict of numbers, not a {type(value).__name__}."
@@ -63,13 +66,14 @@ class OwnMetrics:
     def record(self, figures: Figures) -> None:
         for name, value in figures.items():
             self._means[name].add(value)
+            if math.isfinite(value):
+                self._by_sample.add(OWN + name, value, 1)
 
     def metrics(self, taken: Collection[str]) -> Figures:
         """A figure that was NaN or infinite on any image is left out, so that a gate on it fails."""
+        reserved = {*taken, *RESERVED, "scored_objects", "unscored_objects", *(timing.name for timing in TIMINGS)}
         for name, mean in self._means.items():
-            if name in (*taken, *RESERVED, *(timing.name for timing in TIMINGS)) or name.endswith(
-                ("_id", "_warning", "scored_objects")
-            ):
+            if name in reserved or name.endswith(RESERVED_ENDS):
                 raise UserError(
                     f"{self._spec} returned a figure named {name!r}, which edgekiln uses itself. Rename it."
                 )

@@ -17,6 +17,7 @@ from stages.lib.graph import io
 from stages.lib.graph.session import Chain
 from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.baseline import Baseline
+from stages.lib.scoring.by_sample import content
 from stages.lib.scoring.comparison import Comparison, Measurement, has_row_picker
 from stages.lib.scoring.feed import holdout
 from stages.lib.scoring.feeding import constant_doubts, feeding_faults
@@ -24,7 +25,7 @@ from stages.lib.scoring.own_metrics import Figures, OwnMetrics
 from stages.lib.scoring.predict import SUMMARY
 from stages.lib.scoring.store import SampleStore
 from stages.lib.step.console import progress, say, warn
-from stages.lib.step.files import CALIBRATED_ON, ORIENTATION, PAIRED, read_json, sha256, write_json
+from stages.lib.step.files import CALIBRATED_ON, read_json, sha256, write_json
 from stages.lib.step.job import Job
 from stages.lib.step.parallel import ordered_map
 from stages.lib.step.predictor import Arrays
@@ -55,7 +56,7 @@ def score_body(
     constants = [] if samples.synthetic else list(constant_doubts(source, samples, job.artifact_folder, job.model))
     del source
     setup = comparison.scorer.setup
-    baseline, own = Baseline(job, samples), OwnMetrics(setup)
+    baseline, own = Baseline(job, samples), OwnMetrics(setup, comparison.scorer.by_sample)
 
     def measure(index: int) -> tuple[Measurement, Figures]:
         sample, reference = baseline.load(index)
@@ -78,11 +79,21 @@ def score_body(
     doubts = [*_damaged_files(job), *_doubts(job, samples, comparison, faults), *constants]
     size = sum(_size_bytes(job.artifact_folder / name) for name in files)
     metrics = {"size_bytes": size, **comparison.metrics(), **metrics}
-    own_figures = own.metrics([*metrics, *(metric.name for metric in job.task.metrics)])
+    declared = {name: metric for metric in (*job.task.metrics, *DIFFERENCES) for name in metric.names}
+    own_figures = own.metrics(
+        [name for name in (*metrics, *declared) if not (name in declared and declared[name].gives_way)]
+    )
     metrics |= own_figures
-    say(f"{job.name}: " + ", ".join(f"{key} {value}" for key, value in metrics.items()))
+    summary = (name for name in metrics if name in own_figures or (name in declared and declared[name].in_summary))
+    say(f"{job.name}: " + ", ".join(f"{name} {metrics[name]}" for name in summary))
     metrics["float_size_bytes"] = read_json(job.graph_folder / "source.json")["size_bytes"]
     metrics |= identity(job, samples)
+    comparison.scorer.finish()
+    uses_labels = {name: metric.needs_labels for name, metric in declared.items() if name in metrics}
+    uses_labels |= dict.fromkeys(own_figures, bool(setup.labels))
+    metrics["results_id"] = comparison.scorer.by_sample.write(
+        job.out_file(job.results_folder / "samples.json"), uses_labels
+    )
     if setup.labels:
         metrics["labelled"] = sum(setup.labels["key"] in entry for entry in samples.entries)
         if objects := setup.labels.get("objects"):
@@ -113,6 +124,7 @@ def score_body(
         "outputs": comparison.outputs(),
         "classes": comparison.scorer.classes(),
         "classes_note": comparison.scorer.classes_note(),
+        "confusions": comparison.scorer.confused(),
         "own": own_figures,
         "inputs": inputs,
         "worst": examples,
@@ -178,13 +190,6 @@ def identity(job: Job, samples: Samples) -> dict[str, Any]:
 
 def holdout_id(entries: list[dict[str, Any]]) -> str:
     """Of the samples' content and labels, whatever their names and order."""
-
-    def content(entry: dict[str, Any]) -> dict[str, Any]:
-        kept = {key: value for key, value in entry.items() if key not in ("path", CALIBRATED_ON, ORIENTATION)}
-        return kept | (
-            {PAIRED: {name: content(file) for name, file in entry[PAIRED].items()}} if PAIRED in entry else {}
-        )
-
     lines = sorted(json.dumps(content(entry), sort_keys=True) for entry in entries)
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:12]
 

@@ -10,6 +10,7 @@ import numpy as np
 from stages.lib.declare.errors import UserError
 from stages.lib.declare.metrics import ENOUGH_LABELLED, Doubt
 from stages.lib.samples.samples import Sample, Samples
+from stages.lib.scoring.by_sample import BySample
 from stages.lib.scoring.decoding import Arrays, Decoding, T
 from stages.lib.scoring.misfits import Confusions, Turns, other_turn
 from stages.lib.scoring.pictures import input_picture
@@ -105,6 +106,8 @@ class Scorer(ABC, Generic[M]):
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.confusions, self.turns = setup, Confusions(), Turns()
+        self.by_sample = BySample(setup.labels["key"] if setup.labels else None)
+        """Takes each sample's part in a score, from `record` or from `finish`. Other scores compare only as a whole."""
 
     @abstractmethod
     def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> M: ...
@@ -114,6 +117,9 @@ class Scorer(ABC, Generic[M]):
 
     @abstractmethod
     def metrics(self) -> dict[str, float]: ...
+
+    def finish(self) -> None:
+        """Notes in `by_sample` what is known only once all the samples have been recorded."""
 
     def float_score(self) -> float | None:
         """The float model's score against the labels, in the task's `score`."""
@@ -162,6 +168,10 @@ class Scorer(ABC, Generic[M]):
     def classes_note(self) -> str | None:
         """What those scores are, if not average precisions."""
         return None
+
+    def confused(self) -> list[dict[str, Any]]:
+        """The commonest wrong answers: the `truth`, the `answer`, their `count`, and that in float."""
+        return []
 
     def collapse(self) -> str | None:
         """How the artifact has stopped doing its job, if it has."""

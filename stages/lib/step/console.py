@@ -1,5 +1,6 @@
 """Messages and progress, on standard error."""
 
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -7,11 +8,15 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
+# The host sets this variable where it draws a live view, and shows there the latest line that starts with the mark.
+WATCHED, MARK = "EDGEKILN_WATCHED", "\x1f"
+WATCHED_SECONDS, FIRST_LOG_SECONDS, LONGEST_LOG_SECONDS = 0.25, 30, 300
 _RECORDS: list[list[str]] = []
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    """In one write, so that lines from two threads do not mix."""
+    print(f"{message}\n", end="", file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
@@ -30,12 +35,15 @@ def recorded_warnings() -> Iterator[list[str]]:
         _RECORDS.pop()
 
 
-def progress(items: Iterable[T], total: int, label: str, every_seconds: float = 3.0) -> Iterator[T]:
-    """Yields the items, with a line of progress now and then. Whole lines, so that logs stay readable."""
-    started = shown = time.monotonic()
+def progress(items: Iterable[T], total: int, label: str) -> Iterator[T]:
+    """Yields the items, and tells the host's live view how far they are. A log gets a line only in a long wait."""
+    is_watched, started = WATCHED in os.environ, time.monotonic()
+    due = 0.0 if is_watched else FIRST_LOG_SECONDS
     for done, item in enumerate(items, 1):
         yield item
-        now = time.monotonic()
-        if done < total and now - shown >= every_seconds:
-            shown = now
-            say(f"{label}: {done}/{total}, about {(now - started) / done * (total - done):.0f} s left")
+        if done < total and (taken := time.monotonic() - started) >= due:
+            due = taken + (WATCHED_SECONDS if is_watched else min(taken, LONGEST_LOG_SECONDS))
+            left = "" if is_watched else f", about {taken / done * (total - done):.0f} s more of that"
+            say(f"{MARK * is_watched}{label}: {done} of {total}{left}")
+    if is_watched:
+        say(MARK)

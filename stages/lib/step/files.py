@@ -17,6 +17,8 @@ FRAME, TIME = "frame", "time"
 FOLLOWS = "follows"
 # In a planned sample: its EXIF orientation, unless it is stored upright.
 ORIENTATION = "orientation"
+# In a planned image of floats: the stored value that would count as a pixel of 255.
+WHITE = "white"
 # Marks a holdout sample whose content is also among the calibration samples.
 CALIBRATED_ON = "calibrated_on"
 MAX_TEXT_BYTES = 1 << 30

@@ -9,13 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from coremltools._deps import _kmeans1d
-from coremltools.converters.mil.converter import mil_convert
 
 from stages.lib.declare.errors import UserError
 from stages.targets.coreml.features import CLASS_LABEL, PROBABILITIES, Feature, Features
 from stages.targets.coreml.package import read_program, read_spec
-from stages.targets.coreml.tools import Operation, Program, ct, types
+from stages.targets.coreml.tools import Operation, Program, ct, kmeans1d, mil_convert, types
 
 FP16_PASS = "common::add_fp16_cast"
 # This pass narrows computed integers to 16 bits whatever their size, so an index above 32767 would wrap.
@@ -131,7 +129,7 @@ def palette(weights: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
     bins = ((flat - flat.min()) * ((BINS - 1) / (np.ptp(flat) or 1))).astype(np.intp)
     counts, sums = np.bincount(bins), np.bincount(bins, flat)
     used = counts > 0
-    found = _kmeans1d.cluster(sums[used] / counts[used], min(2**bits, int(used.sum())), weights=counts[used])
+    found = kmeans1d.cluster(sums[used] / counts[used], min(2**bits, int(used.sum())), weights=counts[used])
     centres = np.array(found.centroids).astype(weights.dtype)
     places = np.searchsorted((centres[1:].astype(np.float64) + centres[:-1]) / 2, flat)
     return np.pad(centres, (0, 2**bits - len(centres))), places.astype(np.uint8)

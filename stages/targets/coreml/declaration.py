@@ -55,6 +55,9 @@ class CoremlTarget(WrappingTarget[CoremlSettings]):
             return "Try a milder `compress`."
         return "List op types in `keep_fp32`, or set `precision: fp32`."
 
+    def smaller(self) -> list[str]:
+        return ["precision=fp16 compress=none,int8,palette6,palette4"]
+
     def files(self) -> dict[str, NamedFile]:
         return {"classes": NamedFile(path=self.settings.classes)} if isinstance(self.settings.classes, str) else {}
 

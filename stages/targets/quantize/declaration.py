@@ -16,7 +16,7 @@ from stages.lib.declare.stage import (
     scoring_stage,
     scoring_steps,
 )
-from stages.lib.declare.target import TASK_FUNCTION, FirstEntry, ModelFacts, NamedFile, WrappingTarget
+from stages.lib.declare.target import TASK_FUNCTION, FirstEntry, ModelFacts, NamedFile, WrappingTarget, larger_budgets
 from stages.targets.quantize.settings import QuantizeSettings
 
 # The parity record. With `input: image` or `nms`, also the float file and the sample that the artifact is timed with.
@@ -79,6 +79,15 @@ class QuantizeTarget(WrappingTarget[QuantizeSettings]):
         if "auto" not in ([settings.keep_float] if isinstance(settings.keep_float, str) else settings.keep_float):
             return "Try `keep_float: auto`, which finds the layers that must stay in float."
         return "Lower `loss_budget` or set `reach`, check that `images` are like the holdout, or use `mode: fp16`."
+
+    def smaller(self) -> list[str]:
+        settings = self.settings
+        if not settings.is_static:
+            return [] if settings.from_ else [f"mode={settings.mode},static"]
+        return larger_budgets(settings.loss_budget) if settings.automatic and not settings.reach else []
+
+    def quicker(self) -> list[str]:
+        return ["keep_float=auto"] if self.settings.is_static and not self.settings.automatic else self.smaller()
 
     def files(self) -> dict[str, NamedFile]:
         if self.settings.from_:

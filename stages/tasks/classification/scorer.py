@@ -14,6 +14,8 @@ from stages.lib.scoring.margins import Sums, share_margin
 from stages.lib.scoring.scorer import Scorer, Setup
 from stages.tasks.classification.results import likeliest, probabilities
 
+MOST_CONFUSIONS = 20
+
 
 @dataclass(frozen=True)
 class Answers:
@@ -34,6 +36,8 @@ class ClassificationScorer(Scorer[Answers]):
         self._float_right = Sums(2)
         self._sure: Counter[int] = Counter()
         self._agreed: Counter[int] = Counter()
+        # By label or, for an image with none, by float's class: how often the artifact gives each answer.
+        self._given: dict[bool, Counter[tuple[int, int]]] = {True: Counter(), False: Counter()}
 
     def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> Answers:
         label = self.setup.truth(sample)
@@ -52,6 +56,10 @@ class ClassificationScorer(Scorer[Answers]):
         self._several += bool(measured.reference[expected[1]] > 0.55)
         self._sure[expected[0]] += bool(measured.reference[expected[0]] > 2 * measured.reference[expected[1]])
         self._agreed[expected[0]] += expected[0] == given[0]
+        self._given[measured.label is not None][
+            expected[0] if measured.label is None else measured.label, given[0]
+        ] += 1
+        self.by_sample.add("agreement", 100 * (expected[0] == given[0]), 1)
         if measured.label is not None:
             self._labelled += 1
             self.confusions[measured.label, expected[0]] += 1
@@ -60,8 +68,9 @@ class ClassificationScorer(Scorer[Answers]):
             self._lost += expected[0] == measured.label != given[0]
             self._offsets[expected[0] - measured.label] += 1
             for prefix, best in (("", given), ("float_", expected)):
-                self._right[f"{prefix}top1"] += best[0] == measured.label
-                self._right[f"{prefix}top5"] += measured.label in best
+                for name, is_right in (("top1", best[0] == measured.label), ("top5", measured.label in best)):
+                    self._right[prefix + name] += is_right
+                    self.by_sample.add(prefix + name, 100 * is_right, 1)
 
     def metrics(self) -> dict[str, float]:
         keys = ("top1", "float_top1", "top5", "float_top5") if self._labelled else ()
@@ -78,6 +87,36 @@ class ClassificationScorer(Scorer[Answers]):
         if not self._labelled:
             return share_margin(self._count - self._equal, 0, self._count)
         return share_margin(self._lost, self._lost + self._right["top1"] - self._right["float_top1"], self._labelled)
+
+    def classes(self) -> list[dict[str, Any]]:
+        given, counts = self._given[bool(self._labelled)], self._labels or self._float_answers
+        return [
+            {
+                "class": self.setup.class_name(index),
+                "ap": round(100 * given[index, index] / count, 2),
+                "float_ap": round(100 * self.confusions[index, index] / count, 2) if self._labelled else 100.0,
+                "boxes": count,
+            }
+            for index, count in sorted(counts.items())
+        ]
+
+    def classes_note(self) -> str:
+        truth = "" if self._labelled else ", with the float model's classes as the truth"
+        return f"top-1 accuracy{truth}. A class with few images (n) is noisy."
+
+    def confused(self) -> list[dict[str, Any]]:
+        wrong = sorted(
+            (-count, pair) for pair, count in self._given[bool(self._labelled)].items() if pair[0] != pair[1]
+        )
+        return [
+            {
+                "truth": self.setup.class_name(pair[0]),
+                "answer": self.setup.class_name(pair[1]),
+                "count": -count,
+                "float_count": self.confusions[pair],
+            }
+            for count, pair in wrong[:MOST_CONFUSIONS]
+        ]
 
     def loss(self, measured: Answers) -> float:
         changed = measured.reference.argmax() != measured.candidate.argmax()

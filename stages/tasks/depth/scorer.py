@@ -72,6 +72,7 @@ class DepthScorer(Scorer[Depths]):
         self._stated = setup.task.scale
         self._sums = {(side, scale): Sums(3) for side in ("float", "artifact", "flat") for scale in SCALES}
         self._close = Sums(3)
+        self._figures: list[dict[tuple[str, str], list[float]]] = []
 
     def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> Depths:
         expected, given = depth_map(reference, self.setup), depth_map(candidate, self.setup)
@@ -101,6 +102,19 @@ class DepthScorer(Scorer[Depths]):
         self._close.add([100 * measured.close, 100 * measured.flat_share, 1])
         for key, figures in measured.figures.items():
             self._sums[key].add(figures)
+        self.by_sample.add("agreement", 100 * measured.close, 1)
+        self._figures.append(measured.figures)
+
+    def finish(self) -> None:
+        """The scale is known only now."""
+        for prefix, side in (("", "artifact"), ("float_", "float")):
+            found = {place: each[side, self._scale] for place, each in enumerate(self._figures) if each}
+            for name, figure in (("abs_rel", ABS_REL), ("delta1", DELTA1)):
+                rows = [
+                    [place, round(float(np.nan_to_num(each[figure], posinf=1e9)), 5), 1]
+                    for place, each in found.items()
+                ]
+                self.by_sample.set(prefix + name, "ratio", [rows])
 
     def _means(self, side: str, figure: int, scale: str | None = None) -> np.ndarray:
         return self._sums[side, scale or self._scale].ratios(figure, IMAGES)

@@ -17,6 +17,7 @@ import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
 from stages.lib.labels.common import CROWD, DIFFICULT
+from stages.lib.scoring.by_sample import BySample
 from stages.lib.scoring.decoding import Decoding
 from stages.lib.scoring.margins import Bootstrap, resampled_margin
 from stages.tasks.detection.boxes import Detections, corner_and_size, iou
@@ -86,9 +87,10 @@ class BoxStore:
 
 @dataclass(frozen=True)
 class Matches:
-    """One class's detections, best first. Most are false at every threshold, and of those only the image is kept."""
+    """One class's detections, best first. Most are false at every threshold, and those have no flags."""
 
     images: np.ndarray
+    scores: np.ndarray
     ranks: np.ndarray
     """The places of those that are true or ignored at some threshold."""
     true: np.ndarray
@@ -105,15 +107,29 @@ class Matches:
             true.append(np.array(partners, bool).reshape(thresholds, len(own_scores)))
             ignored.append(np.array(own_ignored, bool).reshape(thresholds, len(own_scores)))
             truths.append(truth_ignored.count(False))
-        order = np.argsort(-np.concatenate(scores), kind="stable")
+        order = np.argsort(-(joined := np.concatenate(scores)), kind="stable")
         all_true, all_ignored = (np.concatenate(flags, axis=1)[:, order] for flags in (true, ignored))
         ranks = np.flatnonzero((all_true | all_ignored).any(axis=0))
         owners = np.repeat(images, [len(each) for each in scores])[order]
-        return cls(owners, ranks, (all_true & ~all_ignored)[:, ranks], all_ignored[:, ranks], np.repeat(images, truths))
+        flags = (all_true & ~all_ignored)[:, ranks], all_ignored[:, ranks]
+        return cls(owners, joined[order], ranks, *flags, np.repeat(images, truths))
+
+    @property
+    def telling(self) -> np.ndarray:
+        """The images of the detections up to the last that is not false. Later ones change no precision."""
+        return self.images[: self.ranks.max(initial=-1) + 1]
+
+    def as_part(self, places: np.ndarray, loosest: bool) -> dict[str, Any]:
+        """As `stages.verdict.paired` reads it. `places` has each image's among the samples."""
+        flags = {"true": self.true, "ignored": self.ignored}
+        ranks = {
+            key: [self.ranks[row].tolist() for row in rows[: 1 if loosest else None]] for key, rows in flags.items()
+        }
+        return {"found": places[self.telling].tolist(), "truths": places[self.truth_images].tolist(), **ranks}
 
     def average_precision(self, weights: np.ndarray) -> np.ndarray:
         """For each row of the images' weights; NaN where none of the class's objects is left."""
-        counted = weights[:, self.images]
+        counted = weights[:, self.telling]
         own = counted[:, None, self.ranks]
         hits = own * self.true
         seen = counted.cumsum(axis=1)[:, None, self.ranks] - (own * self.ignored).cumsum(axis=2)
@@ -153,11 +169,11 @@ BOXES = Overlap()
 class Precision:
     by_threshold: np.ndarray
     """In 0-100."""
-    matches: Matches | None = None
+    matches: Matches
 
 
-def average_precision(truth: Rows, found: Rows, overlap: Overlap = BOXES, keep: bool = False) -> Precision | None:
-    """One class's AP; None if there is nothing of it to find. With `keep`, also the matches that it came from."""
+def average_precision(truth: Rows, found: Rows, overlap: Overlap = BOXES) -> Precision | None:
+    """One class's AP, with the matches that it came from. None if there is nothing of it to find."""
     if truth.table["crowd"].all():
         return None
     truth = _with_difficult_repeated(truth, found)
@@ -173,7 +189,7 @@ def average_precision(truth: Rows, found: Rows, overlap: Overlap = BOXES, keep: 
     precision = evaluation.eval["precision"][:, :, 0, 0, 0]
     if precision.min() < 0:
         return None
-    kept = Matches.of(images, (each.__getstate__() for each in matches), len(overlap.thresholds)) if keep else None
+    kept = Matches.of(images, (each.__getstate__() for each in matches), len(overlap.thresholds))
     return Precision(100 * precision.mean(axis=1), kept)
 
 
@@ -231,11 +247,16 @@ class Tally:
         self.headline, self.agreeing, self._confident = headline, agreeing, confident
         self.truth, self.reference, self.candidate = BoxStore(), BoxStore(), BoxStore()
         self.labelled: list[bool] = []
+        self.places: list[int] = []
+        """Each image's among the samples."""
         self._best_score = 0.0
         self._tables: dict[tuple[Side, Overlap], dict[int, Precision]] = {}
 
-    def add(self, truth: Objects | None, reference: Objects, candidate: Objects, same_image: bool = False) -> None:
+    def add(
+        self, truth: Objects | None, reference: Objects, candidate: Objects, place: int = 0, same_image: bool = False
+    ) -> None:
         if not same_image:
+            self.places.append(place)
             self.labelled.append(truth is not None)
         for store, objects in ((self.truth, truth), (self.reference, reference), (self.candidate, candidate)):
             if objects is not None:
@@ -247,21 +268,20 @@ class Tally:
         usual = self.agreeing if side == "agreement" else self.headline
         key = side, overlap or usual
         if key not in self._tables:
-            is_headline = key[1] == usual and (side == "agreement") != bool(self.truth.counts)
             labels = sorted((self.reference if side == "agreement" else self.truth).counts)
-            found = {label: self._precision(label, *key, is_headline) for label in labels}
+            found = {label: self._precision(label, *key) for label in labels}
             self._tables[key] = {label: precision for label, precision in found.items() if precision}
         return self._tables[key]
 
-    def _precision(self, label: int, side: Side, overlap: Overlap, keep: bool) -> Precision | None:
+    def _precision(self, label: int, side: Side, overlap: Overlap) -> Precision | None:
         found = (self.reference if side == "float" else self.candidate).of_class(label)
         if side != "agreement":
             labelled = np.array(self.labelled)[found.table["image"]]
-            return average_precision(self.truth.of_class(label), found.where(labelled), overlap, keep)
+            return average_precision(self.truth.of_class(label), found.where(labelled), overlap)
         # A model that is never sure is compared on what it is surest of.
         least = self._confident if self._best_score >= self._confident else self._best_score / 2
         expected = self.reference.of_class(label)
-        return average_precision(expected.where(expected.table["score"] >= least), found, overlap, keep)
+        return average_precision(expected.where(expected.table["score"] >= least), found, overlap)
 
     def mean(self, side: Side, overlap: Overlap | None = None, *, loosest: bool = False) -> float | None:
         """Over the classes and the thresholds, or at the loosest threshold alone."""
@@ -273,8 +293,20 @@ class Tally:
         own, of_float = self.mean("artifact", overlap, loosest=loosest), self.mean("float", overlap, loosest=loosest)
         return {} if own is None or of_float is None else {name: own, f"float_{name}": of_float}
 
+    def matches(self, side: Side, overlap: Overlap | None = None) -> list[Matches]:
+        return [each.matches for each in self.by_class(side, overlap).values()]
+
+    def note(self, by_sample: BySample, name: str, overlap: Overlap | None = None, *, loosest: bool = False) -> None:
+        """What `scores` gives or, under that name, the agreement."""
+        sides: dict[str, Side] = (
+            {name: "agreement"} if name == "agreement" else {name: "artifact", f"float_{name}": "float"}
+        )
+        for key, side in sides.items():
+            parts = [each.as_part(np.array(self.places), loosest) for each in self.matches(side, overlap)]
+            by_sample.set(key, "coco_precision", parts)
+
     def resampled(self, side: Side) -> np.ndarray:
-        classes = [each.matches for each in self.by_class(side).values() if each.matches]
+        classes = self.matches(side)
         return resampled_means(classes, Bootstrap().weights(len(self.labelled))) if classes else np.array([np.nan])
 
     def margin(self) -> float | None:

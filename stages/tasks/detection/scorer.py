@@ -14,6 +14,7 @@ from stages.lib.scoring.scorer import Scorer, Setup
 from stages.tasks.detection import formats
 from stages.tasks.detection.average_precision import BOXES, Objects, Overlap, Shape, Tally
 from stages.tasks.detection.boxes import Detections, iou, pair_up
+from stages.tasks.detection.operating_point import OperatingPoint, operating_point
 from stages.tasks.detection.results import Decoder
 from stages.tasks.detection.settings import DetectionTask
 
@@ -170,7 +171,7 @@ class DetectionScorer(Scorer[ImageDetections]):
         return Objects(truth.found, self.true_shapes(sample), truth.crowd)
 
     def record(self, measured: ImageDetections) -> None:
-        self.tally.add(measured.truth, measured.reference, measured.candidate)
+        self.tally.add(measured.truth, measured.reference, measured.candidate, self.by_sample.place)
         self._plausibility.add(measured.on_input)
         self.class_count = measured.on_input.classes
         sure = self.shown(measured)
@@ -187,7 +188,32 @@ class DetectionScorer(Scorer[ImageDetections]):
         found = self.tally.scores(self.setup.task.metrics[0].name)
         found |= self.tally.scores("map", BOXES) | self.tally.scores("map50", BOXES, loosest=True)
         agreement = None if self.unscored() else self.tally.mean("agreement")
-        return found if agreement is None else found | {"agreement": agreement}
+        found |= {} if agreement is None else {"agreement": agreement}
+        for prefix, point in self._operating_points().items():
+            for name, (above, below) in point.ratios().items():
+                found[prefix + name] = round(float(100 * above.sum() / max(below.sum(), 1)), 2)
+            found[f"{prefix}threshold"] = point.threshold
+        return found
+
+    def _operating_points(self) -> dict[str, OperatingPoint]:
+        """By the prefix of their metrics."""
+        sides, lowest = (
+            {"": self.tally.matches("artifact"), "float_": self.tally.matches("float")},
+            self.decoder.task.score_threshold,
+        )
+        points = {prefix: operating_point(classes, len(self.tally.places), lowest) for prefix, classes in sides.items()}
+        return {prefix: point for prefix, point in points.items() if point}
+
+    def finish(self) -> None:
+        self.tally.note(self.by_sample, "map", BOXES)
+        self.tally.note(self.by_sample, "map50", BOXES, loosest=True)
+        for name in (self.setup.task.metrics[0].name, "agreement"):
+            self.tally.note(self.by_sample, name)
+        for prefix, point in self._operating_points().items():
+            for name, (above, below) in point.ratios().items():
+                self.by_sample.set(
+                    prefix + name, "ratio", [np.column_stack([self.tally.places, 100 * above, below]).tolist()]
+                )
 
     def float_score(self) -> float | None:
         return self.tally.mean("float")
@@ -218,7 +244,11 @@ class DetectionScorer(Scorer[ImageDetections]):
     def example(self, sample: Sample, measured: ImageDetections) -> dict[str, Any]:
         expected, given = self.shown(measured).values()
         sides = {"float": self._drawn(sample, expected, given), "artifact": self._drawn(sample, given, expected)}
-        return {"boxes": sides}
+        return {"boxes": sides} | ({"truth": self._true_boxes(sample, measured.truth)} if measured.truth else {})
+
+    def _true_boxes(self, sample: Sample, truth: Objects) -> list[dict[str, Any]]:
+        scored = truth.found[np.asarray(truth.crowd) == 0]
+        return [{key: each[key] for key in ("box", "class")} for each in self._drawn(sample, scored, scored)]
 
     def shown(self, measured: ImageDetections) -> dict[str, Detections]:
         sides = {"float": measured.reference.found, "artifact": measured.candidate.found}
@@ -240,7 +270,12 @@ class DetectionScorer(Scorer[ImageDetections]):
         # As when probabilities share one 8-bit scale with pixels.
         if len(self._levels) <= FEW and min(len(self._float_levels), given) >= MANY:
             return "every detection scores " + " or ".join(f"{level:.3g}" for level in sorted(self._levels))
-        if expected >= MANY and (agreement := self.metrics().get("agreement", 100)) <= 5:
+        if (
+            expected >= MANY
+            and not self.unscored()
+            and (agreement := self.tally.mean("agreement")) is not None
+            and agreement <= 5
+        ):
             return f"an agreement of only {agreement:g} with float"
         return None if self.unscored() else self._partial_collapse()
 

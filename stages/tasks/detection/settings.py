@@ -2,12 +2,15 @@
 
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from stages.lib.declare.metrics import AGREEMENT, Metric
+from stages.lib.declare.metrics import AGREEMENT, THRESHOLD, Metric
 from stages.lib.declare.settings import Count, Expecting, Fraction, KeyProblem, Limits, Positive, fields_of
 from stages.lib.declare.task import Task, is_background
 
 MAP = Metric(name="map", title="mAP", needs_labels=True, in_summary=True)
 MAP50 = Metric(name="map50", title="mAP50", needs_labels=True)
+PRECISION = Metric(name="precision", title="Precision", needs_labels=True, is_operating_point=True, in_report=False)
+RECALL = Metric(name="recall", title="Recall", needs_labels=True, is_operating_point=True, in_report=False)
+OPERATING_POINT = (PRECISION, RECALL, THRESHOLD)
 FORMATS_OF_KEY = {
     **dict.fromkeys(("anchors", "style", "scale_xy"), ("heads",)),
     **dict.fromkeys(("bins", "scores_first", "cell_offset"), ("gfl",)),
@@ -28,7 +31,7 @@ CategoryIds = Annotated[
 class DetectionTask(Task):
     """The outputs are boxes, each with a class and a score."""
 
-    metrics: ClassVar[tuple[Metric, ...]] = (MAP, MAP50, AGREEMENT)
+    metrics: ClassVar[tuple[Metric, ...]] = (MAP, MAP50, AGREEMENT, *OPERATING_POINT)
     label_keys: ClassVar[tuple[str, ...]] = (*Task.label_keys, "category_ids")
     scoring_keys: ClassVar[tuple[str, ...]] = (
         "score_threshold",
@@ -53,7 +56,7 @@ class DetectionTask(Task):
     style: Literal["v5", "v4"] = "v5"
     """For `heads`: how offsets and sizes are decoded."""
     score_threshold: Fraction = 0.01
-    """The lowest score kept."""
+    """The lowest score kept. With labels, an export takes the metric `threshold`, unless this is over 0.01."""
     iou_threshold: Fraction = 0.6
     """The overlap at which NMS drops a box, within a class."""
     max_detections: Count = 100

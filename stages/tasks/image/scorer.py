@@ -80,6 +80,8 @@ class ImageScorer(Scorer[PicturePair]):
         self._psnr_db.add(measured.psnr_db)
         self._ssim += measured.ssim
         self._clipped += measured.clipped
+        self.by_sample.add("psnr_db", measured.psnr_db, 1)
+        self.by_sample.add("ssim", measured.ssim, 1)
 
     def metrics(self) -> dict[str, float]:
         return {"psnr_db": round(self._psnr_db.value, 2), "ssim": round(self._ssim / self._psnr_db.count, 4)}

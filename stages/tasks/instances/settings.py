@@ -3,7 +3,7 @@
 from typing import Literal
 
 from stages.lib.declare.metrics import AGREEMENT, Metric
-from stages.tasks.detection.settings import MAP, MAP50, DetectionTask
+from stages.tasks.detection.settings import MAP, MAP50, OPERATING_POINT, DetectionTask
 
 MASK_MAP = Metric(name="mask_map", title="Mask AP", needs_labels=True, in_summary=True)
 
@@ -11,7 +11,7 @@ MASK_MAP = Metric(name="mask_map", title="Mask AP", needs_labels=True, in_summar
 class InstancesTask(DetectionTask):
     """The outputs are boxes with mask coefficients, and the prototypes that those weigh."""
 
-    metrics = (MASK_MAP, MAP, MAP50, AGREEMENT)
+    metrics = (MASK_MAP, MAP, MAP50, AGREEMENT, *OPERATING_POINT)
     decodes_in_artifacts = False
 
     format: Literal["yolov5", "yolov8", "yolox", "heads", "boxes"] | None = None

@@ -18,6 +18,7 @@ from stages.tasks.multilabel.settings import MultilabelTask
 
 TAGS_SHOWN = 4
 ENOUGH_TAGS = 20
+NAMES = {"agreement": "agreement", "float": "float_f1", "artifact": "f1"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,13 @@ def average_precision(truth: np.ndarray, scores: np.ndarray) -> float:
     return float(100 * (np.diff(hits, prepend=0) * hits / (ends + 1)).sum() / hits[-1])
 
 
+def _ranking(truth: np.ndarray, scores: np.ndarray, places: np.ndarray) -> dict[str, Any]:
+    """One tag, as `stages.verdict.paired` reads it."""
+    order, true = np.argsort(-scores, kind="stable"), np.flatnonzero(truth)
+    ends = np.searchsorted(-scores[order], -scores[true], side="right") - 1
+    return {"found": places[order[: ends.max() + 1]].tolist(), "true": np.column_stack([places[true], ends]).tolist()}
+
+
 class MultilabelScorer(Scorer[Tags]):
     def __init__(self, setup: Setup[MultilabelTask]) -> None:
         super().__init__(setup)
@@ -44,6 +52,7 @@ class MultilabelScorer(Scorer[Tags]):
         # Each holds twice the tags that both sides have, and the tags of either side.
         self._sums = {side: Sums(2) for side in ("agreement", "float", "artifact")}
         self._labelled: list[np.ndarray] = []
+        self._places: list[int] = []
         self._are_raw: set[bool] = set()
         self._sure: Counter[int] = Counter()
         self._agreed: Counter[int] = Counter()
@@ -63,14 +72,28 @@ class MultilabelScorer(Scorer[Tags]):
         if measured.truth is not None:
             pairs |= {"float": (measured.truth, expected), "artifact": (measured.truth, given)}
             self._labelled.append(np.array([measured.truth, measured.reference, measured.candidate], np.float32))
+            self._places.append(self.by_sample.place)
         for side, (truth, found) in pairs.items():
-            self._sums[side].add([2 * (truth & found).sum(), truth.sum() + found.sum()])
+            self._sums[side].add([both := 2 * (truth & found).sum(), either := truth.sum() + found.sum()])
+            self.by_sample.add(NAMES[side], 100 * both, either)
         self.class_count = len(expected)
         self._are_raw.add(measured.is_raw)
         self._sure.update(np.flatnonzero(measured.reference >= (1 + self._task.threshold) / 2).tolist())
         self._agreed.update(np.flatnonzero(expected & given).tolist())
         if len(self._float_answers) < 2:
             self._float_answers.add(expected.tobytes())
+
+    def finish(self) -> None:
+        if not self._labelled:
+            return
+        truth, *sides = np.stack(self._labelled, axis=2)
+        for name, side in zip(("float_label_map", "label_map"), sides, strict=True):
+            tags = (
+                _ranking(row, scores, np.array(self._places))
+                for row, scores in zip(truth, side, strict=True)
+                if row.any()
+            )
+            self.by_sample.set(name, "ranked_precision", [*tags])
 
     def _f1(self, side: str) -> np.ndarray:
         return 100 * self._sums[side].ratios(0, 1)

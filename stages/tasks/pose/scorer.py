@@ -127,6 +127,7 @@ class OneObjectScorer(Scorer[Points]):
         self._count += 1
         if measured.stayed is not None:
             self._stayed.add(100 * measured.stayed)
+            self.by_sample.add("agreement", 100 * measured.stayed, 1)
         points = measured.reference[:, :2]
         self._faults["bunched"] += bool((np.ptp(points, axis=0) if len(points) > 1 else np.abs(points)).max() < 3)
         self._faults["outside"] += bool((np.abs(points / self._sides - 0.5) > 0.5).any(axis=1).mean() > 0.5)
@@ -142,7 +143,8 @@ class OneObjectScorer(Scorer[Points]):
         boxes.found.labels[:] = 0
         truth = Objects(boxes.found, labelled_shapes(sample, count, path), boxes.crowd)
         expected, given = (self._objects(points, sample) for points in (measured.reference, measured.candidate))
-        self._tally.add(truth, expected, given, same_image="region" in sample.entry and sample.name == self._last_image)
+        same_image = "region" in sample.entry and sample.name == self._last_image
+        self._tally.add(truth, expected, given, self.by_sample.place, same_image)
         self._last_image = sample.name
 
     def _objects(self, on_input: np.ndarray, sample: Sample) -> Objects:
@@ -154,6 +156,10 @@ class OneObjectScorer(Scorer[Points]):
     def metrics(self) -> dict[str, float]:
         found = self._tally.scores(KEYPOINT_MAP.name) if self._tally else {}
         return found if self.unscored() else found | {"agreement": round(self._stayed.value, 2)}
+
+    def finish(self) -> None:
+        if self._tally:
+            self._tally.note(self.by_sample, KEYPOINT_MAP.name)
 
     def resampled_float(self) -> np.ndarray:
         return self._tally.resampled("float") if self._tally else np.array([np.nan])

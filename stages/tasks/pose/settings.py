@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from stages.lib.declare.metrics import AGREEMENT, Metric
 from stages.lib.declare.settings import Count, KeyProblem, Limits, Positive
-from stages.tasks.detection.settings import MAP, MAP50, DetectionTask
+from stages.tasks.detection.settings import MAP, MAP50, OPERATING_POINT, DetectionTask
 
 KEYPOINT_MAP = Metric(name="keypoint_map", title="Keypoint AP", needs_labels=True, in_summary=True)
 ONE_OBJECT_FORMATS = ("heatmaps", "simcc", "coordinates")
@@ -13,7 +13,7 @@ ONE_OBJECT_FORMATS = ("heatmaps", "simcc", "coordinates")
 class PoseTask(DetectionTask):
     """The outputs are keypoints, such as the joints of people or the landmarks of a face."""
 
-    metrics = (KEYPOINT_MAP, MAP, MAP50, AGREEMENT)
+    metrics = (KEYPOINT_MAP, MAP, MAP50, AGREEMENT, *OPERATING_POINT)
     decodes_in_artifacts = False
     label_keys = (*DetectionTask.label_keys, "box_scale")
     scoring_keys = (*DetectionTask.scoring_keys, "sigmas", "distance")

@@ -19,6 +19,7 @@ from stages.tasks.segmentation.results import ClassMap, class_map
 from stages.tasks.segmentation.settings import SegmentationTask
 
 CLASSES_NAMED = 5
+NAMES = {"agreement": "agreement", "float": "float_miou", "artifact": "miou"}
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,9 @@ class SegmentationScorer(Scorer[Maps]):
         weights = self._bootstrap.weights(1)
         for side, counts in measured.counts.items():
             self._sums[side].add(counts, weights)
+            for index, (truth, found, both) in enumerate(counts.tolist()):
+                if truth + found and index >= measured.reference.is_probability:
+                    self.by_sample.add(NAMES[side], 100 * both, truth + found - both, truth, part=index)
         if measured.fits:
             self.turns.add(*measured.fits)
         areas = measured.counts["agreement"][:, 0]
@@ -137,7 +141,7 @@ class SegmentationScorer(Scorer[Maps]):
 
     def classes_note(self) -> str:
         labelled = self._sums["float"].images > 0
-        return "The change in IoU." if labelled else "The change in IoU, with the float model's classes as the truth."
+        return "IoU." if labelled else "IoU, with the float model's classes as the truth."
 
     def loss(self, measured: Maps) -> float:
         truth, _, both = measured.counts["agreement"].sum(axis=0)

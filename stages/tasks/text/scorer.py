@@ -55,6 +55,7 @@ class TextScorer(Scorer[Lines]):
 
     def record(self, measured: Lines) -> None:
         self._counts.update(images=1, equal=int(measured.reference == measured.candidate))
+        self.by_sample.add("agreement", 100 * (measured.reference == measured.candidate), 1)
         for seen, line in ((self._float_lines, measured.reference), (self._lines, measured.candidate)):
             if len(seen) < 2:
                 seen.add(line)
@@ -62,9 +63,14 @@ class TextScorer(Scorer[Lines]):
             return
         label, expected, given = map(self._comparable, (measured.label, measured.reference, measured.candidate))
         self._counts.update(labelled=1, characters=len(label), lost=int(expected == label != given))
-        self._counts.update(exact=int(given == label), float_exact=int(expected == label))
         self._float_right.add([100 * (expected == label), 1])
-        self._counts.update(cer=edit_distance(given, label), float_cer=edit_distance(expected, label))
+        for prefix, line in (("", given), ("float_", expected)):
+            for name, count, total in (
+                ("exact", int(line == label), 1),
+                ("cer", edit_distance(line, label), len(label)),
+            ):
+                self._counts[prefix + name] += count
+                self.by_sample.add(prefix + name, 100 * count, total)
         self._counts.update(other_case=int(expected != label and expected.casefold() == label.casefold()))
 
     def _comparable(self, line: str) -> str:
