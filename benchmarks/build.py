@@ -38,14 +38,18 @@ def _models(project: Project, zoo: bool, count: int) -> dict[str, Any]:
     }
 
 
-def example_project(root: Path, zoo: bool, count: int = len(ZOO_MODELS)) -> Project:
+def example_params(project: Project, zoo: bool, count: int = len(ZOO_MODELS)) -> dict[str, Any]:
     """Each model has a float target, the default INT8 recipe and a plain one."""
-    project = Project(root)
     models = _models(project, zoo, count)
     recipes = {"int8": {}, "minmax": {"method": "minmax", "keep_float": []}}
     cuts = {f"{name}-float": {"model": name} for name in models}
     quantize = {f"{name}-{kind}": {"model": name, **recipe} for name in models for kind, recipe in recipes.items()}
-    project.write_params({"models": models, "cut": cuts, "quantize": quantize})
+    return {"models": models, "cut": cuts, "quantize": quantize}
+
+
+def example_project(root: Path, zoo: bool, count: int = len(ZOO_MODELS)) -> Project:
+    project = Project(root)
+    project.write_params(example_params(project, zoo, count))
     project.init_dvc()
     project.edgekiln("toolchain", "build")
     return project

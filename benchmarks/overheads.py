@@ -3,6 +3,7 @@
 import argparse
 import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -10,15 +11,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import measure, print_table
+from benchmarks.build import example_params
+from benchmarks.common import REPOSITORY, measure, print_table
 from edgekiln.run.stage import MEMOS
 from edgekiln.toolchain.engine import required_engine
 from edgekiln.toolchain.spec import Toolchain
+from tests.host.team import at
 from tests.support.models import classifier
 from tests.support.project import Project
 from tests.support.zoo import add_zoo_model
 
 MODEL = "yolov5n_320"
+FIRST_RELEASE = "0ffce1417093f62757880b050148b3a321c575c0"
 METHODS = ("auto", "minmax", "percentile", "entropy", "mse")
 Row = list[str]
 
@@ -91,8 +95,9 @@ def _five_targets(root: Path, images: int | None, repeats: int) -> list[Row]:
     project.edgekiln("build", *(f"quantize@{method}" for method in METHODS))
 
     def score() -> float:
-        shutil.rmtree(root / MEMOS, ignore_errors=True)
-        return sum(_ours(project, "edgekiln", "run", "evaluate", method) for method in METHODS)
+        for folder in (MEMOS, ".dvc/cache/runs", "metrics"):
+            shutil.rmtree(root / folder, ignore_errors=True)
+        return _ours(project, "edgekiln", "build", "evaluate")
 
     def infer() -> float:
         return float(measure("-m", "benchmarks.overheads_peers", "inference", cwd=root).output)
@@ -100,7 +105,39 @@ def _five_targets(root: Path, images: int | None, repeats: int) -> list[Row]:
     return [_row("Scoring five INT8 targets, beside running float and each of them once", score, infer, repeats)]
 
 
-CASES = {"build": _whole_build, "stage": _idle_stage, "scoring": _five_targets}
+def _nothing_to_do(root: Path, images: int | None, repeats: int) -> list[Row]:
+    """Each release starts and builds a project of its own from the same files. The first one's code comes from git."""
+    sources, first = Project(root / "sources"), root / "release"
+    model = add_zoo_model(sources, MODEL)
+    first.mkdir()
+    subprocess.run(
+        ["tar", "-x", "-C", first],
+        input=subprocess.check_output(["git", "archive", FIRST_RELEASE], cwd=REPOSITORY),
+        check=True,
+    )
+
+    def built(name: str, code: Path, many: bool) -> Callable[[], float]:
+        env = {"PYTHONPATH": str(code / "src"), "EDGEKILN_RUNTIME": "local"}
+        sources.edgekiln("init", root / name, "--model", model["onnx"], "--images", model["images"], env=env)
+        project = at(root / name)
+        if many:
+            project.write_params({"coreml": {}, "hailo": {}, "gates": {}} | example_params(project, zoo=False))
+        project.edgekiln("build", env=env)
+        project.dvc("repro", env=env)
+        return lambda: _seconds(project, sys.executable, "-m", "dvc", "repro")
+
+    return [
+        _row(
+            f"`dvc repro` with nothing to do for {what}, beside release 0.1's",
+            built(f"now-{many}", REPOSITORY, many),
+            built(f"then-{many}", first, many),
+            3 * repeats,
+        )
+        for what, many in (("what `init` writes", False), ("18 targets", True))
+    ]
+
+
+CASES = {"build": _whole_build, "idle": _nothing_to_do, "stage": _idle_stage, "scoring": _five_targets}
 
 
 def main() -> None:

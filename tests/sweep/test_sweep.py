@@ -50,7 +50,7 @@ def test_with_no_choice_nothing_is_applied(built, monkeypatch):
     before = own_files(built)
     printed = command(built.root, "sweep", "int8", "mode=fp16", "preprocess.size=16,2", "--apply", status=1)
     assert "gates on pi.latency_ms are left out" in printed and re.search(r"#2 +fp16 +2 .* not built", printed)
-    assert re.search(r"prepare@net #2 \| error: .*has a window of", printed)
+    assert re.search(r"prepare@net #2 \| .*has a window of", printed)
     assert "The nearest is #1" in printed and "Try `edgekiln sweep int8 mode=fp16,static`" in printed
     assert own_files(built) == before
 

@@ -1,16 +1,16 @@
 """Rounds a layer's weights with GPTQ (Frantar et al., 2022), and corrects its bias for the mean error that is left.
 
 The weights are rounded one input at a time. Each error is passed on to the inputs that can make up for it, as the
-covariance of a sample of the layer's real inputs says. The covariances are sums of small integers, exact in float64 in
-any order, so the result does not depend on how a linear algebra library splits its work.
+covariance of a sample of the layer's real inputs says. The covariances are sums of small integers, exact in any
+order, so the result does not depend on how a linear algebra library splits its work.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
-from numpy.lib.stride_tricks import sliding_window_view
 
 from stages.lib.graph import layers
 from stages.lib.graph.nodes import attribute, kind, name_of, source
@@ -22,7 +22,8 @@ from stages.lib.int8.recipe import Recipe
 # Errors pass only within a block of inputs, which keeps the time linear in a layer's size.
 BLOCK = 576
 _STRIP = 32
-_GROUPS_AT_ONCE = 16
+# So many products of two levels from -128 to 127 add up exactly in float32, which is twice as quick as float64.
+_ROWS_AT_ONCE, _VALUES_AT_ONCE = 1024, 1 << 22
 DAMPING = 0.01
 _LARGEST_BIAS = 2**27
 # Without VNNI, x86 kernels add the products of two neighbouring inputs in 16 bits, and clip the sum. Inputs reach 255,
@@ -32,6 +33,7 @@ SAMPLES = 64
 TOTAL_BYTES = 250_000_000
 MOST_ROWS = 16384
 ROWS_PER_WEIGHT = 32
+Shape = tuple[int, ...]
 
 
 def round_weights(
@@ -89,14 +91,17 @@ def largest_pairs(weights: np.ndarray, groups: int = 1) -> np.ndarray:
 
 
 def _moments(rows: np.ndarray, zero: int) -> tuple[np.ndarray, np.ndarray]:
-    """The mean of each input, and of each product of two. A few groups at a time, which bounds the memory."""
-    sums, products = [], []
-    for start in range(0, len(rows), _GROUPS_AT_ONCE):
-        inputs = np.subtract(rows[start : start + _GROUPS_AT_ONCE], zero, dtype=np.float64)
-        sums.append(inputs.sum(axis=1))
-        products.append(inputs.transpose(0, 2, 1) @ inputs)
-    count = max(rows.shape[1], 1)
-    return np.concatenate(sums) / count, np.concatenate(products) / count
+    """The mean of each input, and of each product of two. The sums are taken around the middle level first."""
+    groups, count, size = rows.shape
+    middle, step = 128, max(1, min(_ROWS_AT_ONCE, _VALUES_AT_ONCE // (groups * size)))
+    sums, products = np.zeros((groups, size)), np.zeros((groups, size, size))
+    for start in range(0, count, step):
+        inputs = np.subtract(rows[:, start : start + step], middle, dtype=np.float32)
+        sums += inputs.sum(axis=1)
+        products += inputs.transpose(0, 2, 1) @ inputs
+    shift = middle - int(zero)
+    products += shift * (sums[:, :, None] + sums[:, None]) + count * shift**2
+    return (sums + count * shift) / max(count, 1), products / max(count, 1)
 
 
 class _Levels:
@@ -154,7 +159,7 @@ def sample_patches(
 
     def read(feeds: Arrays) -> dict[ir.Node, np.ndarray]:
         return {
-            node: params_of[source(node)].levels(np.nan_to_num(_patches(node, arrays[name], wanted)))
+            node: params_of[source(node)].levels(_finite(_patches(node, arrays[name], wanted)))
             for arrays in fetcher.batches(feeds)
             for name in arrays
             for node, wanted in readers[name]
@@ -162,6 +167,10 @@ def sample_patches(
 
     found = list(calibration.each(read, count, "sampling the layers' inputs", fetcher.workers))
     return {node: [sample.pop(node) for sample in found] for node in nodes}
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return values if np.isfinite(values).all() else np.nan_to_num(values)
 
 
 def _spread(total: int, wanted: int) -> np.ndarray:
@@ -175,15 +184,28 @@ def _patches(node: ir.Node, array: np.ndarray, wanted: int) -> np.ndarray:
     if kind(node) != "Conv":
         rows = array.reshape(-1, array.shape[-1])
         return rows[_spread(len(rows), wanted)]
-    kernel = layers.weights(node).shape[2:]
-    rank = len(kernel)
-    strides, dilations = (attribute(node, name, [1] * rank) for name in ("strides", "dilations"))
-    spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
-    pads = layers.padding(node, array.shape[2:])
-    if any(pads):
-        array = np.pad(array, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)])
-    windows = sliding_window_view(array, spans, axis=tuple(range(2, 2 + rank)))
-    windows = np.moveaxis(windows[tuple(slice(None, None, step) for step in (1, 1, *strides, *dilations))], 1, 1 + rank)
-    places = windows.shape[: 1 + rank]
-    picked = windows[np.unravel_index(_spread(math.prod(places), wanted), places)]
-    return picked.reshape(len(picked), math.prod(picked.shape[1:]))
+    kernel, lengths = layers.weights(node).shape[2:], array.shape[2:]
+    strides, dilations = (tuple(attribute(node, name, [1] * len(kernel))) for name in ("strides", "dilations"))
+    batches, places, outside = _windows(
+        len(array), lengths, kernel, strides, dilations, tuple(layers.padding(node, lengths)), wanted
+    )
+    planes = array.reshape(*array.shape[:2], math.prod(lengths))
+    picked = (
+        planes[batches[:, None], :, places] if len(array) > 1 else planes[0].take(places, axis=1).transpose(1, 2, 0)
+    )
+    picked[outside] = 0
+    return picked.transpose(0, 2, 1).reshape(len(picked), picked.shape[1] * picked.shape[2])
+
+
+@functools.lru_cache(512)
+def _windows(
+    batch: int, lengths: Shape, kernel: Shape, strides: Shape, dilations: Shape, pads: Shape, wanted: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each sampled window: its image, the place in a plane of each tap, and which taps lie in the padding."""
+    before, after = np.reshape(pads, (2, -1))
+    counts = (lengths + before + after - np.subtract(kernel, 1) * dilations - 1) // strides + 1
+    batches, *corners = np.unravel_index(_spread(batch * math.prod(counts), wanted), (batch, *counts))
+    taps = np.indices(kernel).reshape(len(kernel), -1).T * dilations
+    spots = (np.column_stack(corners) * strides - before)[:, None] + taps
+    outside = ((spots < 0) | (spots >= lengths)).any(axis=2)
+    return batches, np.ravel_multi_index(tuple(spots.transpose(2, 0, 1)), lengths, mode="clip"), outside
