@@ -13,22 +13,23 @@ NOT_QUICK := hailo export quantize/test_operators.py quantize/test_pitfalls.py
 
 .PHONY: demo test test-quick test-accuracy test-slow lint format lock docs base
 
+# The demo imports few of the environment's modules, and compiles those as it goes.
+demo: export PYTHONDONTWRITEBYTECODE :=
 demo: $(VENV)/installed base
 	$(BIN)/python -m demo
-	$(BIN)/dvc repro
-	$(BIN)/dvc metrics show
+	$(BIN)/edgekiln build
 	$(BIN)/edgekiln check
 
-test: lint base
+test: $(VENV)/compiled lint base
 	$(PYTEST) --numprocesses $(WORKERS)
 
-test-quick: $(VENV)/installed
+test-quick: $(VENV)/compiled
 	$(PYTEST) --numprocesses auto -m 'not (pipeline or docker or zoo or slow or accuracy)' $(addprefix --ignore tests/,$(NOT_QUICK))
 
-test-accuracy: $(VENV)/installed base
+test-accuracy: $(VENV)/compiled base
 	$(PYTEST) --numprocesses auto -m accuracy
 
-test-slow: $(VENV)/installed base
+test-slow: $(VENV)/compiled base
 	$(BIN)/pytest -m slow
 
 lint: $(VENV)/installed
@@ -56,6 +57,11 @@ $(VENV)/installed: requirements-dev.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("edgekiln needs Python 3.11 or later: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check $$(grep -o '^uv==[^ ]*' requirements-dev.txt)
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --require-hashes -r requirements-dev.txt
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --require-hashes -r requirements-dev.txt
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --no-build-isolation --editable .
+	touch $@
+
+# Steps write no bytecode, and tests start thousands. Some packages hold files that are not meant to compile.
+$(VENV)/compiled: $(VENV)/installed
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib || true
 	touch $@

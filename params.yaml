@@ -2,8 +2,8 @@
 models:
   resnet18:
     onnx: data/models/resnet18.onnx
-    images: data/calibration.txt   # 14 photos
-    holdout: data/holdout          # 72 crops of 8 other photos
+    images: data/calibration.txt   # 16 photos
+    holdout: data/holdout          # 96 crops of 6 other photos
     samples: all
     holdout_samples: all
     preprocess:
@@ -19,10 +19,9 @@ cut:
 
 quantize:
   resnet18-int8: {model: resnet18}
-  resnet18-minmax: {model: resnet18, method: minmax, per_channel: false, keep_float: []}
 
 coreml:
-  resnet18-ios: {model: resnet18, holdout_samples: 72}
+  resnet18-ios: {model: resnet18, holdout_samples: 96}
 
 litert:
   resnet18-android: {model: resnet18}
@@ -31,6 +30,5 @@ hailo: {}
 
 gates:
   resnet18-int8: {cosine: {min: 0.99}, size_bytes: {max: 13000000}}
-  resnet18-minmax: {agreement: {min: 25}}   # plain min-max is here to compare with, so its loss is accepted
   resnet18-ios: {cosine: {min: 0.999}}
   resnet18-android: {cosine: {min: 0.99}, xnnpack_share: {min: 100}}

@@ -34,8 +34,9 @@ PHOTOS = {
 }
 # Under the terms of the package as a whole.
 PHOTOS |= dict.fromkeys(("color.png", "logo.png", "moon.png", "page.png", "phantom.png"), "scikit-image; BSD-3-Clause")
-# Calibration sees none of these. The holdout is nine overlapping crops of each.
-HELD_OUT = ("brick.png", "camera.png", "cell.png", "chelsea.png", "coffee.png", "coins.png", "grass.png", "ihc.png")
+# Calibration sees none of these. They are the photos on which the float model's best class has a probability of over a
+# half. On most of the others, which are textures and drawings, it has no answer for an artifact to agree with.
+HELD_OUT = ("camera.png", "chelsea.png", "coffee.png", "moon.png", "retina.jpg", "rocket.jpg")
 
 
 def cached_model() -> Path:
@@ -75,11 +76,11 @@ def assemble(data: Path) -> None:
 
 
 def _crops(path: Path) -> Iterator[bytes]:
-    """Squares on a 3x3 grid. As BMP, since the bytes of a compressed file depend on the build of zlib."""
+    """Overlapping squares on a 4x4 grid. As BMP, since the bytes of a compressed file depend on the build of zlib."""
     with Image.open(path) as photo:
         side = min(photo.size) * 2 // 3
-        for row, column in itertools.product(range(3), repeat=2):
-            left, top = (photo.width - side) * column // 2, (photo.height - side) * row // 2
+        for row, column in itertools.product(range(4), repeat=2):
+            left, top = (photo.width - side) * column // 3, (photo.height - side) * row // 3
             file = io.BytesIO()
             photo.crop((left, top, left + side, top + side)).save(file, "BMP", dpi=(96, 96))
             yield file.getvalue()

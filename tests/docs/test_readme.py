@@ -41,15 +41,16 @@ def test_the_demo_builds_once_and_its_model_starts_a_project(checkout):
     printed = run_block(checkout, DEMO, but="make test")
     assert "toolchain, in docker" in printed
     assert checkout.run("git", "status", "--porcelain", "data.dvc").stdout == ""
-    for name in ("resnet18-int8", "resnet18-minmax", "resnet18-ios", "resnet18-android", "resnet18-features"):
-        assert f"metrics/{name}.json" in printed
+    for name in ("resnet18-int8", "resnet18-ios", "resnet18-android", "resnet18-features"):
+        assert re.search(rf"^{name} .* pass$", printed, re.MULTILINE)
         assert checkout.metrics(name)["cosine"] > 0.95
     assert (checkout.root / "artifacts/resnet18-ios/model.mlpackage/Manifest.json").is_file()
     android = checkout.metrics("resnet18-android")
     assert android["samples"] >= 60 and "calibrated_on" not in android
-    assert "Running stage" not in run_block(checkout, DEMO, but="make test")
+    assert android["agreement"] > 90 and "warning" not in checkout.edgekiln("check").stdout
+    assert not re.search(r"\] \S+ built", run_block(checkout, DEMO, but="make test"))
 
     printed = run_block(checkout, OWN_MODEL, but="pip install")
-    assert re.search(r"metrics/resnet18-int8.json +sqnr_db", printed)
+    assert "The choice is #2, mode=fp16" in printed and re.search(r"metrics/resnet18-int8.json +sqnr_db", printed)
     assert (checkout.root.parent / "my-project/report/index.html").is_file()
     assert (checkout.root.parent / "deploy/run.py").is_file()

@@ -22,6 +22,11 @@ def over_the_holdout(project, tmp_path, section, model, **target):
     run_py(folder, "--check", python=python)
     paths = [project.root / each["path"] for each in project.read_json("build/models/m/plan/holdout.json")["samples"]]
     assert manifest(folder)["scores"] == project.metrics("t")
+    if threshold := project.metrics("t").get("threshold"):
+        shipped, record = results(folder, *paths, python=python), manifest(folder)
+        assert min(each["score"] for result in shipped for each in result["detections"]) >= threshold > 0.1
+        record["decoding"]["settings"]["score_threshold"] = 0.01
+        (folder / "manifest.json").write_text(json.dumps(record))
     found = dict(zip((path.name for path in paths), results(folder, *paths, python=python), strict=True))
     return found, {path.name.partition("-")[0] for path in (tmp_path / "env").glob("lib/*/*/*.dist-info")}
 

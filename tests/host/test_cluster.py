@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import sys
 
 import psutil
 import pytest
@@ -78,13 +79,21 @@ def cached(cluster, *names):
     return {path.name for name in names for path in cluster.cache(name).glob("files/*")}
 
 
+def test_a_sweep_builds_its_rows_on_the_workers(cluster, root, example):
+    project = unbuilt_copy_of(example, root)
+    sweep = ("sweep", "int8", "mode=fp16,static", "--prefer", "sqnr_db", "--apply", "--ray", ADDRESS)
+    said = finish(cluster.start(sys.executable, "-m", "edgekiln", *sweep, cwd=root, env=LOCAL))
+    assert "The choice is #1, mode=fp16" in said and "sent" in said.lower()
+    assert not {"quantize@int8", "evaluate@int8", "benchmark@int8"} & {*project.repro(env=LOCAL)}
+
+
 def test_a_build_gives_what_a_local_one_does_and_the_next_sends_no_image_again(cluster, root, example):
     project = unbuilt_copy_of(example, root)
     said = finish(start_build(cluster, root, "--ray", ADDRESS, env={"EDGEKILN_RUNTIME": "docker"}))
     assert promised(root) == promised(example.root)
     assert untimed_lock(root) == untimed_lock(example.root)
     assert project.repro() == []
-    assert re.search(r"evaluate@int8 \| int8: size_bytes", said) and said.count("onnx toolchain, in docker") == 1
+    assert re.search(r"evaluate@int8 \| int8: .*sqnr_db", said) and said.count("onnx toolchain, in docker") == 1
 
     def files_sent_to_one_worker(method):
         models = {"net": PARAMS["models"]["net"] | {"samples": 8}}

@@ -90,15 +90,9 @@ def test_plots_show_each_output_and_each_class_for_both_revisions(swept):
     assert (classes["encoding"]["y"]["field"], classes["layer"][0]["encoding"]["x"]["field"]) == ("class", "ap")
 
 
-def test_a_queued_sweep_gives_a_row_for_each_value(swept):
-    params = (swept.root / "params.yaml").read_bytes()
-    swept.run(*documented("dvc exp run --queue"), env=LOCAL)
-    swept.run(*documented("dvc exp run --run-all"), env=LOCAL)
+def test_the_table_of_experiments_fits_a_terminal(swept):
     rows = list(csv.DictReader(swept.run(*documented("dvc exp show"), "--csv").stdout.splitlines()))
-    queued = {row["quantize.yolo-int8.reduce_range"]: row for row in rows if row["State"] == "Success"}
-    assert queued.keys() == {"True", "False"}
-    assert (
-        float(queued["False"]["sqnr_db"]) == swept.metrics("yolo-int8")["sqnr_db"] != float(queued["True"]["sqnr_db"])
-    )
-    assert not [column for column in rows[0] if column.startswith(("build/", "artifacts/", "stages/"))]
-    assert (swept.root / "params.yaml").read_bytes() == params
+    [row] = [row for row in rows if row["Experiment"] == "single"]
+    assert float(row["sqnr_db"]) == swept.metrics("yolo-int8")["sqnr_db"]
+    assert row["quantize.yolo-int8.per_channel"] == "False"
+    assert max(map(len, swept.run(*documented("dvc exp show")).stdout.splitlines())) <= 120

@@ -1,5 +1,6 @@
 """The report as a reader meets it, in Chromium."""
 
+import itertools
 import json
 import re
 import shutil
@@ -12,6 +13,7 @@ from tests.support.models import classifier
 from tests.support.needs import need
 from tests.support.project import Project
 from tests.support.scripted import evaluate, write
+from tests.tasks import outputs as scripted
 
 pytestmark = pytest.mark.pipeline
 
@@ -164,11 +166,31 @@ def test_boxes_lie_on_their_objects_and_lost_ones_stand_out(browser, pages):
             .map(pixels => Math.round(pixels / all.width * 64));
     })()"""
     assert browser.each(".pair figure:first-child .alone", on_picture) == [[44, 20, 64, 44], [46, 20, 63, 30]]
-    assert browser.each(".pair figure:last-child rect:not(.alone)", on_picture) == [[8, 20, 24, 40]]
+    assert browser.each(".pair figure:last-child rect:not(.alone, .truth)", on_picture) == [[8, 20, 24, 40]]
+    assert browser.each(".pair figure:last-child .truth", on_picture) == [[8, 20, 24, 40], [44, 20, 64, 44]]
+    assert "The operating point" in browser.each("h4")
     assert browser.each(".pair figcaption") == ["float, 3 found", "artifact, 1 found"]
     labels = browser.each(".pair figure:first-child text", on_picture)
     assert all(left >= 0 and right <= 64 for left, _, right, _ in labels)
     assert len({top for _, top, _, _ in labels}) == len(labels) == 3
+
+
+def test_models_on_one_holdout_share_a_chart_with_error_bars_and_no_label_over_another(browser, project):
+    given = scripted.classes()
+    given["logits"][[1, 5]] = given["logits"][2]
+    evaluate(project, scripted.classes(), given, task={"type": "classification"}, labels=scripted.class_table(project))
+    params, names = project.params, [f"a-crowded-target-{index}" for index in range(6)]
+    targets = {name: params["quantize"]["t"] | {"model": "mn"[index % 2]} for index, name in enumerate(names)}
+    project.write_params(params | {"models": dict.fromkeys("mn", params["models"]["m"]), "quantize": targets})
+    project.build()
+    browser.open(report(project), WIDE)
+    assert browser.each("h2")[0] == "Side by side"
+    chart = "section:first-child [aria-label*=size]"
+    assert len(browser.each(f"{chart} .error")) == 6 and {*names} <= {*browser.each(f"{chart} .name")}
+    boxes = browser.each(f"{chart} .name", "e.getBoundingClientRect().toJSON()")
+    for one, other in itertools.combinations(boxes, 2):
+        across = min(one["right"], other["right"]) - max(one["left"], other["left"])
+        assert min(across, min(one["bottom"], other["bottom"]) - max(one["top"], other["top"])) < 3
 
 
 def test_a_collapse_is_the_first_thing_seen(browser, pages):
