@@ -17,6 +17,7 @@ NOT_QUICK := hailo export quantize/test_operators.py quantize/test_pitfalls.py
 demo: export PYTHONDONTWRITEBYTECODE :=
 demo: $(VENV)/installed base
 	$(BIN)/python -m demo
+	$(BIN)/edgekiln toolchain build
 	$(BIN)/edgekiln build
 	$(BIN)/edgekiln check
 

@@ -2,8 +2,8 @@
 models:
   resnet18:
     onnx: data/models/resnet18.onnx
-    images: data/calibration.txt   # 16 photos
-    holdout: data/holdout          # 96 crops of 6 other photos
+    images: data/train   # 68 crops of 17 photos
+    holdout: data/val    # 80 crops of 5 other photos
     samples: all
     holdout_samples: all
     preprocess:
@@ -21,7 +21,7 @@ quantize:
   resnet18-int8: {model: resnet18}
 
 coreml:
-  resnet18-ios: {model: resnet18, holdout_samples: 96}
+  resnet18-ios: {model: resnet18, holdout_samples: 80}
 
 litert:
   resnet18-android: {model: resnet18}

@@ -34,9 +34,9 @@ PHOTOS = {
 }
 # Under the terms of the package as a whole.
 PHOTOS |= dict.fromkeys(("color.png", "logo.png", "moon.png", "page.png", "phantom.png"), "scikit-image; BSD-3-Clause")
-# Calibration sees none of these. They are the photos on which the float model's best class has a probability of over a
-# half. On most of the others, which are textures and drawings, it has no answer for an artifact to agree with.
-HELD_OUT = ("camera.png", "chelsea.png", "coffee.png", "moon.png", "retina.jpg", "rocket.jpg")
+# Calibration sees none of these. They are the photos on which the float model's best class has a probability of over
+# 0.6. On most of the others, which are textures and drawings, it has no answer for an artifact to agree with.
+HELD_OUT = ("camera.png", "chelsea.png", "coffee.png", "moon.png", "retina.jpg")
 
 
 def cached_model() -> Path:
@@ -61,26 +61,25 @@ def assemble(data: Path) -> None:
     with zipfile.ZipFile(package) as archive:
         for name in PHOTOS:
             _write(data / "photos" / name, archive.read(f"skimage/data/{name}"))
-    for name in HELD_OUT:
-        for index, crop in enumerate(_crops(data / "photos" / name)):
-            _write(data / "holdout" / f"{Path(name).stem}-{index}.bmp", crop)
-    calibration = "".join(f"photos/{name}\n" for name in sorted(PHOTOS) if name not in HELD_OUT)
-    _write(data / "calibration.txt", calibration.encode())
+    for name in PHOTOS:
+        folder, across = ("val", 4) if name in HELD_OUT else ("train", 2)
+        for index, crop in enumerate(_crops(data / "photos" / name, across)):
+            _write(data / folder / f"{Path(name).stem}-{index}.bmp", crop)
     credits = [
         "models/resnet18.onnx: the weights of timm/resnet18.a1_in1k, by Ross Wightman; Apache-2.0",
         "photos/: from the scikit-image 0.26.0 wheel",
         *(f"photos/{name}: {credit}" for name, credit in sorted(PHOTOS.items())),
-        "holdout/: crops of the photos with the same names",
+        "train/, val/: crops of the photos with the same names",
     ]
     _write(data / "CREDITS.txt", "".join(f"{line}\n" for line in credits).encode())
 
 
-def _crops(path: Path) -> Iterator[bytes]:
-    """Overlapping squares on a 4x4 grid. As BMP, since the bytes of a compressed file depend on the build of zlib."""
+def _crops(path: Path, across: int) -> Iterator[bytes]:
+    """Overlapping squares on a grid. As BMP, since the bytes of a compressed file depend on the build of zlib."""
     with Image.open(path) as photo:
         side = min(photo.size) * 2 // 3
-        for row, column in itertools.product(range(4), repeat=2):
-            left, top = (photo.width - side) * column // 3, (photo.height - side) * row // 3
+        for row, column in itertools.product(range(across), repeat=2):
+            left, top = (photo.width - side) * column // (across - 1), (photo.height - side) * row // (across - 1)
             file = io.BytesIO()
             photo.crop((left, top, left + side, top + side)).save(file, "BMP", dpi=(96, 96))
             yield file.getvalue()

@@ -39,7 +39,7 @@ def locked(path: Path, activity: str | None) -> Iterator[None]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             if activity:
-                say(f"Waiting for another edgekiln that is {activity}.")
+                say(f"Waiting for another job that is {activity}.")
             fcntl.flock(file, fcntl.LOCK_EX)
         yield
 

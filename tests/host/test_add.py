@@ -48,7 +48,7 @@ def test_a_second_model_is_added_beside_the_first(built, sources, monkeypatch):
             (built.root / "params.yaml").write_text(f"{text}# Saved meanwhile.\n")
             second = [*EDGEKILN, "add", "--model", arguments[2], "--name", "three"]
             others.append(subprocess.Popen(second, cwd=built.root, stdout=PIPE, stderr=STDOUT, text=True))
-            assert "Waiting for another edgekiln" in others[0].stdout.readline()
+            assert "Waiting for another job" in others[0].stdout.readline()
         copy_place(*place)
 
     monkeypatch.setattr(start, "copy_place", copy_while_the_user_works)

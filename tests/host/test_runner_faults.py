@@ -81,7 +81,7 @@ def test_the_same_stage_twice_at_once_takes_turns(local):
     local.wait_for_scratch_file("held")
     local.write("data/go", "")
     second = local.start()
-    assert second.stdout.readline() == "Waiting for another edgekiln that is running make@a.\n"
+    assert second.stdout.readline() == "Waiting for another job that is running make@a.\n"
     first.kill()
     finish(first, -9)
     finish(second)

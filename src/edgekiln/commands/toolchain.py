@@ -2,10 +2,13 @@
 
 import argparse
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from edgekiln.console import print_table, say
 from edgekiln.errors import UserError
+from edgekiln.parallel.build import core_count
+from edgekiln.progress import status_line
 from edgekiln.project.root import find_project
 from edgekiln.run.configure import read_config
 from edgekiln.toolchain import image, local, sdk
@@ -75,22 +78,27 @@ def _list(project: Path) -> None:
 
 
 def _build(toolchains: list[Toolchain]) -> int:
-    """A toolchain that cannot be built does not stop the others."""
-    engine, status = current_engine(), 0
-    for toolchain in toolchains:
+    """Side by side, since each mostly takes one core. A toolchain that cannot be built does not stop the others."""
+    engine = current_engine()
+
+    def build(toolchain: Toolchain) -> str | None:
         try:
             if toolchain.is_licensed and toolchain.sdk is None:
                 raise UserError("it is built around a target's `sdk`, and no target in params.yaml uses it.")
             sdk.check(toolchain)
-            if engine:
-                image.ensure_image(engine, toolchain)
-                print(f"{toolchain.name}: {toolchain.tag}")
-            else:
-                print(f"{toolchain.name}: {local.ensure_environment(toolchain)}")
+            if engine is None:
+                return f"{toolchain.name}: {local.ensure_environment(toolchain)}"
+            image.ensure_image(engine, toolchain)
+            return f"{toolchain.name}: {toolchain.tag}"
         except UserError as error:
             say(f"error: {toolchain.name}: {error}")
-            status = 1
-    return status
+            return None
+
+    with status_line("building the toolchains"), ThreadPoolExecutor(core_count() + 1) as pool:
+        built = list(pool.map(build, toolchains))
+    for line in filter(None, built):
+        print(line)
+    return int(None in built)
 
 
 def _shareable(toolchains: list[Toolchain], named: bool) -> list[Toolchain]:
