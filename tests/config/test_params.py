@@ -50,7 +50,7 @@ def read(folder, text):
         ("{std: 255}", "{std: .nan}", r"std: expected a number"),
         ("{std: 255}", "{mean: [1, 2]}", r"3 channel\(s\), and this has 2"),
         ("{std: 255}", "{short_side: 256}", r"only to `resize: crop`"),
-        ("{std: 255}", "{size: 320}", r"expected \[height, width\]"),
+        ("{std: 255}", "{size: [320]}", r"expected \[height, width\]"),
         ("{std: 255}", "{function: data/f.py}", r"expected FILE.py:NAME"),
         ("    images: data/images\n", "", r"Set `models.net.images`"),
         ("data/images", "images", r"not under data/"),

@@ -9,6 +9,7 @@ import os
 import runpy
 import subprocess
 import sys
+import threading
 import warnings
 from concurrent.futures import Future
 from pathlib import Path
@@ -26,6 +27,8 @@ from tests.support.project import REPOSITORY
 
 # The tests' own environment has this toolchain's packages.
 OWN_PYTHONS = (sys.executable, "/environments/onnx-")
+# A sweep configures its rows in threads, and the process has only one working directory and one set of streams.
+_ONE_AT_A_TIME = threading.RLock()
 
 
 def run_in_process(monkeypatch):
@@ -35,7 +38,7 @@ def run_in_process(monkeypatch):
         python, _, _, module, job_file, scratch = command
         if not (any(part in python for part in OWN_PYTHONS) and _is_unedited(cwd)):
             return real_step(shell, command, cwd, env, output)
-        with contextlib.chdir(cwd), contextlib.redirect_stderr(io.StringIO()) as said:
+        with _ONE_AT_A_TIME, contextlib.chdir(cwd), contextlib.redirect_stderr(io.StringIO()) as said:
             try:
                 status = main_of(module)(Job.load(Path(job_file), Path(scratch))) or 0
             except UserError as error:

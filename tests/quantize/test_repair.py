@@ -152,7 +152,7 @@ def test_no_weight_is_rounded_on_a_sample_that_checks(monkeypatch):
     monkeypatch.setattr(Calibration, "each", noting)
     model = planted(lambda net, x: x)
     assert quantized(model).explanation["check"]["samples"] == 2
-    assert (used["weights"], used["check"]) == ({0, 1, 2, 3, 4, 5}, {6, 7})
+    assert (used["sampling the layers' inputs"], used["check"]) == ({0, 1, 2, 3, 4, 5}, {6, 7})
 
 
 def test_a_region_that_is_slower_in_integers_stays_float():

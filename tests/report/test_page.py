@@ -182,7 +182,9 @@ def test_models_on_one_holdout_share_a_chart_with_error_bars_and_no_label_over_a
     params, names = project.params, [f"a-crowded-target-{index}" for index in range(6)]
     targets = {name: params["quantize"]["t"] | {"model": "mn"[index % 2]} for index, name in enumerate(names)}
     project.write_params(params | {"models": dict.fromkeys("mn", params["models"]["m"]), "quantize": targets})
-    project.build()
+    for name in names:
+        shutil.copytree(project.root / "artifacts/t", project.root / "artifacts" / name)
+    project.run_stages("plan@m", "plan@n", "prepare@n", *(f"evaluate@{name}" for name in names))
     browser.open(report(project), WIDE)
     assert browser.each("h2")[0] == "Side by side"
     chart = "section:first-child [aria-label*=size]"
