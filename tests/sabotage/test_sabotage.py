@@ -232,7 +232,8 @@ def test_a_float_model_that_got_worse_fails_or_without_labels_is_called_out(chan
 
 def test_a_harmless_change_passes(changed):
     """New weights that are as good, more images, and another seed."""
-    retrain(changed, Flaws(scramble=0.01))
+    # A distance moves with every weight, so 0.01 would be a real loss there: a seventh more error.
+    retrain(changed, Flaws(scramble=0.003 if changed.task == "depth" else 0.01))
     more = range(HOLDOUT + 12)
     shutil.rmtree(changed.root / changed.model["holdout"])
     subjects.write_pictures(changed.task, changed.root / changed.model["holdout"], more)
