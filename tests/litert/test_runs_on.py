@@ -75,6 +75,14 @@ def test_an_overflow_of_the_gpus_16_bits_is_an_error_with_the_way_past_it(projec
     assert litert(project, model, GPU | {"precision": "fp32"}).metrics("a")["gpu_share"] == 100
 
 
+def test_an_int8_file_that_needs_32_bits_is_not_blamed_on_an_operator(project):
+    text = """g (float[1, 3, 8, 8] image) => (float[1, 16, 8, 8] y) {
+        a = Conv(image, w) b = Relu(a) c = Conv(b, v) d = Mul(c, k) e = Mul(d, d) y = Sqrt(e) }"""
+    model = parse(text, w=(16, 3, 1, 1), v=(16, 16, 1, 1), k=np.float32(50000))
+    with pytest.raises(UserError, match=r"on the GPU in 16 bits computes something else .* `precision: fp32`"):
+        litert(project, model, GPU)
+
+
 IN_CI = ("deimv2_atto_opset18_raw", "nanodet_m_320")
 
 

@@ -41,7 +41,7 @@ _PARTITION = re.compile(
     r"not supported by GPU delegate:\n(.*?)^(No|\d+) operations will run on the GPU(.*?)$", re.MULTILINE | re.DOTALL
 )
 _LEAVE_OUT = "Leave the operators at fault out with a `cut`, or remove `gpu` from `runs_on` and run it on the CPU."
-_OVERFLOW = (
+_NEEDS_32_BITS = (
     "It is right if the GPU computes in 32 bits, so set `precision: fp32`, and have your application ask for that."
 )
 
@@ -54,10 +54,10 @@ def main(job: Job) -> None:
         inputs = proof.inputs[:FLOAT_SAMPLES]
         proof = replace(proof, inputs=inputs, expected=[*map(on_cpu.predict, inputs)])
     # 32 bits show a wrong operator most sharply. An application gets 16 unless it asks for more.
-    trials = {"fp32": {32: SAME}, "fp16": {32: SAME, 16: HALF}, "int8": {16: AS_SIMULATED}}[settings.precision]
-    for bits, standard in trials.items():
+    trials = {"fp32": {32: SAME}, "fp16": {32: SAME, 16: HALF}, "int8": dict.fromkeys((32, 16), AS_SIMULATED)}
+    for bits, standard in trials[settings.precision].items():
         label, (results, log) = f"{MODEL} on the GPU in {bits} bits", _on_gpu(network, proof.inputs, bits)
-        advice = _OVERFLOW if standard is HALF else _LEAVE_OUT
+        advice = _NEEDS_32_BITS if bits == 16 else _LEAVE_OUT
         proof.require(label, replaying(results), standard, advice, source="the CPU")
         if settings.nms:
             results, log = _on_gpu(folder, proof.inputs, bits)
