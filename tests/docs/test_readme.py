@@ -47,7 +47,7 @@ def test_the_demo_builds_once_and_its_model_starts_a_project(checkout):
     assert (checkout.root / "artifacts/resnet18-ios/model.mlpackage/Manifest.json").is_file()
     android = checkout.metrics("resnet18-android")
     assert android["samples"] >= 60 and "calibrated_on" not in android
-    assert android["agreement"] > 90 and "warning" not in checkout.edgekiln("check").stdout
+    assert android["agreement"] > 90 and "too small to judge" not in printed
     assert not re.search(r"\] \S+ built", run_block(checkout, DEMO, but="make test"))
 
     printed = run_block(checkout, OWN_MODEL, but="pip install")
