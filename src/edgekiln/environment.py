@@ -1,4 +1,4 @@
-"""The environment variables that choose how things run. None of them is part of a hash."""
+"""The environment variables and the cores that decide how things run. None of them is part of a hash."""
 
 import os
 import re
@@ -21,3 +21,7 @@ def size(variable: str, default: str) -> int:
     if not found:
         raise UserError(f"{variable} is {value!r}. Set it to a size, such as 500m or 8g.")
     return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from edgekiln.console import print_table, say
+from edgekiln.environment import core_count
 from edgekiln.errors import UserError
-from edgekiln.parallel.build import core_count
 from edgekiln.progress import status_line
 from edgekiln.project.root import find_project
 from edgekiln.run.configure import read_config

@@ -3,7 +3,6 @@
 Each stage goes to an executor as soon as what it needs is done.
 """
 
-import os
 from bisect import insort
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
@@ -12,6 +11,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from edgekiln.dvc_adapter import Ledger, Outcome, Repository, Stage, StageError
+from edgekiln.environment import core_count
 from edgekiln.errors import UserError, did_you_mean
 from edgekiln.parallel.executor import Executor, LocalExecutor, View
 from edgekiln.progress import status_line
@@ -26,10 +26,6 @@ from edgekiln.run.written import make_links
 Elsewhere = Callable[[Mapping[Stage, Job], View, Executor], AbstractContextManager[Executor]]
 """Makes an executor for these jobs, which leaves to the given one those that must stay on this machine."""
 MODEL_STAGES = ("plan", "prepare", "check-float", "calibrate")
-
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def build(

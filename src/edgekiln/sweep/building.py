@@ -16,11 +16,12 @@ from typing import Any
 
 from edgekiln.console import say
 from edgekiln.dvc_adapter import Ledger, Outcome, Repository, Stage
+from edgekiln.environment import core_count
 from edgekiln.errors import UserError
 from edgekiln.files import content_of, write_whole
 from edgekiln.ignore import ignored_paths
 from edgekiln.packed import ARCHIVE, is_packed
-from edgekiln.parallel.build import Elsewhere, core_count, run_stages, select
+from edgekiln.parallel.build import Elsewhere, run_stages, select
 from edgekiln.parallel.executor import View
 from edgekiln.project import dvc_yaml
 from edgekiln.records import Hashes, read_yaml
