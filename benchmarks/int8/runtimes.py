@@ -53,7 +53,7 @@ def write(section: str, source: ir.Model, result: Quantized | None, calibration:
         program = converter.to_float(source)
         if result:
             program = to_int8(program, converter, lambda _: result, calibration, integer_only=False)[0]
-        (folder / "model.tflite").write_bytes(target_module(section, "save").serialize(program))
+        (folder / "model.tflite").write_bytes(target_module(section, "save").serialize(program, metadata=b""))
         tensors = program.describe()
     else:
         io.save(result.finished() if result else source, folder / "model.onnx")

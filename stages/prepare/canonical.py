@@ -13,7 +13,7 @@ from onnx_ir.passes.common import (
 )
 
 from stages.lib.convert.proof import HALF, UNCHANGED, Run
-from stages.lib.convert.reference import probes, prove_graph, reference, runner
+from stages.lib.convert.reference import picked_outputs, probes, prove_graph, reference, runner
 from stages.lib.declare.errors import UserError, listing
 from stages.lib.graph.builder import Watch
 from stages.lib.graph.interface import Interface, OutputSpec, probe_feeds
@@ -215,6 +215,7 @@ def simplify(state: Preparation) -> None:
         state.aliases = chained(state.aliases, expanded)
     check_no_hidden_layers(model, state.label)
     state.interface["outputs"] = [cast(OutputSpec, describe(value)) for value in model.graph.outputs]
+    state.interface["picked"] = picked_outputs(model.graph)
     if opened := state.interface["open"]:
         mark_open_dims(model, probe_feeds(state.interface, shapes=opened["other_shapes"]))
 

@@ -59,7 +59,9 @@ def resolve_inputs(graph: ir.Graph, settings: PrepareSettings) -> Interface:
         else:
             spec["shape"] = _fixed_shape(spec, batch, settings.size)
     inputs, image = cast(list[InputSpec], list(specs.values())), images[0] if images else None
-    return Interface(inputs=inputs, batch=batch, image=image, images=images, outputs=[], open_in_source=[], open=None)
+    return Interface(
+        inputs=inputs, batch=batch, image=image, images=images, outputs=[], picked=[], open_in_source=[], open=None
+    )
 
 
 def image_layouts(shape: Shape | None, channel_counts: Collection[int] = USUAL_CHANNELS) -> list[str]:

@@ -6,13 +6,16 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from stages.lib.graph.builder import Editor
 from stages.lib.graph.calibrator import Calibrator
 from stages.lib.graph.difference import Difference
 from stages.lib.graph.runtime import Session
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.quantize import quantize
 from stages.lib.int8.recipe import Recipe
+from stages.lib.rewrite.passes import run_passes, tidy
 from stages.targets.openvino.backend import OPENVINO
+from stages.targets.openvino.rows import compute_on_rows
 from tests.coreml.toolchains import call
 from tests.quantize.building import Noise, calibrated
 from tests.quantize.networks import FAMILIES, Net, tangle
@@ -128,6 +131,55 @@ def tokens_and_maps(seed):
 @pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 150))])
 def test_products_give_the_right_values_whatever_layouts_surround_them(seed):
     assert converted(tokens_and_maps(seed), loss_budget=50).against_its_qdq > 25
+
+
+def channels_last(seed):
+    """Convs, with arithmetic, norms and products between them in either layout, as ConvNeXt or a Keras export has."""
+    random = np.random.default_rng(seed)
+    batch, channels, height, width = random.choice([(1, 16, 8, 8), (2, 8, 4, 6), (1, 32, 1, 8), (1, 8, 8, 8)]).tolist()
+    net = Net([batch, channels, height, width], seed)
+    steps = [
+        lambda x: net.LayerNormalization(x, np.ones(channels), net.normal(channels)),
+        lambda x: net.linear(net.Relu(net.linear(x, channels, 24)), 24, channels),
+        lambda x: net.Mul(x, net.Sigmoid(net.ReduceMean(x, axes=[1, 2]))),
+        lambda x: net.Sub(x, net.ReduceMean(x, axes=random.choice(4, random.integers(1, 3), replace=False).tolist())),
+        lambda x: net.Add(x, net.normal(*[[channels], [width, 1], [height, width, channels]][random.integers(3)])),
+        lambda x: net.Clip(x, -1.0, 2.0),
+    ]
+    x = net.conv("x", channels, channels, 3)
+    for _ in range(3):
+        y = net.Transpose(net.conv(x, channels, channels, 3, group=channels), perm=[0, 2, 3, 1])
+        for index in random.integers(len(steps), size=2):
+            y = steps[index](y)
+        y = net.Mul(net.Transpose(y, perm=[0, 3, 1, 2]), random.uniform(0.5, 1, (channels, 1, 1)))
+        x = [net.Add(x, y), net.conv(y, channels, channels), net.MaxPool(y, kernel_shape=[1, 1])][random.integers(3)]
+    return net.model(x)
+
+
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 60))])
+def test_a_network_that_changes_its_layout_gives_the_right_values(seed):
+    result = converted(channels_last(seed), loss_budget=50)
+    assert result.against_its_qdq > 25 and result.against_float > result.of_the_recipe - 1.5
+
+
+@pytest.mark.parametrize("make", [channels_last, tokens_and_maps])
+def test_computing_on_rows_changes_no_result(make):
+    for seed in range(40):
+        source = prepared(make(seed)).model
+        (feeds,), rewritten = Noise(source, 1), run_passes(Editor(source.clone()), [compute_on_rows, tidy]).model
+        expected, actual = (Session(model, optimize=False).run(feeds) for model in (source, rewritten))
+        for name, values in expected.items():
+            np.testing.assert_allclose(actual[name], values, rtol=1e-4, atol=1e-4, strict=True)
+
+
+def test_a_block_of_convnext_copies_no_map_to_change_its_layout():
+    net = Net([1, 32, 16, 16])
+    x = net.conv("x", 32, 32, 3)
+    y = net.Transpose(net.conv(x, 32, 32, 7, group=32), perm=[0, 2, 3, 1])
+    y = net.linear(net.Relu(net.linear(net.LayerNormalization(y, np.ones(32), np.zeros(32)), 32, 128)), 128, 32)
+    source = prepared(net.model(net.conv(net.Add(x, net.Transpose(y, perm=[0, 3, 1, 2])), 32, 32, 3))).model
+    result = quantize(source, Recipe(loss_budget=50), calibration := calibrated(source), OPENVINO)
+    assert "Transpose" not in operators_run(source, result, calibration.samples[0])
 
 
 def test_a_hard_swish_and_the_scaling_of_its_channels_run_inside_the_conv():

@@ -37,6 +37,7 @@ from stages.lib.rewrite.integer_forms import (
     split_hard_swishes,
 )
 from stages.lib.rewrite.passes import each_node, run_passes
+from stages.lib.rewrite.shuffles import fold_shuffles_into_convs
 from stages.targets.quantize.backend import ONNX_RUNTIME
 from stages.targets.quantize.finishing import lengthen_constants, lengthen_gates, spell_out_softmaxes, unfold_stems
 from stages.targets.quantize.layout import fold_stems, pad_channels, resize_to_gathers, shuffles_to_gathers
@@ -85,7 +86,31 @@ def spelt_gate(net):
     return net.Clip(net.Add("x", 3.0), 0.0, 6.0)
 
 
+def focus(net):
+    corners = (0, 0), (1, 0), (0, 1), (1, 1)
+    rows = {top: net.Slice("x", [top], [99], [2], [2]) for top in (0, 1)}
+    return net.Concat(*(net.Slice(rows[top], [left], [99], [3], [2]) for top, left in corners), axis=1)
+
+
+def flipped(net, axis):
+    return net.Concat(*net.Split("x", axis=axis, results=2)[::-1], axis=axis)
+
+
 CASES = {
+    fold_shuffles_into_convs: [
+        (lambda n: n.conv(focus(n), 16, 5, 3), "Conv"),
+        (lambda n: n.conv(focus(n), 16, 5, 2, pads=None, auto_pad="SAME_LOWER", kernel_shape=[2, 2]), "Conv"),
+        (lambda n: n.conv(n.SpaceToDepth(n.Relu("x"), blocksize=2), 16, 5), "Relu Conv"),
+        (lambda n: n.conv(flipped(n, 1), 4, 5, 3, 2), "Conv"),
+        (lambda n: conv(n, shuffled(n, [0, 2, 1, 3, 4])), "Conv"),
+        (lambda n: conv(n, flipped(n, 0)), "Split Concat Conv"),
+        (lambda n: conv(n, flipped(n, 3)), "Split Concat Conv"),
+        (lambda n: conv(n, n.Gather("x", [0, 1, 1, 3], axis=1)), "Gather Conv"),
+        (lambda n: n.conv(n.Reshape("x", [2, 16, 3, 4]), 16, 5), "Reshape Conv"),
+        (lambda n: n.conv(flipped(n, 1), 4, 4, 3, group=2), "Split Concat Conv"),
+        (lambda n: n.conv(n.SpaceToDepth("x", blocksize=2), 16, 5, 1, 2), "SpaceToDepth Conv"),
+        (lambda n: [conv(n, x := flipped(n, 1)), x], "Split Concat Conv"),
+    ],
     drop_identities: [
         (lambda n: n.Identity(n.Relu(n.Dropout(n.Tanh("x")))), "Tanh Relu"),
         (lambda n: n.Identity("x"), "Identity"),

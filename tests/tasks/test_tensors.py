@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 
+from stages.lib.convert.compare import lined_up
 from stages.lib.declare.errors import UserError
 from stages.lib.graph.difference import Difference
 from stages.lib.scoring.comparison import _difference
 from stages.lib.step import parallel
 from tests.support.models import classifier, parse
-from tests.support.scripted import details, doubts, evaluate, write
+from tests.support.scripted import details, evaluate, write
 
 VALUES = np.random.default_rng(0).random((6, 30, 5))
 
@@ -58,15 +59,36 @@ def test_an_artifact_of_another_shape_is_refused(project):
         evaluate(project, {"y": VALUES}, {"y": VALUES.transpose(0, 2, 1)})
 
 
-def test_comparing_sorted_rows_element_by_element_is_warned_of(project):
-    text = "g (float[1, 3, 8, 8] x) => (float[1, 4] top, int64[1, 4] at) { f = Flatten(x) top, at = TopK(f, k) }"
-    model = {
-        "onnx": project.add_model("data/m.onnx", parse(text, k=np.array([4]))),
-        "holdout": project.add_images("data/val", 2),
-    }
-    project.write_params({"models": {"m": model}, "quantize": {"t": {"model": "m", "from": "data/m.onnx"}}})
-    project.build()
-    assert "set `task.type: detection`" in doubts(project)[0]
+def picking(scores="Add(f, noise)", places="Identity(at)", largest=1, noise=0.0):
+    """The 40 largest values of a picture and their places, beside the picture itself."""
+    text = f"""g (float[1, 3, 8, 8] x) => (float[1, 40] top, int64[1, 40] place, float[1, 3, 8, 8] map) {{
+        f = Flatten(x)  scores = {scores}  top, at = TopK <largest = {largest}> (scores, k)
+        place = {places}  map = Identity(x)
+    }}"""
+    random = np.random.default_rng(0)
+    jolts = random.standard_normal((2, 192)).astype("f4")
+    return parse(text, k=np.array([40]), noise=jolts[0] * np.float32(0.1) + jolts[1] * np.float32(noise))
+
+
+@pytest.mark.parametrize(
+    ("changes", "passes"), [({"noise": 0.005}, True), ({"places": "Neg(at)"}, False), ({"largest": 0}, False)]
+)
+def test_rows_that_a_top_k_picks_are_paired_before_they_are_compared(project, changes, passes):
+    model = {"onnx": project.add_model("data/m.onnx", picking()), "holdout": project.add_images("data/val", 4)}
+    project.write_params({"models": {"m": model}, "quantize": {"t": {"model": "m", "mode": "dynamic"}}})
+    (project.root / "artifacts/t").mkdir(parents=True)
+    project.add_model("artifacts/t/model.onnx", picking(**changes))
+    write(project, "artifacts/t/provenance.json", '{"stage": "quantize", "files": {}}')
+    project.run_stages("plan@m", "prepare@m", "evaluate@t")
+    assert project.read_json("build/models/m/graph/interface.json")["picked"] == ["top", "place"]
+    assert (project.metrics("t")["sqnr_db"] > 30) if passes else (project.metrics("t")["sqnr_db"] < 15)
+
+
+@pytest.mark.parametrize(("kept", "is_close"), [(18, True), (10, False), (0, False)])
+def test_only_a_few_picked_rows_may_be_missing(kept, is_close):
+    rows = VALUES[0, :20].astype("f4") + 1
+    expected, given = lined_up({"rows": rows}, {"rows": rows[:kept][::-1]}, ["rows"])
+    assert (_difference("rows", expected["rows"], given["rows"]).sqnr_db > 15) == is_close
 
 
 def test_results_do_not_depend_on_the_number_of_threads(project, monkeypatch):

@@ -16,9 +16,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stages.lib.graph.difference import Difference
+from stages.lib.graph.difference import Difference, padded_alike
 
 Outputs = Mapping[str, np.ndarray]
+Arrays = dict[str, np.ndarray]
 
 # With fewer values than this a field has no scale of its own, and with more fields than this they are of one family.
 _FEW_VALUES, _FEW_FIELDS, _FEW_ROWS = 32, 8, 8
@@ -121,6 +122,19 @@ def compare(
         part, error, limit = max(parts, key=lambda each: each[1] / (each[2] or 1e-30), default=("", 0.0, 0.0))
         findings.append(Finding(name, part, error, limit, difference, fault))
     return findings
+
+
+def lined_up(expected: Outputs, actual: Outputs, picked: Collection[str]) -> tuple[Arrays, Arrays]:
+    """With picked rows in pairs, less the furthest few. Rows that are not ranked as expected stay where they are."""
+    pairs = {name: padded_alike(name, expected[name], actual[name]) for name in expected if name in picked}
+    faults: dict[str, str] = {}
+
+    def side(index: int) -> Arrays:
+        return {name: pair[index] for name, pair in pairs.items()}
+
+    paired = _paired(side(0), side(1), picked, ROUNDED, faults)
+    pairs |= {} if faults else paired
+    return {**expected, **side(0)}, {**actual, **side(1)}
 
 
 def _misfit(

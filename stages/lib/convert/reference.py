@@ -73,7 +73,7 @@ def reference(
     inputs, run = [*untied, *tied][:count], run or runner(model)
     stepped = is_stepped(model.graph, "ArgMax", "ArgMin")
     expected = [dict(run(feeds)) for feeds in inputs]
-    return Proof(inputs, expected, [], _picked_outputs(model.graph), stepped, synthetic, len(untied))
+    return Proof(inputs, expected, [], picked_outputs(model.graph), stepped, synthetic, len(untied))
 
 
 def is_stepped(graph: ir.Graph, *others: str) -> bool:
@@ -86,7 +86,7 @@ def is_stepped(graph: ir.Graph, *others: str) -> bool:
     return any(kind(node) != "Cast" or not is_float(node.outputs[0]) for node in nodes)
 
 
-def _picked_outputs(graph: ir.Graph) -> list[str]:
+def picked_outputs(graph: ir.Graph) -> list[str]:
     """Those that follow a selection and have a row for each thing selected, and those whose size the data decide."""
     selecting = [node for node in graph if kind(node) in SELECTING]
     after = descendants(graph, (value for node in selecting for value in node.outputs)).union(selecting)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stages.lib.declare.errors import UserError
+
 MAX_DB = 120.0
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -58,6 +60,20 @@ class Difference:
         if self.broken or not (self.signal and self.candidate_energy):
             return float(not self.broken and not self.noise)
         return max(-1.0, min(1.0, self.product / math.sqrt(self.signal) / math.sqrt(self.candidate_energy)))
+
+
+def padded_alike(name: str, reference: np.ndarray, candidate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where the number of rows depends on the data, as after an NMS, a row that one side lacks counts as zeros."""
+    if reference.shape == candidate.shape:
+        return reference, candidate
+    if reference.ndim != candidate.ndim or (np.array(reference.shape) != candidate.shape).sum() > 1:
+        raise UserError(
+            f"The artifact's output {name} has shape {list(candidate.shape)}, "
+            f"and the float model's has {list(reference.shape)}."
+        )
+    shape = np.maximum(reference.shape, candidate.shape)
+    first, second = (np.pad(x, [(0, gap) for gap in shape - x.shape]) for x in (reference, candidate))
+    return first, second
 
 
 def _dot(left: np.ndarray, right: np.ndarray) -> float:

@@ -54,6 +54,8 @@ class OpenAxes(TypedDict):
 class Interface(TypedDict):
     inputs: list[InputSpec]
     outputs: list[OutputSpec]
+    picked: list[str]
+    """The outputs whose rows a TopK or an NMS chooses."""
     batch: int
     images: list[ImageSpec]
     image: ImageSpec | None

@@ -1,5 +1,7 @@
 """The default recipe up to the point where only the choice of float nodes is open, and the passes that settle some."""
 
+import itertools
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,7 +11,7 @@ import onnx_ir as ir
 from stages.lib.graph import layers
 from stages.lib.graph.builder import Watch
 from stages.lib.graph.calibrator import Statistics
-from stages.lib.graph.nodes import ancestors, descendants, float_inputs, kind, name_of, operands, source
+from stages.lib.graph.nodes import ancestors, descendants, float_inputs, kind, name_of, operands, source, typical_shape
 from stages.lib.int8.calibration import Calibration
 from stages.lib.int8.parameters import CLIPPING, MOVING, QuantParams, Rounded, choose_params, place, rounded_tensors
 from stages.lib.int8.qdq import strip
@@ -27,7 +29,8 @@ RANGE_SAMPLES = 64
 SLOWER = "it and its neighbours run quicker in float"
 FUNCTION = "it is part of an activation function with no integer form"
 LAST = "it writes an output, which rounding would blur"
-LAST_LAYERS_SHARE = 0.12
+ENDING = "it ends the network, and takes hardly any time in float"
+LAST_LAYERS_SHARE, ENDING_SHARE = 0.12, 0.03
 
 
 @dataclass(frozen=True)
@@ -152,6 +155,24 @@ def _function_input(node: ir.Node) -> ir.Value | None:
     return next((value for value in inputs if node in function_after(value)), None)
 
 
+def keep_cheap_ending_float(editor: Drafting) -> None:
+    """The last roundings are as coarse where a model is sure of its answer as where it guesses, unlike earlier noise.
+
+    A mean over the map hardly shows them, yet they cost a keypoint the most. Where a Conv must round its result, the
+    Convs before the last ones stay float too, the smallest first, as far as the same share allows.
+    """
+    last = [node for node in _last_convs(editor.graph) if math.prod(typical_shape(node.outputs[0])[2:]) > 1]
+    spare = ENDING_SHARE * layers.work(layers.layers(editor.graph)) - layers.work(last)
+    if editor.recipe.reach or spare < 0:
+        return
+    others = _inner_nodes(editor.graph, without=last) if editor.backend.rounds_results else set(editor.graph)
+    before = [node for node in editor.nodes("Conv") if node not in others and node not in last]
+    before.sort(key=layers.multiplications)
+    totals = itertools.accumulate(map(layers.multiplications, before))
+    cheap = [node for node, total in zip(before, totals, strict=True) if total <= spare] if last else []
+    editor.keep_float(dict.fromkeys(map(name_of, (*last, *cheap)), ENDING))
+
+
 def last_convs_to_gemms(editor: Drafting) -> None:
     """For a runtime whose integer Gemm can give floats, which spares the outputs a rounding."""
     for node in _last_convs(editor.graph):
@@ -159,9 +180,9 @@ def last_convs_to_gemms(editor: Drafting) -> None:
             apply_rule(editor, pointwise_conv_to_gemm, node)
 
 
-def _inner_nodes(graph: ir.Graph) -> set[ir.Node]:
+def _inner_nodes(graph: ir.Graph, without: Collection[ir.Node] = ()) -> set[ir.Node]:
     """Those that a layer follows, other than one that decodes."""
-    return ancestors(value for node in real_layers(graph) for value in operands(node))
+    return ancestors(value for node in real_layers(graph) if node not in without for value in operands(node))
 
 
 def _last_layers(graph: ir.Graph) -> list[ir.Node]:

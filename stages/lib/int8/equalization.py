@@ -30,6 +30,7 @@ from stages.lib.int8.factors import best_factors, guessed_noise, noise_after, wa
 from stages.lib.int8.parameters import FUSED_SCALE, UNSCALING
 from stages.lib.int8.recipe import Drafting
 from stages.lib.int8.spans import Span, find_spans
+from stages.lib.int8.yardstick import real_layers
 from stages.lib.rewrite.fold import scale_inputs, scale_outputs
 
 # A Mul before a Gemm takes time, so it must cut the noise by this much.
@@ -38,7 +39,9 @@ SMOOTHING_GAIN = 2.0
 
 def equalize(editor: Drafting) -> None:
     """Scales the spans that cost no time. It measures `editor.channels`, and keeps them up to date."""
-    spans = [span for span in find_spans(editor, editor.backend.scales_anywhere) if not span.gates]
+    real, spans = set(real_layers(editor.graph)), find_spans(editor, editor.backend.scales_anywhere)
+    # A scale after a decoder's Softmax would make it look like a part of the network.
+    spans = [span for span in spans if not span.gates and real.issuperset(span.readers)]
     inputs = (source(node) for node in editor.nodes("Gemm") if layers.has_weights(node))
     channels = editor.channels = measure_channels(editor.model, [*inputs, *watched(spans)], editor.calibration)
     for span in spans:

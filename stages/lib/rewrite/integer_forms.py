@@ -33,6 +33,7 @@ from stages.lib.rewrite.fold import (
     scale_outputs,
 )
 from stages.lib.rewrite.passes import Pass, each_node, tidy
+from stages.lib.rewrite.shuffles import fold_shuffles_into_convs
 
 # The depthwise kernel's cost grows with the window, and the pooling kernel's hardly does.
 _LARGEST_WINDOW = 9
@@ -219,6 +220,7 @@ def pointwise_conv_to_gemm(node: ir.Node, build: Builder) -> ir.Value | None:
 
 COMMON_FORMS: list[Pass[Editor]] = [
     flush_tiny_weights,
+    fold_shuffles_into_convs,
     fold_affine_after_relu,
     split_channel_multipliers,
     transposed_convs_to_convs,

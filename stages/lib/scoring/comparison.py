@@ -11,7 +11,7 @@ import onnx_ir as ir
 from stages.lib.declare.errors import UserError, listing
 from stages.lib.declare.plugins import task_module
 from stages.lib.declare.task import Task
-from stages.lib.graph.difference import Difference
+from stages.lib.graph.difference import Difference, padded_alike
 from stages.lib.samples.functions import load_function
 from stages.lib.samples.samples import Sample, Samples
 from stages.lib.scoring.collapse import CollapseWatch, Mixups
@@ -126,15 +126,7 @@ class Comparison:
 
 
 def _difference(name: str, reference: np.ndarray, candidate: np.ndarray) -> Difference:
-    if reference.shape != candidate.shape:
-        if reference.ndim != candidate.ndim or (np.array(reference.shape) != candidate.shape).sum() > 1:
-            raise UserError(
-                f"The artifact's output {name} has shape {list(candidate.shape)}, "
-                f"and the float model's has {list(reference.shape)}."
-            )
-        # The number of rows depends on the data, as after an NMS. A row that one side lacks counts as zeros.
-        shape = np.maximum(reference.shape, candidate.shape)
-        reference, candidate = (np.pad(x, [(0, gap) for gap in shape - x.shape]) for x in (reference, candidate))
+    reference, candidate = padded_alike(name, reference, candidate)
     return _close_difference(reference, candidate) or Difference().add(reference, candidate)
 
 

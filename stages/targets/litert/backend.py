@@ -5,7 +5,12 @@ from functools import partial
 from pathlib import Path
 
 from stages.lib.int8.costs import Costs
-from stages.lib.int8.draft import keep_functions_whole, keep_output_layers_float, last_convs_to_gemms
+from stages.lib.int8.draft import (
+    keep_cheap_ending_float,
+    keep_functions_whole,
+    keep_output_layers_float,
+    last_convs_to_gemms,
+)
 from stages.lib.int8.equalization import equalize, smooth
 from stages.lib.int8.qdq import write_qdq
 from stages.lib.int8.recipe import Backend
@@ -24,6 +29,7 @@ XNNPACK = Backend(
         equalize,  # After the passes that make Convs and Gemms, and while PRelu and the pools are still whole.
         smooth,
         _split_wide_depthwise,  # After `equalize`, which would scale each part's result on its own.
+        keep_cheap_ending_float,
         last_convs_to_gemms,
         keep_output_layers_float,  # Those that did not become Gemms.
         prelus_to_max,
@@ -36,7 +42,7 @@ XNNPACK = Backend(
     lowest_weight=-127,
 )
 
-_LEAVING_FLOATS = (keep_functions_whole, smooth, last_convs_to_gemms, keep_output_layers_float)
+_LEAVING_FLOATS = (keep_functions_whole, smooth, keep_cheap_ending_float, last_convs_to_gemms, keep_output_layers_float)
 # A microcontroller or an NPU runs these layers whole, and may lack the operators that join their parts.
 _SPLITTING = (split_channel_multipliers, transposed_convs_to_convs, _split_wide_depthwise)
 INTEGER_ONLY = replace(

@@ -14,6 +14,7 @@ from stages.lib.graph import layers
 from stages.lib.graph.builder import Editor
 from stages.lib.graph.nodes import constant, dims, float_inputs, kind, name_of, producer, source
 from stages.lib.int8.costs import Costs
+from stages.lib.int8.draft import keep_cheap_ending_float
 from stages.lib.int8.equalization import equalize, smooth
 from stages.lib.int8.parameters import MOVING, ROUNDED_BEFORE, QuantParams, Rounded
 from stages.lib.int8.qdq import store_in_half
@@ -22,6 +23,7 @@ from stages.lib.rewrite.composites import hard_sigmoid
 from stages.lib.rewrite.integer_forms import COMMON_FORMS, pools_to_convs
 from stages.lib.rewrite.passes import apply_rule, tidy
 from stages.lib.step.files import read_json
+from stages.targets.openvino.rows import compute_on_rows
 
 
 def _has_other_pairs(node: ir.Node) -> bool:
@@ -106,12 +108,13 @@ OPENVINO = Backend(
         *COMMON_FORMS,
         equalize,  # After the passes that make Convs and Gemms, and while PRelu and the pools are still whole.
         smooth,
+        keep_cheap_ending_float,
         pools_to_convs,
         tidy,
     ],
     costs=partial(Costs, table=read_json(Path(__file__).with_name("costs.json"))),
     writer=add_quantizers,
-    finishing=[store_in_half, products_to_convs, spell_out_hard_sigmoids],
+    finishing=[store_in_half, products_to_convs, spell_out_hard_sigmoids, compute_on_rows],
     rounds_results=False,
     needs_7_bits=_has_other_pairs,
     scales_anywhere=True,

@@ -1,6 +1,11 @@
 """ONNX Runtime as a back end of the default recipe."""
 
-from stages.lib.int8.draft import keep_functions_whole, keep_output_layers_float, last_convs_to_gemms
+from stages.lib.int8.draft import (
+    keep_cheap_ending_float,
+    keep_functions_whole,
+    keep_output_layers_float,
+    last_convs_to_gemms,
+)
 from stages.lib.int8.equalization import equalize, smooth
 from stages.lib.int8.qdq import store_in_half, write_qdq
 from stages.lib.int8.recipe import Backend
@@ -29,6 +34,7 @@ ONNX_RUNTIME = Backend(
         equalize,  # After the passes that make Convs and Gemms, and while PRelu and the pools are still whole.
         smooth,
         pad_channels,  # After the passes that measure channels, since the new ones are empty.
+        keep_cheap_ending_float,
         last_convs_to_gemms,
         keep_output_layers_float,  # Those that did not become Gemms.
         prelus_to_max,

@@ -1,6 +1,6 @@
 """Task `tensors`: the outputs are compared as they are, or as `task.function` turns them."""
 
-from stages.lib.declare.metrics import Doubt
+from stages.lib.convert.compare import lined_up
 from stages.lib.samples.samples import Sample
 from stages.lib.scoring.decoding import Arrays
 from stages.lib.scoring.scorer import Scorer
@@ -11,7 +11,8 @@ class TensorScorer(Scorer[None]):
     watches_channels = True
 
     def aligned(self, reference: Arrays, candidate: Arrays) -> tuple[Arrays, Arrays]:
-        return compared_arrays(reference, self.setup), compared_arrays(candidate, self.setup)
+        picked = () if self.setup.function else self.setup.samples.interface["picked"]
+        return lined_up(compared_arrays(reference, self.setup), compared_arrays(candidate, self.setup), picked)
 
     def measure(self, sample: Sample, reference: Arrays, candidate: Arrays) -> None:
         return None
@@ -21,15 +22,6 @@ class TensorScorer(Scorer[None]):
 
     def metrics(self) -> dict[str, float]:
         return {}
-
-    def doubts(self) -> list[Doubt]:
-        if not self.setup.picks_rows or self.setup.function:
-            return []
-        message = (
-            "The model picks rows by score (TopK or NMS), so comparing outputs element by element overstates the "
-            "error. For a detector, set `task.type: detection`, which matches the rows first."
-        )
-        return [Doubt("picked_rows", message)]
 
 
 SCORER = TensorScorer
