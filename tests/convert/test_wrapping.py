@@ -1,13 +1,18 @@
 """`input: image` and `nms`, in ONNX Runtime, LiteRT and OpenVINO."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 from stages.lib.convert import pixels
+from stages.lib.convert.decoder import BuiltInDecoder
 from stages.lib.declare.errors import UserError
 from stages.lib.graph.session import FileSession
 from stages.tasks.detection.graph_decoder import GraphDecoder
+from stages.tasks.detection.settings import DetectionTask
 from tests.coreml.building import run_stage
 from tests.coreml.test_nms import LAYOUTS, SIZE
 from tests.hailo import graphs
@@ -111,6 +116,20 @@ def test_int8_files_take_pixels_give_boxes_and_are_scored_and_timed_through_them
         ("scores", [1, 100]),
         ("count", [1]),
     ]
+
+
+@pytest.mark.parametrize(("objects", "most", "needed"), [(3, 100, 130), (8, 100, 430), (8, 2, 70)])
+def test_only_the_candidates_up_to_the_last_box_that_is_kept_are_needed(objects, most, needed):
+    """Each object has 60 candidates in one place, and all score higher than the next object's."""
+    rows = np.zeros((1, 1000, 7), "f4")
+    ranks = np.arange(60 * objects)
+    rows[0, ranks, :6] = [[5 + rank // 60 * 10, 5, 6, 6, 0.9 - rank / 1000, 1] for rank in ranks]
+    sample = {"y": rows[:, np.random.default_rng(0).permutation(1000)]}
+    task = DetectionTask(**YOLOV5, max_detections=most)
+    job = SimpleNamespace(task=task, settings={"nms": {"score_threshold": 0.01, "iou_threshold": 0.6}})
+    body = ir.Graph([y := ir.val("y", ir.DataType.FLOAT, rows.shape)], [y], nodes=[])
+    decoder = BuiltInDecoder(job, body, {"image": {"size": [96, 96]}, "batch": 1, "inputs": []}, [sample])
+    assert decoder.candidates_needed([{"y": rows * 0}, sample], range(10, 1001, 10)) == needed
 
 
 def test_an_image_with_nothing_in_it_gives_only_padding(project):

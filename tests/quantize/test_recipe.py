@@ -6,9 +6,16 @@ import onnx_ir as ir
 import pytest
 
 from stages.lib.graph.runtime import Session
+from stages.lib.int8.draft import ENDING
+from stages.lib.int8.quantize import drafted
+from stages.lib.int8.recipe import Recipe
+from stages.targets.litert.backend import XNNPACK
+from stages.targets.openvino.backend import OPENVINO
+from stages.targets.quantize.backend import ONNX_RUNTIME
 from stages.targets.quantize.optimizer_check import can_saturate
-from tests.quantize.building import ExactSession, Noise, kernels, quantized, sqnr_db
+from tests.quantize.building import ExactSession, Noise, calibrated, kernels, quantized, sqnr_db
 from tests.quantize.networks import FAMILIES, Net, tangle
+from tests.support.models import prepared
 
 # Unsigned weights, so that the peer does not lose by saturation.
 ADVICE = {"keep_float": [], "method": "minmax", "weights": "uint8"}
@@ -91,6 +98,22 @@ def test_a_decoder_stays_float_so_that_scores_survive_beside_boxes():
         return np.abs(exact - rounded)[:, 4:].max()
 
     assert worst_score_error() < 0.02 < 0.3 < worst_score_error(**ADVICE)
+
+
+@pytest.mark.parametrize("backend", [ONNX_RUNTIME, XNNPACK, OPENVINO], ids=["onnx", "litert", "openvino"])
+def test_the_end_of_a_network_stays_float_only_where_that_costs_little(backend):
+    def ending(outputs, pooled=False):
+        """Two heads of two Convs each, one on the map and one on a sixteenth of it."""
+        net = Net([1, 64, 16, 16])
+        x = net.Relu(net.conv(net.Relu(net.conv("x", 64, 64, 3)), 64, 64, 3))
+        maps = [net.GlobalAveragePool(x)] if pooled else [x, net.MaxPool(x, kernel_shape=[4, 4], strides=[4, 4])]
+        heads = [net.conv(net.silu(net.conv(each, 64, 64)), 64, outputs) for each in maps]
+        source = prepared(net.model(*heads)).model
+        draft = drafted(source, Recipe(), calibrated(source), backend)
+        return {name for name, reason in draft.reasons.items() if reason == ENDING}
+
+    assert ending(16) == {"Conv_8", "Conv_12"} | ({"Conv_9"} if backend.rounds_results else set())
+    assert not ending(128) and not ending(16, pooled=True)
 
 
 def test_a_tensor_with_one_huge_channel_is_repaired():

@@ -3,6 +3,7 @@
 As a step, it checks the saved file's boxes against those that scoring decodes from the same network's outputs.
 """
 
+import functools
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -68,12 +69,24 @@ class BuiltInDecoder:
         kind = task_module(self._task.type, "graph_decoder").GraphDecoder
         return kind(self._task, self.size, build, self._outputs[0])
 
-    def most_candidates(self, outputs: Iterable[Arrays]) -> int:
-        """The most that can reach the threshold in any one of these samples' outputs."""
-        model = self.alone()
-        found = self.graph_decoder(Builder(Editor(model))).decode(lowest=self.nms.score_threshold)
-        session = Session(model, optimize=False, fetch=[name := name_of(found.scores)])
-        return max(len(session.run(each)[name]) for each in outputs)
+    def candidates_needed(self, outputs: Iterable[Arrays], counts: Sequence[int]) -> int:
+        """The least of these rising counts of candidates that gives the same boxes as the last, for every sample."""
+
+        @functools.cache
+        def decoding(count: int) -> Session:
+            rows = self.graph_decoder(Builder(Editor(model := self.alone()))).rows(self.nms, count)
+            return Session(model, optimize=False, fetch=[name_of(rows)])
+
+        def scores(count: int, sample: Arrays) -> np.ndarray:
+            (rows,) = decoding(count).run(sample).values()
+            return rows[..., 4]
+
+        place = 0
+        for sample in outputs:
+            meant = scores(counts[-1], sample)
+            while not np.allclose(scores(counts[place], sample), meant, rtol=1e-5, atol=0, equal_nan=True):
+                place += 1
+        return counts[place]
 
     def added_to(self, model: ir.Model) -> ir.Model:
         """Changes the model, which then has one output, `ROWS`."""

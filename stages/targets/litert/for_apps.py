@@ -26,8 +26,8 @@ from stages.targets.litert.program import Program
 from stages.targets.litert.wrapping import Normalisation, Wrapping
 
 _TINY = 1e-9
-# There is room for this many times the candidates of the fullest of these calibration samples.
-_ROOM, _SAMPLES = 1.5, 64
+# There is room for this many times the candidates that these calibration samples need, counted in such steps.
+_ROOM, _SAMPLES, _STEP = 1.5, 64, 50
 # As in scoring.
 _MOST = 4096
 # Candidates for each box that may be kept: at least, and where there are no images to count them in.
@@ -68,9 +68,9 @@ def _shortlist(conversion: Conversion, decoder: BuiltInDecoder) -> int:
     if calibration.samples.synthetic:
         return _FOR_EACH_BOX * decoder.rows
     outputs = calibration.each(portable_session(body).run, calibration.affordable(body, _SAMPLES), "candidates", 1)
-    seen = decoder.most_candidates(outputs)
-    most = min(max(_FEWEST_FOR_EACH_BOX * decoder.rows, math.ceil(_ROOM * seen / 100) * 100), _MOST)
-    say(f"nms: up to {most} candidates are decoded, and at most {seen} reach the threshold in a calibration sample")
+    needed = decoder.candidates_needed(outputs, [*range(_STEP, _MOST, _STEP), _MOST])
+    most = min(max(_FEWEST_FOR_EACH_BOX * decoder.rows, math.ceil(_ROOM * needed)), _MOST)
+    say(f"nms: up to {most} candidates are decoded, and {needed} give every box of the calibration samples")
     return most
 
 
@@ -95,13 +95,13 @@ def _before_nms(decoder: BuiltInDecoder, body: Program, classes: int, most: int)
     found = decoder.graph_decoder(build).decode(most)
     x, y, width, height = (build.slice(found.boxes, 1, column, column + 1) for column in range(4))
     logarithms = build("Log", build("Max", build("Concat", height, width, axis=1), _TINY))
-    # 1 in the column of the box's class, and 0 elsewhere, in operators that XNNPACK takes.
-    away = build("Abs", build("Sub", build.cast(found.labels, np.float32), np.arange(classes, dtype=np.float32)))
-    tables = (
-        build("Concat", y, x, logarithms, axis=1),
-        build("Mul", build("Relu", build("Sub", 1.0, away)), found.scores),
+    # The score in the column of the box's class, and less than 0 elsewhere, in operators that XNNPACK takes.
+    labels, scores, boxes = (
+        build.reshape(table, [1, *shape(table)])
+        for table in (build.cast(found.labels, np.float32), found.scores, build("Concat", y, x, logarithms, axis=1))
     )
-    model.graph.outputs[:] = [build.reshape(table, [1, *shape(table)]) for table in tables]
+    away = build("Abs", build("Sub", build("Mul", labels, 2.0), 2 * np.arange(classes, dtype=np.float32)))
+    model.graph.outputs[:] = [boxes, build("Sub", scores, away)]
     editor.tidy()
     return model
 

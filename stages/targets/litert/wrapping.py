@@ -57,7 +57,7 @@ class Wrapping:
                 inputs[index] = Port(port.name, first[0].inputs[0], (0, 1, 2, 3), "uint8", takes_pixels=True)
                 operators[:0] = first
         whole = Program(inputs, body.outputs, operators)
-        return join_reshapes(_gather_first(join_reshapes(self._decoding(whole))) if decodes else whole)
+        return join_reshapes(_take_first(join_reshapes(self._decoding(whole))) if decodes else whole)
 
     def _decoding(self, body: Program) -> Program:
         assert self.decoder is not None
@@ -77,16 +77,21 @@ class Wrapping:
         return Program(body.inputs, ports, [*body.operators, *joints, *self.decoder.operators, last])
 
 
-def _gather_first(program: Program) -> Program:
-    """Takes rows before a batch axis is dropped. GATHER is outside XNNPACK, which would copy all rows to drop it."""
+def _take_first(program: Program) -> Program:
+    """Takes rows or columns before a batch axis is dropped, since XNNPACK would copy the whole table to drop it."""
     origins = {each.outputs[0]: each.inputs[0] for each in program.operators if each.code == "RESHAPE"}
     operators = []
     for each in program.operators:
         x, result = each.inputs[0], each.outputs[0]
-        if each.code == "GATHER" and len(x.shape) == 2 and origins.get(x, x).shape == (1, *x.shape):
-            rows, options = replace(result, shape=(1, *result.shape)), {"axis": each.options["axis"] + 1}
-            operators.append(replace(each, inputs=[origins[x], each.inputs[1]], outputs=[rows], options=options))
-            each = reshape(rows, result, each.node)
+        if each.code in ("GATHER", "SLICE") and len(x.shape) == 2 and origins.get(x, x).shape == (1, *x.shape):
+            part = replace(result, shape=(1, *result.shape))
+            if each.code == "GATHER":
+                each = replace(each, options={"axis": each.options["axis"] + 1})
+            else:
+                bounds = (np.insert(np.asarray(each.inputs[1 + first].data), 0, first) for first in (0, 1))
+                each = replace(each, inputs=[x, *map(Tensor.constant, bounds)])
+            operators.append(replace(each, inputs=[origins[x], *each.inputs[1:]], outputs=[part]))
+            each, origins[result] = reshape(part, result, each.node), part
         operators.append(each)
     return program.with_operators(operators)
 

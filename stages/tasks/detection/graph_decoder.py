@@ -78,13 +78,10 @@ class GraphDecoder:
         height, width = self._decoder.frame
         return Candidates(self._build("Div", boxes, _floats([width, height] * 2)), scores, labels, found.classes)
 
-    def rows(self, nms: NmsSettings) -> ir.Value:
+    def rows(self, nms: NmsSettings, candidates: int | None = None) -> ir.Value:
         """Appends NMS too. [1, max_detections, 6]: left, top, right, bottom, score and class, padded with zeros."""
-        build, found, most = (
-            self._build,
-            self.decode(lowest=nms.score_threshold if self._task.runs_nms else None),
-            self._task.max_detections,
-        )
+        build, most = self._build, self._task.max_detections
+        found = self.decode(candidates, nms.score_threshold if self._task.runs_nms and not candidates else None)
         labels = build.cast(found.labels, np.float32)
         centres, sizes = self._columns(found.boxes, 0, 2), self._columns(found.boxes, 2, 4)
         halves = build("Mul", build("Relu", sizes), 0.5)
