@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from stages.lib.convert.compare import AS_ACCURATE, FLOAT, ROUNDED, compare
+from stages.lib.convert.proof import SAME, Proof
 
 CLASSES = 20
 
@@ -112,6 +113,17 @@ def test_in_float_only_a_tie_may_move_or_replace_a_row():
     assert not changed(swapped, -1)
     assert changed(swapped, 20)
     assert failures(expected, {name: array[:, swapped] for name, array in expected.items()}, FLOAT)
+
+
+@pytest.mark.parametrize(("stepped", "lost", "passes"), [(True, 1, True), (True, 4, False), (False, 1, False)])
+def test_a_peak_that_a_comparison_of_floats_decides_may_give_way_to_another(stepped, lost, passes):
+    places, scores = np.random.default_rng(0).permutation(4000)[:208].reshape(1, -1, 2), np.linspace(1, 0, 104)[None]
+
+    def top(rows):
+        return {"places": places[:, rows], "scores": scores[:, rows].astype("f4")}
+
+    proof = Proof([{}], [top(range(100))], picked=["places", "scores"], stepped=stepped)
+    assert proof.passes(lambda _: top([*range(20), *range(20 + lost, 100 + lost)]), SAME) == passes
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,8 @@ Run = Callable[[Arrays], Mapping[str, np.ndarray]]
 # Float arithmetic is all but exact, so a few samples show a fault.
 FLOAT_SAMPLES = 3
 # After a threshold or a rounding, a last bit moves a few elements by a whole step.
-_STEPPED_SHARE = 1e-3
+# Where it decides what is a peak, as in CenterNet, it also replaces a whole row of those that are picked.
+_STEPPED_VALUES, _STEPPED_ROWS = 1e-3, 0.02
 _FACTS, _STORED = ("picked", "stepped", "synthetic", "untied", "checks"), ("inputs", "expected", "simulated")
 Form = Literal["float", "rewritten", "artifact"]
 """The body in float32; the graph that was quantized, still in float32; and what ships."""
@@ -83,7 +84,8 @@ class Proof:
         tolerance, count = standard.tolerance, len(self.inputs)
         if tolerance.each_value:
             count = min(count, self.untied or count, FLOAT_SAMPLES)
-            tolerance = replace(tolerance, stray_values=_STEPPED_SHARE * self.stepped) if self.untied else ROUNDED
+            stepped = replace(tolerance, stray_values=_STEPPED_VALUES, stray_rows=_STEPPED_ROWS)
+            tolerance = ROUNDED if not self.untied else stepped if self.stepped else tolerance
         expected, actual = self.expected[:count], [run(feeds) for feeds in self.inputs[:count]]
         against_source = compare(expected, actual, tolerance, picked=self.picked)
         if not standard.simulated:
