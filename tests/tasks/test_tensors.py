@@ -91,6 +91,14 @@ def test_only_a_few_picked_rows_may_be_missing(kept, is_close):
     assert (_difference("rows", expected["rows"], given["rows"]).sqnr_db > 15) == is_close
 
 
+@pytest.mark.parametrize(("row", "value", "is_close"), [(15, 50, True), (0, 50, False), (15, np.nan, False)])
+def test_a_weak_row_may_be_another_but_not_a_leading_one(row, value, is_close):
+    rows = VALUES[0, :20].astype("f4") + 1
+    changed = np.where(np.arange(20)[:, None] == row, np.float32(value), rows)
+    expected, given = lined_up({"rows": rows}, {"rows": changed}, ["rows"])
+    assert (_difference("rows", expected["rows"], given["rows"]).sqnr_db > 15) == is_close
+
+
 def test_results_do_not_depend_on_the_number_of_threads(project, monkeypatch):
     model = {"onnx": project.add_model("data/m.onnx", classifier()), "images": project.add_images("data/images", 40)}
     project.write_params(

@@ -34,6 +34,8 @@ _SMALL_FIELD = 5.0
 # An axis that is longer than this, beside one that is not, counts anchors or places.
 _MOST_FIELDS = 512
 _ROWS_AT_ONCE, _COLUMNS_TO_PAIR_BY = 1024, 128
+# This share of picked rows, the first, holds the answer, so a score leaves none of them out.
+_LEADING_ROWS = 0.25
 # Masks hold the largest float in place of infinity.
 _HUGE = 1e38
 
@@ -125,15 +127,19 @@ def compare(
 
 
 def lined_up(expected: Outputs, actual: Outputs, picked: Collection[str]) -> tuple[Arrays, Arrays]:
-    """With picked rows in pairs, less the furthest few. Rows that are not ranked as expected stay where they are."""
+    """With picked rows in pairs, less the furthest few that are not among the first.
+
+    Rows that are not ranked as expected, or that hold NaN, stay where they are.
+    """
     pairs = {name: padded_alike(name, expected[name], actual[name]) for name in expected if name in picked}
     faults: dict[str, str] = {}
 
     def side(index: int) -> Arrays:
         return {name: pair[index] for name, pair in pairs.items()}
 
-    paired = _paired(side(0), side(1), picked, ROUNDED, faults)
-    pairs |= {} if faults else paired
+    paired = _paired(side(0), side(1), picked, ROUNDED, faults, _LEADING_ROWS)
+    if not faults and not any(Difference().add(*pair).broken for pair in pairs.values()):
+        pairs |= paired
     return {**expected, **side(0)}, {**actual, **side(1)}
 
 
@@ -165,7 +171,12 @@ def _misfit(
 
 
 def _paired(
-    first: Outputs, second: Outputs, picked: Collection[str], tolerance: Tolerance, faults: dict[str, str]
+    first: Outputs,
+    second: Outputs,
+    picked: Collection[str],
+    tolerance: Tolerance,
+    faults: dict[str, str],
+    leading: float = 0,
 ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """Each output of both runs, in one shape and one order. Those that cannot be paired are left out."""
     pairs = {name: (np.asarray(first[name]), np.asarray(second[name])) for name in first}
@@ -178,7 +189,7 @@ def _paired(
         if counts == (1, 1):
             continue
         sides = [[_rows(pairs[name][side], axis) for name in names] for side in (0, 1)]
-        *kept, in_order = _pair_rows(sides[0], sides[1], tolerance)
+        *kept, in_order = _pair_rows(sides[0], sides[1], tolerance, leading)
         for name, one, other in zip(names, *sides, strict=True):
             pairs[name] = one[kept[0]], other[kept[1]]
             if not in_order:
@@ -203,9 +214,12 @@ def _rows(array: np.ndarray, axis: int) -> np.ndarray:
 
 
 def _pair_rows(
-    first: Sequence[np.ndarray], second: Sequence[np.ndarray], tolerance: Tolerance
+    first: Sequence[np.ndarray], second: Sequence[np.ndarray], tolerance: Tolerance, leading: float
 ) -> tuple[np.ndarray, np.ndarray, bool]:
-    """The positions of the rows to compare in each run, and whether the second is ranked as the first is."""
+    """The positions of the rows to compare in each run, and whether the second is ranked as the first is.
+
+    The `leading` share of the rows is compared however far off it is.
+    """
     if not len(first[0]) or not len(second[0]):
         return np.zeros(0, int), np.zeros(0, int), True
     left, right = (np.hstack([_columns(array) for array in side]) for side in (first, second))
@@ -219,7 +233,7 @@ def _pair_rows(
             gaps = np.abs(ours[:, column, None] - theirs[:, column])
             costs += gaps / spread if is_float[column] else gaps > 0
         found += [(cost, start + row, start + other) for cost, row, other in _nearest_first(costs)]
-    found.sort()
+    found.sort(key=lambda each: (each[1] >= leading * len(left), each))
     spare = int(tolerance.stray_rows * len(left)) - (len(left) - len(found))
     rows, others = np.array([each[1:] for each in found[: len(found) - max(spare, 0)]]).T
 

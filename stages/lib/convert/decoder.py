@@ -72,7 +72,7 @@ class BuiltInDecoder:
     def candidates_needed(self, outputs: Iterable[Arrays], counts: Sequence[int]) -> int:
         """The least of these rising counts of candidates that gives the same boxes as the last, for every sample."""
 
-        @functools.cache
+        @functools.lru_cache(2)
         def decoding(count: int) -> Session:
             rows = self.graph_decoder(Builder(Editor(model := self.alone()))).rows(self.nms, count)
             return Session(model, optimize=False, fetch=[name_of(rows)])
