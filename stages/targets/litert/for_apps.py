@@ -95,13 +95,13 @@ def _before_nms(decoder: BuiltInDecoder, body: Program, classes: int, most: int)
     found = decoder.graph_decoder(build).decode(most)
     x, y, width, height = (build.slice(found.boxes, 1, column, column + 1) for column in range(4))
     logarithms = build("Log", build("Max", build("Concat", height, width, axis=1), _TINY))
-    # The score in the column of the box's class, and less than 0 elsewhere, in operators that XNNPACK takes.
     labels, scores, boxes = (
         build.reshape(table, [1, *shape(table)])
         for table in (build.cast(found.labels, np.float32), found.scores, build("Concat", y, x, logarithms, axis=1))
     )
-    away = build("Abs", build("Sub", build("Mul", labels, 2.0), 2 * np.arange(classes, dtype=np.float32)))
-    model.graph.outputs[:] = [boxes, build("Sub", scores, away)]
+    # 1 in the column of the box's class, and 0 elsewhere, in operators that XNNPACK takes.
+    away = build("Abs", build("Sub", labels, np.arange(classes, dtype=np.float32)))
+    model.graph.outputs[:] = [boxes, build("Mul", build("Relu", build("Sub", 1.0, away)), scores)]
     editor.tidy()
     return model
 
