@@ -27,6 +27,8 @@ class Case(NamedTuple):
     """The largest size of the file in each of `SECTIONS`, as a share of the float ONNX file's."""
     samples: int = 64
     holdout_samples: int | None = None
+    openvino_samples: int | None = None
+    """In place of `samples`, for that runtime."""
 
 
 # These two take a third as long as all the rest, so CI has them on fewer images, with floors for those images.
@@ -36,7 +38,8 @@ HEAVIEST = [
 ]
 CASES = [
     Case("yolov5n_seg_640", "mask_map", 25.18),
-    Case("yolo11n_pose_640", "keypoint_map", 51.0, samples=20, holdout_samples=50),
+    # With 20 calibration images, OpenVINO's file is over its size limit.
+    Case("yolo11n_pose_640", "keypoint_map", 51.0, samples=20, holdout_samples=50, openvino_samples=64),
     Case("realesr_animevideov3_x4_128", "psnr_db", 43.8, samples=6, holdout_samples=6),
     Case("efficientnet_lite0_224", "top1", 84.77),
     Case("yolox_nano", "map", 28.42, sizes=(0.4, 0.4, 0.5)),
@@ -82,8 +85,12 @@ def evaluate_with_memo(project, stage, name):
 def test_the_default_recipe_holds_its_score_and_passes(project, case):
     targets = {section: {section: {"model": "m"}} for section in SECTIONS}
     model = add_zoo_model(project, case.name, samples=case.samples, holdout_samples=case.holdout_samples)
-    project.write_params({"models": {"m": model}, **targets})
-    project.run_stages("plan@m", "prepare@m", "calibrate@m")
+    models = {"m": model}
+    if case.openvino_samples:
+        models["other"] = model | {"samples": case.openvino_samples}
+        targets["openvino"]["openvino"]["model"] = "other"
+    project.write_params({"models": models, **targets})
+    project.run_stages(*(f"{stage}@{name}" for name in models for stage in ("plan", "prepare", "calibrate")))
     missed = []
     for (section, evaluate), size in zip(SECTIONS.items(), case.sizes, strict=True):
         run_stage(project, f"{section}@{section}")
