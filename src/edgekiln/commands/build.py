@@ -1,6 +1,7 @@
 """edgekiln build [-j N] [--ray ADDRESS] [NAME...]"""
 
 import argparse
+import importlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,6 +24,8 @@ def run(args: argparse.Namespace) -> int:
     if args.list:
         print(json.dumps(list(read_config(project).targets)))
         return 0
+    # Both threads below need it, and two threads that import one package at once can deadlock.
+    importlib.import_module("pathspec")
     with ThreadPoolExecutor(1) as pool:
         # Reading params.yaml and importing DVC each take most of a second, so they overlap.
         config = pool.submit(read_config, project)
