@@ -39,9 +39,16 @@ from stages.lib.rewrite.integer_forms import (
 from stages.lib.rewrite.passes import each_node, run_passes
 from stages.lib.rewrite.shuffles import fold_shuffles_into_convs
 from stages.targets.quantize.backend import ONNX_RUNTIME
-from stages.targets.quantize.finishing import lengthen_constants, lengthen_gates, spell_out_softmaxes, unfold_stems
+from stages.targets.quantize.finishing import (
+    add_leaks,
+    lengthen_constants,
+    lengthen_gates,
+    spell_out_softmaxes,
+    unfold_stems,
+)
 from stages.targets.quantize.layout import fold_stems, pad_channels, resize_to_gathers, shuffles_to_gathers
-from tests.quantize.building import Noise, quantized, sqnr_db, without_pass
+from stages.targets.quantize.transposes import interpolate_channels_last, join_transposes
+from tests.quantize.building import Noise, kernels, quantized, sqnr_db, without_pass
 from tests.quantize.networks import Net, tangle
 from tests.support.models import prepared
 
@@ -423,6 +430,89 @@ def test_a_repeated_gate_changes_no_result(monkeypatch):
     without_pass(monkeypatch, lengthen_gates)
     assert "Tile" in ops(repeated.model.graph)
     assert sqnr_db(quantized(model).model, repeated.model, repeated.samples) > 100
+
+
+@pytest.mark.parametrize(("slope", "added"), [(0.1, True), (0.01, True), (1.5, False), (-0.2, False)])
+def test_a_leak_is_added_with_the_same_result(monkeypatch, tmp_path, slope, added):
+    net = Net([1, 32, 32, 32])
+    model = net.model(net.conv(net.LeakyRelu(net.conv("x", 32, 32, 3), alpha=slope), 32, 32, 3))
+    result = quantized(model, loss_budget=100)
+    without_pass(monkeypatch, add_leaks)
+    assert ("QLinearAdd" if added else "QLinearLeakyRelu") in kernels(result.model, tmp_path)
+    assert sqnr_db(quantized(model, loss_budget=100).model, result.model, result.samples) > 50
+
+
+@pytest.mark.parametrize("rule", ["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"])
+@pytest.mark.parametrize("goal", [([1, 1, 2.5, 3],), ("", [2, 21, 19, 13]), ("", [2, 21, 4, 5])])
+def test_a_bilinear_resize_runs_with_channels_last(rule, goal):
+    def make(net):
+        goals = [np.array(each, "f4" if len(goal) == 1 else "i8") if each else "" for each in goal]
+        return net.Resize("x", "", *goals, mode="linear", coordinate_transformation_mode=rule)
+
+    assert ops(rewritten(interpolate_channels_last, make, [2, 21, 6, 8])) == "Transpose Reshape Resize Transpose"
+
+
+@pytest.mark.parametrize(
+    ("channels", "mode", "blocked"), [(3, "linear", False), (16, "cubic", False), (16, "linear", True)]
+)
+def test_a_resize_stays_where_channels_last_is_no_quicker(channels, mode, blocked):
+    def make(net):
+        x = net.Relu(net.conv("x", channels, channels)) if blocked else "x"
+        return net.Resize(x, "", [1.0, 1, 2, 2], mode=mode)
+
+    assert "Transpose" not in ops(rewritten(interpolate_channels_last, make, [1, channels, 6, 8]))
+
+
+def test_transposes_cancel_across_a_detectors_rows():
+    def make(net):
+        maps = [net.Transpose(x, perm=[0, 3, 1, 2]) for x in ("x", net.Neg("x"))]
+        rows = net.Concat(*(net.Reshape(net.Sigmoid(x), [1, 20, 48]) for x in maps), axis=2)
+        return net.Transpose(rows, perm=[0, 2, 1])
+
+    assert "Transpose" not in ops(rewritten(join_transposes, make, [1, 6, 8, 20]))
+
+
+def test_a_transpose_whose_result_has_another_reader_stays():
+    def make(net):
+        turned = net.Transpose("x", perm=[0, 3, 1, 2])
+        return net.Transpose(net.Reshape(turned, [1, 20, 48]), perm=[0, 2, 1]), net.Relu(turned)
+
+    assert ops(rewritten(join_transposes, make, [1, 6, 8, 20])).count("Transpose") == 2
+
+
+def regrouped(net, x):
+    """Transposes, with random Reshapes, activations, Concats and Splits between them. Some undo the one before."""
+    random, shape = net.random, np.array(net.shape)
+    for _ in range(random.integers(1, 4)):
+        order = random.permutation(len(shape))
+        x, shape = net.Transpose(x, perm=order.tolist()), shape[order]
+        for step in random.choice(["merge", "divide", "activate", "concat", "split"], random.integers(3)):
+            axis = int(random.integers(len(shape)))
+            if step == "activate":
+                x = net.Clip(x, -0.5, 0.7) if axis % 2 else net.LeakyRelu(x, alpha=0.3)
+            elif step == "concat":
+                x, shape[axis] = net.Concat(x, net.Neg(x), axis=axis - len(shape)), 2 * shape[axis]
+            elif step == "split" and shape[axis] > 2:
+                x, shape[axis] = net.Split(x, [2, shape[axis] - 2], axis=axis, results=2)[1], shape[axis] - 2
+            elif step == "divide" and shape[axis] % 2 == 0:
+                x = net.Reshape(x, shape := np.array([*shape[:axis], 2, shape[axis] // 2, *shape[axis + 1 :]]))
+            elif step == "merge" and axis:
+                merged = shape[axis - 1] * shape[axis]
+                x = net.Reshape(x, shape := np.array([*shape[: axis - 1], merged, *shape[axis + 1 :]]))
+    order = np.argsort(order) if len(order) == len(shape) else random.permutation(len(shape))
+    return net.Transpose(x, perm=order.tolist())
+
+
+def test_joining_any_transposes_keeps_the_values():
+    def transposes_left(rewrite, seed):
+        def make(net):
+            net.random = np.random.default_rng(seed)
+            return regrouped(net, "x")
+
+        return ops(rewritten(rewrite, make, [[2, 4, 6, 16], [1, 6, 1, 32], [6, 6, 6]][seed % 3])).count("Transpose")
+
+    fewer = [transposes_left(join_transposes, seed) < transposes_left(lambda _: None, seed) for seed in range(60)]
+    assert sum(fewer) > 15
 
 
 def test_a_stem_that_stays_float_is_unfolded():

@@ -13,6 +13,7 @@ from stages.lib.rewrite.integer_forms import COMMON_FORMS, pools_to_convs, prelu
 from stages.lib.rewrite.passes import tidy
 from stages.targets.quantize.costs import FOLDED, OnnxRuntimeCosts
 from stages.targets.quantize.finishing import (
+    add_leaks,
     compute_silus_in_float,
     dequantize_once,
     lengthen_constants,
@@ -25,6 +26,7 @@ from stages.targets.quantize.finishing import (
     unfold_stems,
 )
 from stages.targets.quantize.layout import enlarge_channels_last, fold_stems, pad_channels, shuffles_to_gathers
+from stages.targets.quantize.transposes import interpolate_channels_last, join_transposes
 
 ONNX_RUNTIME = Backend(
     passes=[
@@ -46,6 +48,8 @@ ONNX_RUNTIME = Backend(
     finishing=[
         unfold_stems,  # Before their weights are halved.
         store_in_half,
+        interpolate_channels_last,
+        join_transposes,  # After the pass that makes some, and before the shields, which it does not see through.
         pin_layouts,
         dequantize_once,  # Before the shields, which it makes needless.
         part_products_from_rounding,
@@ -53,6 +57,7 @@ ONNX_RUNTIME = Backend(
         lengthen_constants,
         spell_out_softmaxes,
         lengthen_gates,
+        add_leaks,
         compute_silus_in_float,  # After the shields, which would part its nodes.
         lower_to_integer_operators,  # Last, since the others look for DequantizeLinear.
     ],

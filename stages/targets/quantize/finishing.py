@@ -203,6 +203,22 @@ def lengthen_gates(editor: Finishing) -> None:
                 node.replace_input_with(index, editor.before(node)("DequantizeLinear", tiled, *params, name="d"))
 
 
+def add_leaks(editor: Finishing) -> None:
+    """An integer LeakyRelu is a table, read a value at a time. a * x + (1 - a) * Relu(x) takes half as long."""
+    if editor.recipe.activation_type != "uint8":
+        return
+    for node in [node for node in editor.graph if kind(node) == "LeakyRelu" and node.name in editor.integer]:
+        if 0 < (slope := attribute(node, "alpha", 0.01)) < 1:
+            build, (levels, scale, zero) = editor.before(node), _quantized(source(node))
+            parts = (levels, slope), (build("Clip", levels, zero, name="c"), 1 - slope)
+            node.resize_inputs(2)
+            for index, (part, share) in enumerate(parts):
+                steps = np.asarray(constant(scale)) * np.float32(share)
+                node.replace_input_with(index, build("DequantizeLinear", part, steps, zero, name="d"))
+            node.op_type = "Add"
+            node.attributes.clear()
+
+
 def compute_silus_in_float(editor: Finishing) -> None:
     """Between integer layers, one fused float kernel is quicker than a table and a product, and rounds less.
 
