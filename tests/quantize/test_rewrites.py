@@ -43,6 +43,7 @@ from stages.targets.quantize.finishing import (
     add_leaks,
     lengthen_constants,
     lengthen_gates,
+    pool_before_rounding,
     spell_out_softmaxes,
     unfold_stems,
 )
@@ -440,6 +441,21 @@ def test_a_leak_is_added_with_the_same_result(monkeypatch, tmp_path, slope, adde
     without_pass(monkeypatch, add_leaks)
     assert ("QLinearAdd" if added else "QLinearLeakyRelu") in kernels(result.model, tmp_path)
     assert sqnr_db(quantized(model, loss_budget=100).model, result.model, result.samples) > 50
+
+
+@pytest.mark.parametrize("settings", [{}, {"format": "qoperator"}, {"activations": "int8"}])
+def test_a_float_conv_is_pooled_before_it_is_rounded(monkeypatch, tmp_path, settings):
+    net = Net([1, 3, 64, 64])
+    x = net.MaxPool(net.Relu(net.conv("x", 3, 32, 3, 2)), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    model = net.model(net.classify(net.Relu(net.conv(net.Relu(net.conv(x, 32, 64, 3)), 64, 64, 3)), 64))
+    settings = settings | {"kept": frozenset({"Conv_0"}), "loss_budget": 100}
+    result = quantized(model, **settings)
+    without_pass(monkeypatch, pool_before_rounding)
+    plain = quantized(model, **settings).model
+    for each, is_first in ((result.model, True), (plain, False)):
+        order = kernels(each, tmp_path)
+        assert (order.index("MaxPool") < order.index("QuantizeLinear")) == is_first
+    assert sqnr_db(plain, result.model, result.samples) > 100
 
 
 @pytest.mark.parametrize("rule", ["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"])

@@ -21,6 +21,7 @@ from stages.targets.quantize.finishing import (
     lower_to_integer_operators,
     part_products_from_rounding,
     pin_layouts,
+    pool_before_rounding,
     shield_float_nodes,
     spell_out_softmaxes,
     unfold_stems,
@@ -54,6 +55,7 @@ ONNX_RUNTIME = Backend(
         dequantize_once,  # Before the shields, which it makes needless.
         part_products_from_rounding,
         shield_float_nodes,
+        pool_before_rounding,
         lengthen_constants,
         spell_out_softmaxes,
         lengthen_gates,

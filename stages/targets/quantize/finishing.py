@@ -101,6 +101,14 @@ def shield_float_nodes(editor: Finishing) -> None:
             node.replace_input_with(index, copy)
 
 
+def pool_before_rounding(editor: Finishing) -> None:
+    """The runtime moves a QuantizeLinear ahead of a float MaxPool, which then takes its slowest kernel."""
+    for node in editor.graph:
+        if kind(node) == "MaxPool" and node.name in editor.floats and _is_rounded_next(node):
+            for reader in [reader for reader in node.successors() if kind(reader) in ("QuantizeLinear", *_TRANSPARENT)]:
+                reader.replace_input_with(0, _shield(editor, reader, node.outputs[0]))
+
+
 def pin_layouts(editor: Editor) -> None:
     """ONNX Runtime moves a cubic Resize to channels-last, where it cannot shrink. It moves no float MaxPool."""
     for node in list(editor.graph):
@@ -122,7 +130,11 @@ def _dequantized_inputs(node: ir.Node) -> list[int]:
 
 
 def _is_between_integers(node: ir.Node) -> bool:
-    pending = list(node.successors()) if _dequantized_inputs(node) else []
+    return bool(_dequantized_inputs(node)) and _is_rounded_next(node)
+
+
+def _is_rounded_next(node: ir.Node) -> bool:
+    pending = list(node.successors())
     while pending:
         after = pending.pop()
         if kind(after) == "QuantizeLinear":
