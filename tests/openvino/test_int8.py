@@ -73,6 +73,16 @@ def test_any_graph_gives_a_close_model(seed):
     assert converted(tangle(seed)).against_float > 20
 
 
+@pytest.mark.parametrize("op", ["ReduceMean", "ReduceMax"])
+def test_uneven_channels_are_rounded_rightly_after_a_reduction_that_drops_an_axis(op):
+    net = Net([1, 2, 32, 16, 16])
+    uneven = np.geomspace(0.003, 1, 32).reshape(32, 1, 1)
+    x = getattr(net, op)(net.Mul("x", uneven), axes=[1], keepdims=0)
+    result = converted(net.model(net.classify(net.Relu(net.Conv(x, net.normal(64, 32, 3, 3) / uneven / 20)), 64)))
+    assert "u8" in result.kernels
+    assert result.against_its_qdq > 40
+
+
 def test_a_layer_that_is_kept_float_runs_in_float():
     net = Net([1, 8, 8, 8])
     model = net.model(net.conv(net.silu(net.conv(net.silu(net.conv("x", 8, 16, 3)), 16, 16, 3)), 16, 16))

@@ -11,8 +11,20 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph import layers
-from stages.lib.graph.builder import Editor
-from stages.lib.graph.nodes import constant, dims, float_inputs, kind, name_of, producer, source
+from stages.lib.graph.builder import Builder, Editor
+from stages.lib.graph.nodes import (
+    attribute,
+    attributes,
+    constant,
+    dims,
+    float_inputs,
+    has_constants,
+    kind,
+    name_of,
+    producer,
+    reduced_axes,
+    source,
+)
 from stages.lib.int8.costs import Costs
 from stages.lib.int8.draft import keep_cheap_ending_float
 from stages.lib.int8.equalization import equalize, smooth
@@ -62,6 +74,19 @@ def spell_out_hard_sigmoids(editor: Editor) -> None:
     """OpenVINO runs HardSigmoid in a reference kernel. It fuses this form into a layer, also in a hard-swish."""
     for node in [node for node in editor.graph if kind(node) == "HardSigmoid"]:
         apply_rule(editor, hard_sigmoid, node)
+
+
+def keep_reduced_axes(editor: Editor) -> None:
+    """OpenVINO fuses a quantizer into a reduction, and misplaces its channels if the reduction drops an axis."""
+    for node in [node for node in editor.graph if kind(node).startswith("Reduce")]:
+        if not attribute(node, "keepdims", 1) and source(node).shape is not None and has_constants(node):
+            apply_rule(editor, _reduce_and_squeeze, node)
+
+
+def _reduce_and_squeeze(node: ir.Node, build: Builder) -> ir.Value | None:
+    if not (axes := reduced_axes(node)):
+        return None
+    return build("Squeeze", build(node.op_type, *node.inputs, **attributes(node) | {"keepdims": 1}), axes)
 
 
 def products_to_convs(editor: Finishing) -> None:
@@ -114,7 +139,7 @@ OPENVINO = Backend(
     ],
     costs=partial(Costs, table=read_json(Path(__file__).with_name("costs.json"))),
     writer=add_quantizers,
-    finishing=[store_in_half, products_to_convs, spell_out_hard_sigmoids, compute_on_rows],
+    finishing=[store_in_half, products_to_convs, spell_out_hard_sigmoids, compute_on_rows, keep_reduced_axes],
     rounds_results=False,
     needs_7_bits=_has_other_pairs,
     scales_anywhere=True,
