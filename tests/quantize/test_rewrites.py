@@ -41,13 +41,20 @@ from stages.lib.rewrite.shuffles import fold_shuffles_into_convs
 from stages.targets.quantize.backend import ONNX_RUNTIME
 from stages.targets.quantize.finishing import (
     add_leaks,
+    give_scalars_full_rank,
     lengthen_constants,
     lengthen_gates,
     pool_before_rounding,
     spell_out_softmaxes,
     unfold_stems,
 )
-from stages.targets.quantize.layout import fold_stems, pad_channels, resize_to_gathers, shuffles_to_gathers
+from stages.targets.quantize.layout import (
+    fold_stems,
+    pad_channels,
+    resize_to_gathers,
+    shuffles_to_gathers,
+    unpad_channels,
+)
 from stages.targets.quantize.transposes import interpolate_channels_last, join_transposes
 from tests.quantize.building import Noise, kernels, quantized, sqnr_db, without_pass
 from tests.quantize.networks import Net, tangle
@@ -411,6 +418,32 @@ def test_channels_are_padded_for_the_quick_kernel_where_only_convs_would_notice(
     pad_channels(editor)
     assert len(layers.weights(editor.nodes("Conv")[0])) == channels
     assert sqnr_db(before, editor.model, Noise(before, 1)) > 100
+
+
+def test_padding_is_taken_back_where_the_layers_stay_float():
+    def widths(model):
+        return [len(layers.weights(node)) for node in layers.layers(model.graph)]
+
+    net = Net([1, 16, 48, 48])
+    x = net.Sigmoid(net.conv(net.Relu(net.conv("x", 16, 8, 3)), 8, 8, 3, group=8))
+    before = prepared(net.model(net.conv(net.Relu(net.conv(x, 8, 7, 3)), 7, 32, 3))).model
+    pad_channels(editor := Editor(before.clone()))
+    assert widths(editor.model) == [16, 16, 16, 32]
+    *floats, last = (node.name for node in editor.graph)
+    unpad_channels(Finishing(editor.model, Recipe(), floats, [last]))
+    assert widths(editor.model) == [8, 8, 16, 32]
+    assert sqnr_db(before, editor.model, Noise(before, 1)) > 100
+
+
+def test_a_scalar_beside_a_pooled_tensor_takes_its_rank(monkeypatch):
+    net = Net([1, 64, 8, 8])
+    x = net.HardSigmoid(net.conv(net.GlobalAveragePool(net.Relu(net.conv("x", 64, 512, 3))), 512, 512))
+    model = net.model(net.Gemm(net.Flatten(x), net.normal(512, 1000), np.zeros(1000)))
+    result = quantized(model, loss_budget=100)
+    without_pass(monkeypatch, give_scalars_full_rank)
+    (add,) = (node for node in result.model.graph if node.op_type == "Add")
+    assert constant(source(source(add, 1).producer())).shape == (1, 1, 1, 1)
+    assert sqnr_db(quantized(model, loss_budget=100).model, result.model, result.samples) > 100
 
 
 @pytest.mark.parametrize(("axis", "expected"), [(1, "ReduceMax Sub Exp ReduceSum Div"), (-1, "Softmax")])

@@ -16,6 +16,7 @@ from stages.targets.quantize.finishing import (
     add_leaks,
     compute_silus_in_float,
     dequantize_once,
+    give_scalars_full_rank,
     lengthen_constants,
     lengthen_gates,
     lower_to_integer_operators,
@@ -26,7 +27,14 @@ from stages.targets.quantize.finishing import (
     spell_out_softmaxes,
     unfold_stems,
 )
-from stages.targets.quantize.layout import enlarge_channels_last, fold_stems, pad_channels, shuffles_to_gathers
+from stages.targets.quantize.layout import (
+    DOUBLED,
+    enlarge_channels_last,
+    fold_stems,
+    pad_channels,
+    shuffles_to_gathers,
+    unpad_channels,
+)
 from stages.targets.quantize.transposes import interpolate_channels_last, join_transposes
 
 ONNX_RUNTIME = Backend(
@@ -48,6 +56,7 @@ ONNX_RUNTIME = Backend(
     ],
     finishing=[
         unfold_stems,  # Before their weights are halved.
+        unpad_channels,  # The same.
         store_in_half,
         interpolate_channels_last,
         join_transposes,  # After the pass that makes some, and before the shields, which it does not see through.
@@ -59,6 +68,7 @@ ONNX_RUNTIME = Backend(
         lengthen_constants,
         spell_out_softmaxes,
         lengthen_gates,
+        give_scalars_full_rank,
         add_leaks,
         compute_silus_in_float,  # After the shields, which would part its nodes.
         lower_to_integer_operators,  # Last, since the others look for DequantizeLinear.
@@ -66,5 +76,6 @@ ONNX_RUNTIME = Backend(
     costs=OnnxRuntimeCosts,
     writer=write_qdq,
     takes_unsigned_weights=True,
-    stores_8_bits=lambda node: FOLDED.of(node) is None,  # `unfold_stems` needs its weights.
+    # `unfold_stems` and `unpad_channels` need the weights.
+    stores_8_bits=lambda node: FOLDED.of(node) is None and DOUBLED.of(node) is None,
 )

@@ -215,6 +215,15 @@ def lengthen_gates(editor: Finishing) -> None:
                 node.replace_input_with(index, editor.before(node)("DequantizeLinear", tiled, *params, name="d"))
 
 
+def give_scalars_full_rank(editor: Finishing) -> None:
+    """With a plain scalar, the runtime goes through a tensor whose last axis is 1 at a hundredth of its speed."""
+    for node in [node for node in editor.graph if kind(node) in ("Add", "Mul") and node.name in editor.integer]:
+        shapes = [shape for shape in map(dims, node.inputs) if shape and shape[-1] == 1 < math.prod(shape)]
+        for widening in (producer(value) for value in operands(node) if shapes):
+            if (level := constant(source(widening))) is not None and not level.ndim:
+                widening.replace_input_with(0, editor.store(level.reshape([1] * len(shapes[0])), "k"))
+
+
 def add_leaks(editor: Finishing) -> None:
     """An integer LeakyRelu is a table, read a value at a time. a * x + (1 - a) * Relu(x) takes half as long."""
     if editor.recipe.activation_type != "uint8":

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from stages.lib.graph import layers
-from stages.lib.graph.builder import Builder, Editor, set_attributes
+from stages.lib.graph.builder import Builder, Editor, Note, set_attributes
 from stages.lib.graph.nodes import (
     attribute,
     attributes,
@@ -30,13 +30,15 @@ from stages.lib.graph.nodes import (
 )
 from stages.lib.int8.costs import DEPTHWISE_STEP, INPUT_STEP, OUTPUT_STEP, ConvShape, work_of
 from stages.lib.int8.parameters import place
-from stages.lib.int8.recipe import Drafting
+from stages.lib.int8.recipe import Drafting, Finishing
 from stages.lib.rewrite.integer_forms import CHANNELS_FIRST, CHANNELS_LAST
 from stages.lib.rewrite.passes import apply_rule, each_node
 from stages.targets.quantize.costs import FOLDED, TABLE, Folded
 from stages.targets.quantize.stems import StemFold
 
 FEWEST_OUTPUTS = 16
+DOUBLED = Note[int]("doubled")
+"""On the nodes that padding made twice as wide. The first of them has the number of real channels, and the others 0."""
 # Each treats every channel on its own, and gives finite values for zeros.
 _CHANNELWISE = (
     *("Relu", "Clip", "LeakyRelu", "Sigmoid", "HardSigmoid", "Add", "Mul"),
@@ -163,7 +165,19 @@ def pad_channels(editor: Editor) -> None:
         }
         best = min(times, key=times.__getitem__)
         if times[shape[1]] - times[best] > max(_LEAST_SAVING, _LEAST_SHARE * times[shape[1]]):
-            _pad(editor, nodes, tensors, best)
+            _resize(editor, nodes, tensors, best)
+            if 2 * shape[1] <= best:
+                for node in nodes:
+                    DOUBLED.set(node, shape[1] if node is conv else DOUBLED.of(node) or 0)
+
+
+def unpad_channels(editor: Finishing) -> None:
+    """Where the layers around a few channels all stay float, padding would only double their work."""
+    for conv in editor.nodes("Conv"):
+        tensors = [conv.outputs[0]]
+        count, shape = DOUBLED.of(conv), image_dims(conv.outputs[0])
+        if count and shape and (nodes := _nodes_around(editor, tensors, shape[1])):
+            _resize(editor, nodes, tensors, count)
 
 
 def _nodes_around(editor: Editor, tensors: list[ir.Value], channels: int) -> list[ir.Node] | None:
@@ -202,13 +216,13 @@ def _time(nodes: list[ir.Node], tensors: list[ir.Value], count: int) -> float:
     return total
 
 
-def _pad(editor: Editor, nodes: list[ir.Node], tensors: list[ir.Value], count: int) -> None:
+def _resize(editor: Editor, nodes: list[ir.Node], tensors: list[ir.Value], count: int) -> None:
     for node in (node for node in nodes if kind(node) == "Conv"):
         weights, depthwise = layers.weights(node), layers.groups(node) > 1
-        outputs = count - len(weights) if node.outputs[0] in tensors else 0
-        inputs = count - weights.shape[1] if source(node) in tensors and not depthwise else 0
-        editor.set_input(node, 2, np.pad(layers.bias(node), (0, outputs)))
-        editor.set_input(node, 1, np.pad(weights, [(0, outputs), (0, inputs), (0, 0), (0, 0)]))
+        outputs = count if node.outputs[0] in tensors else len(weights)
+        inputs = count if source(node) in tensors and not depthwise else weights.shape[1]
+        editor.set_input(node, 2, np.pad(layers.bias(node), (0, count))[:outputs])
+        editor.set_input(node, 1, np.pad(weights, [(0, count), (0, count), (0, 0), (0, 0)])[:outputs, :inputs])
         if depthwise:
             set_attributes(node, group=count)
     for value in tensors:
