@@ -10,7 +10,9 @@ import gc
 import importlib
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -22,6 +24,7 @@ from stages.lib.step.console import say
 from stages.lib.step.job import EXIT_USER_ERROR, Job
 
 EXIT_INTERRUPTED = 130
+POLL_SECONDS = 0.01
 # onnx-ir puts these functions of SymPy in a table as it loads, and later calls them.
 TABLED = ("Max", "Min", "Mod", "floor", "sqrt")
 
@@ -32,6 +35,7 @@ def run_step(module: str, job_file: str, scratch: str) -> None:
     defer_sympy()
     # Otherwise Python looks through every library's objects for garbage, several times, just before it exits.
     atexit.register(gc.freeze)
+    _wait_if_held(module, Path(job_file).with_suffix(".held"))
     job = Job.load(Path(job_file), Path(scratch))
     try:
         main_of(module)(job)
@@ -46,6 +50,16 @@ def run_step(module: str, job_file: str, scratch: str) -> None:
         _fail(job, "the disk is full. Free some space (`edgekiln prune`, `dvc gc`), then run `dvc repro` again.")
     except KeyboardInterrupt:
         sys.exit(EXIT_INTERRUPTED)
+
+
+def _wait_if_held(module: str, held: Path) -> None:
+    """A build may start a step before its inputs are there, so that it can load its libraries meanwhile."""
+    if held.exists():
+        # It is raised again when the step runs.
+        with suppress(UserError):
+            main_of(module)
+    while held.exists():
+        time.sleep(POLL_SECONDS)
 
 
 def main_of(name: str) -> Callable[[Job], None]:

@@ -74,6 +74,7 @@ def run_in_process(monkeypatch):
     monkeypatch.setattr(step, "run_tethered", run_step)
     monkeypatch.setattr(step, "capture", run_program)
     monkeypatch.setattr(LocalExecutor, "start", run_stage)
+    monkeypatch.setattr(LocalExecutor, "expect", lambda *_: None)
 
 
 def _sources(root):

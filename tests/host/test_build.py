@@ -40,7 +40,7 @@ def test_stages_overlap_but_never_a_benchmark_and_a_failure_stops_only_its_targe
             print(job.stage, STARTED, __import__("time").monotonic(), file=spans)
         """,
     )
-    edit(built.root / "stages/step.py", "\nTABLED =", "\nSTARTED = __import__('time').monotonic()\nTABLED =")
+    edit(built.root / "stages/step.py", "    job = Job.load(", "    STARTED = time.monotonic()\n    job = Job.load(")
     recipes = {"int8": {"model": "net"}, "broken": {"model": "net", "keep_float": ["absent"]}}
     built.write_params(PARAMS | {"quantize": recipes | {"half": {"model": "net", "mode": "fp16"}}})
     said = command(built.root, "build", "-j", "4", status=1)
@@ -59,6 +59,30 @@ def test_stages_overlap_but_never_a_benchmark_and_a_failure_stops_only_its_targe
     }
     assert "quantize" in overlapping
     assert "benchmark" not in overlapping
+
+
+def test_a_stage_loads_early_but_runs_only_in_its_turn_and_only_if_it_must(built, tmp_path):
+    def note(event):
+        return f"print(module, {event!r}, file=open({str(tmp_path / 'events')!r}, 'a'), flush=True)"
+
+    def events():
+        return (tmp_path / "events").read_text().splitlines()
+
+    step, loading = built.root / "stages/step.py", "stages.prepare loads"
+    edit(step, "    while held.exists():", f"    {note('loads')}\n    while held.exists():")
+    # `plan` ends only once `prepare` has loaded, however slow the machine is.
+    waiting = f"job.stage == 'plan' and {loading!r} not in Path({str(tmp_path / 'events')!r}).read_text()"
+    plant(built, f"for _ in range(3000):\n    time.sleep(0.02 * ({waiting}))\n{note('ends')}")
+    command(built.root, "build", "-j", "2", "prepare")
+    order = [event for event in events() if "prepare" in event or event == "stages.plan ends"]
+    assert order == [loading, "stages.plan ends", "stages.prepare ends"]
+
+    (tmp_path / "events").unlink()
+    built.add_images("data/more", 1)
+    built.dvc("commit", "--force", "data.dvc")
+    assert ran(command(built.root, "build", "-j", "2", "prepare")) == {"plan@net"}
+    assert loading in events() and "stages.prepare ends" not in events()
+    assert not (built.root / "build/.scratch/prepare@net").exists()
 
 
 @pytest.mark.usefixtures("in_process")

@@ -4,7 +4,7 @@ import itertools
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -178,6 +178,9 @@ class ClusterExecutor:
             self._tasks[task.ticket] = task
             self._place(task)
         return task.result
+
+    def expect(self, upcoming: Iterable[Stage], running: Collection[Stage], ended: Container[Stage]) -> None:
+        """A worker cannot start before it has the job's inputs."""
 
     def stop(self) -> None:
         """Waits until the workers have stopped their containers. Were the driver killed, they would do so anyway."""

@@ -4,7 +4,7 @@ Each stage goes to an executor as soon as what it needs is done.
 """
 
 from bisect import insort
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -132,6 +132,7 @@ class Scheduler:
                 if self._ended.empty() and (stage := self._executor.choose(self._ready, self._running)):
                     self._begin(stage)
                 else:
+                    self._executor.expect(self._upcoming(), self._running, self.outcomes)
                     self._collect(*self._ended.get())
         finally:
             self._executor.stop()
@@ -141,6 +142,11 @@ class Scheduler:
         done = [stage for stage in self._unlocked if self.outcomes.get(stage) in (Outcome.BUILT, Outcome.RESTORED)]
         self._unlocked = [stage for stage in self._unlocked if stage not in self.outcomes]
         self._ledger.write_locks(done)
+
+    def _upcoming(self) -> Iterator[Stage]:
+        after = {stage for running in self._running for stage in running.dependents if stage in self._rank}
+        next_ones = [stage for stage in after if self._waits_for[stage] <= self._running]
+        yield from sorted([*self._ready, *next_ones], key=self._rank.__getitem__)
 
     def _begin(self, stage: Stage) -> None:
         self._ready.remove(stage)

@@ -4,14 +4,14 @@ import subprocess
 import threading
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
 from edgekiln.dvc_adapter import Outcome, Stage
 from edgekiln.progress import WATCHED, Display
-from edgekiln.run.job import Job
-from edgekiln.run.process import start_stage
+from edgekiln.run.job import EARLY, Job, Needs
+from edgekiln.run.process import give_turn, start_stage
 
 STYLES = {Outcome.BUILT: "green", Outcome.FAILED: "bold red", Outcome.SKIPPED: "yellow"}
 
@@ -62,6 +62,9 @@ class Executor(Protocol):
     def start(self, stage: Stage) -> Future[bool]:
         """True once the stage's outputs are in the project. Its output and its errors go to the view."""
 
+    def expect(self, upcoming: Iterable[Stage], running: Collection[Stage], ended: Container[Stage]) -> None:
+        """It may get ready for these stages, which wait only for running ones. Some will end without running."""
+
     def stop(self) -> None:
         """Ends whatever is still running."""
 
@@ -70,10 +73,12 @@ class LocalExecutor:
     """Runs each stage in a process of its own, `jobs` at a time."""
 
     def __init__(self, job_of: Mapping[Stage, Job], view: View, jobs: int) -> None:
-        self._view, self._jobs = view, jobs
+        self._job_of, self._view, self._jobs = job_of, view, jobs
         self._timed = {stage for stage, job in job_of.items() if job.needs.quiet}
         self._pool = ThreadPoolExecutor(jobs)
         self._processes: list[subprocess.Popen[bytes]] = []
+        self._early: dict[Stage, subprocess.Popen[bytes]] = {}
+        self._dismissed: list[subprocess.Popen[bytes]] = []
 
     def choose(self, ready: Sequence[Stage], running: Collection[Stage]) -> Stage | None:
         """A timed stage waits until nothing else can run, and then has the machine to itself."""
@@ -84,14 +89,45 @@ class LocalExecutor:
 
     def start(self, stage: Stage) -> Future[bool]:
         self._view.started(stage.title)
-        variables = {WATCHED: "1"} if self._view.is_live else {}
-        self._processes.append(process := start_stage(stage.folder, stage.label, stage.arguments or [], variables))
+        if process := self._early.pop(stage, None):
+            give_turn(process)
+        self._processes.append(process := process or self._process(stage))
         return self._pool.submit(self._follow, stage.title, process)
 
+    def expect(self, upcoming: Iterable[Stage], running: Collection[Stage], ended: Container[Stage]) -> None:
+        """A free core starts the next stage's container and loads its libraries, which takes about a second."""
+        for stage in [stage for stage in self._early if stage in ended]:
+            self._dismiss(stage)
+        # `configure`, which is no job, writes the job files.
+        if not all(stage in self._job_of and stage not in self._timed for stage in running):
+            return
+        for stage in upcoming:
+            if len(running) + len(self._early) >= self._jobs:
+                break
+            if stage not in self._early and self._may_be_early(stage):
+                self._early[stage] = self._process(stage, **{EARLY: "1"})
+
     def stop(self) -> None:
+        for stage in list(self._early):
+            self._dismiss(stage)
         for process in self._processes:
             process.terminate()
         self._pool.shutdown()
+        for process in self._dismissed:
+            process.communicate()
+
+    def _may_be_early(self, stage: Stage) -> bool:
+        """A second timed stage could be loading as the first is timed. For other needs, the host reads the inputs."""
+        job = self._job_of.get(stage)
+        return job is not None and job.needs in (Needs(), Needs(quiet=self._timed.isdisjoint(self._early)))
+
+    def _dismiss(self, stage: Stage) -> None:
+        self._dismissed.append(process := self._early.pop(stage))
+        process.terminate()
+
+    def _process(self, stage: Stage, **variables: str) -> subprocess.Popen[bytes]:
+        variables |= {WATCHED: "1"} if self._view.is_live else {}
+        return start_stage(stage.folder, stage.label, stage.arguments or [], variables)
 
     def _follow(self, label: str, process: subprocess.Popen[bytes]) -> bool:
         with process:

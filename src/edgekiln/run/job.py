@@ -17,6 +17,8 @@ CONFIGURE = "configure"
 GUARD = "guard"
 # Set for a stage that `edgekiln build` runs, which prints the results itself when all stages have ended.
 IN_BUILD = "EDGEKILN_IN_BUILD"
+# Set for a stage that a build starts before its inputs are there. Its turn comes with a byte on standard input.
+EARLY = "EDGEKILN_EARLY"
 OUTPUT_FOLDERS = ("build", "artifacts", "metrics", "plots", "report")
 
 

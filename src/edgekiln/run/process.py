@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from edgekiln.run.job import IN_BUILD
+from edgekiln.run.job import EARLY, IN_BUILD
 
 STOP_SECONDS = 20
 
@@ -38,12 +38,24 @@ def start_stage(
         [sys.executable, "-P", "-m", "edgekiln", *arguments],
         cwd=folder,
         env={**os.environ, **(variables or {}), "DVC_STAGE": label, IN_BUILD: "1"},
-        stdin=subprocess.DEVNULL,
+        stdin=subprocess.PIPE if EARLY in (variables or {}) else subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         # Ctrl-C then reaches it once, from this process, and not a second time while it clears up.
         start_new_session=True,
     )
+
+
+def give_turn(process: subprocess.Popen[bytes]) -> None:
+    """To a stage that was started early. If it has failed meanwhile, its output says why."""
+    assert process.stdin is not None
+    with suppress(BrokenPipeError), process.stdin:
+        process.stdin.write(b"\n")
+
+
+def wait_for_turn() -> bool:
+    """False if the build has ended instead."""
+    return bool(os.read(0, 1))
 
 
 def run_tethered(

@@ -8,16 +8,18 @@ import hashlib
 import json
 import os
 import shutil
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from edgekiln import environment
 from edgekiln.files import SCRATCH_ROOT, locked, remove, sha256
-from edgekiln.run.job import Job, job_files
+from edgekiln.run.job import EARLY, JOB_FILE, Job, job_files
+from edgekiln.run.process import wait_for_turn
 from edgekiln.run.scratch import publish, stage_scratch
-from edgekiln.run.step import run_step
+from edgekiln.run.step import is_ready, run_step
 from edgekiln.run.written import note_outputs
 from edgekiln.toolchain.engine import wanted_runtime
 
@@ -26,12 +28,19 @@ MEMOS = SCRATCH_ROOT / "memos"
 
 def run_job(project: Path, job: Job, told: dict[str, Any]) -> None:
     """`told` is what the steps cannot find out themselves."""
+    is_early = bool(os.environ.pop(EARLY, None))
+    if is_early and not _can_load_early(project, job):
+        if not wait_for_turn():
+            raise KeyboardInterrupt
+        is_early = False
     if licensed := [step.toolchain for step in job.steps if step.toolchain.sdk is not None]:
         from edgekiln.toolchain import sdk
 
         for toolchain in licensed:
             sdk.check(toolchain)
     with stage_scratch(project, job.label, job.record | told | _memo_fields(project, job)) as scratch:
+        if is_early:
+            _hold_until_turn(scratch / JOB_FILE)
         for index, step in enumerate(job.steps):
             with nullcontext() if index else Memo(project, job).around_first_step(scratch):
                 run_step(job.label, step.module, step.toolchain, scratch)
@@ -39,6 +48,24 @@ def run_job(project: Path, job: Job, told: dict[str, Any]) -> None:
             _write_placeholders(scratch, job.outputs)
         note_outputs(project, job.outputs, scratch / "out")
         publish(project, job.label, scratch, job.outputs)
+
+
+def _can_load_early(project: Path, job: Job) -> bool:
+    """Not if that would build a toolchain, hash the inputs for a memo, or mount the project before it has a folder."""
+    has_folders = all((project / Path(path).parts[0]).is_dir() for path in job.record["inputs"])
+    return has_folders and not _shares_memo(project, job) and bool(job.steps) and is_ready(job.steps[0].toolchain)
+
+
+def _hold_until_turn(job_file: Path) -> None:
+    """The step imports its libraries, and then waits for its job file to get its name back."""
+    held = job_file.rename(job_file.with_suffix(".held"))
+
+    def release() -> None:
+        if wait_for_turn():
+            with suppress(FileNotFoundError):
+                held.rename(job_file)
+
+    threading.Thread(target=release, daemon=True).start()
 
 
 def _write_placeholders(scratch: Path, outputs: list[str]) -> None:
