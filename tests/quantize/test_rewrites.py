@@ -491,6 +491,17 @@ def test_a_float_conv_is_pooled_before_it_is_rounded(monkeypatch, tmp_path, sett
     assert sqnr_db(plain, result.model, result.samples) > 100
 
 
+def test_the_places_of_a_pools_maxima_are_not_shielded():
+    def make(net):
+        values, places = net.MaxPool("x", kernel_shape=[2, 2], results=2)
+        return net.DequantizeLinear(net.QuantizeLinear(values, 0.01), 0.01), net.Reshape(places, [-1])
+
+    def shield(editor):
+        pool_before_rounding(Finishing(editor.model, Recipe(), [node.name for node in editor.graph]))
+
+    assert ops(rewritten(shield, make)).count("Sum") == 1
+
+
 @pytest.mark.parametrize("rule", ["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"])
 @pytest.mark.parametrize("goal", [([1, 1, 2.5, 3],), ("", [2, 21, 19, 13]), ("", [2, 21, 4, 5])])
 def test_a_bilinear_resize_runs_with_channels_last(rule, goal):

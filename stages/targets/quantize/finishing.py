@@ -105,8 +105,9 @@ def pool_before_rounding(editor: Finishing) -> None:
     """The runtime moves a QuantizeLinear ahead of a float MaxPool, which then takes its slowest kernel."""
     for node in editor.graph:
         if kind(node) == "MaxPool" and node.name in editor.floats and _is_rounded_next(node):
-            for reader in [reader for reader in node.successors() if kind(reader) in ("QuantizeLinear", *_TRANSPARENT)]:
-                reader.replace_input_with(0, _shield(editor, reader, node.outputs[0]))
+            for reader in node.outputs[0].consumers():
+                if reader.graph is editor.graph and kind(reader) in ("QuantizeLinear", *_TRANSPARENT):
+                    reader.replace_input_with(0, _shield(editor, reader, node.outputs[0]))
 
 
 def pin_layouts(editor: Editor) -> None:
@@ -216,7 +217,7 @@ def lengthen_gates(editor: Finishing) -> None:
 
 
 def give_scalars_full_rank(editor: Finishing) -> None:
-    """With a plain scalar, the runtime goes through a tensor whose last axis is 1 at a hundredth of its speed."""
+    """With a plain scalar, the runtime goes through a tensor whose last axis is 1 a value at a time."""
     for node in [node for node in editor.graph if kind(node) in ("Add", "Mul") and node.name in editor.integer]:
         shapes = [shape for shape in map(dims, node.inputs) if shape and shape[-1] == 1 < math.prod(shape)]
         for widening in (producer(value) for value in operands(node) if shapes):
