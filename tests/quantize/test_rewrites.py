@@ -494,7 +494,7 @@ def test_a_float_conv_is_pooled_before_it_is_rounded(monkeypatch, tmp_path, sett
 def test_the_places_of_a_pools_maxima_are_not_shielded():
     def make(net):
         values, places = net.MaxPool("x", kernel_shape=[2, 2], results=2)
-        return net.DequantizeLinear(net.QuantizeLinear(values, 0.01), 0.01), net.Reshape(places, [-1])
+        return net.DequantizeLinear(net.QuantizeLinear(values, 0.01), 0.01), net.Cast(net.Reshape(places, [-1]), to=1)
 
     def shield(editor):
         pool_before_rounding(Finishing(editor.model, Recipe(), [node.name for node in editor.graph]))
