@@ -1,6 +1,7 @@
 """Each pass keeps the float outputs, and leaves alone what only looks like its pattern."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from stages.lib.graph import layers
@@ -492,14 +493,12 @@ def test_a_float_conv_is_pooled_before_it_is_rounded(monkeypatch, tmp_path, sett
 
 
 def test_the_places_of_a_pools_maxima_are_not_shielded():
-    def make(net):
-        values, places = net.MaxPool("x", kernel_shape=[2, 2], results=2)
-        return net.DequantizeLinear(net.QuantizeLinear(values, 0.01), 0.01), net.Cast(net.Reshape(places, [-1]), to=1)
-
-    def shield(editor):
-        pool_before_rounding(Finishing(editor.model, Recipe(), [node.name for node in editor.graph]))
-
-    assert ops(rewritten(shield, make)).count("Sum") == 1
+    net = Net(SHAPE)
+    values, places = net.MaxPool("x", kernel_shape=[2, 2], results=2)
+    model = ir.from_proto(net.model(net.QuantizeLinear(values, 0.01), net.Reshape(places, [-1])))
+    pool_before_rounding(Finishing(model, Recipe(), [node.name for node in model.graph]))
+    assert ops(model.graph) == "MaxPool Sum QuantizeLinear Reshape"
+    assert source(model.graph[-1]).name == places
 
 
 @pytest.mark.parametrize("rule", ["half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"])
