@@ -36,8 +36,13 @@ def test_stages_overlap_but_never_a_benchmark_and_a_failure_stops_only_its_targe
     plant(
         built,
         f"""
+        # The two that succeed wait a minute for each other, since either may be quick.
+        (arrived := Path({str(tmp_path / "arrived")!r}, job.stage)).mkdir(parents=True, exist_ok=True)
+        (arrived / str(os.getpid())).touch()
+        for _ in range(3000 * (job.stage == "quantize")):
+            time.sleep(0.02 * (len(os.listdir(arrived)) < 2))
         with open({str(tmp_path / "spans")!r}, "a") as spans:
-            print(job.stage, STARTED, __import__("time").monotonic(), file=spans)
+            print(job.stage, STARTED, time.monotonic(), file=spans)
         """,
     )
     edit(built.root / "stages/step.py", "    job = Job.load(", "    STARTED = time.monotonic()\n    job = Job.load(")
