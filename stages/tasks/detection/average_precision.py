@@ -1,20 +1,21 @@
 """COCO average precision of boxes, masks and keypoints, by faster-coco-eval.
 
 The library wants a dict for every object, about a kilobyte. So the objects wait in temporary files until all the images
-have been seen, and it is handed one class of a few images at a time. Its matches are kept, so that the images can be
-resampled for a margin without matching them again.
+have been seen, and it is handed one class of a few images at a time, without the detections that nothing could match.
+Its matches are kept, so that the images can be resampled for a margin without matching them again.
 """
 
 import pickle
 import tempfile
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, Literal
 
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
+from faster_coco_eval.core import mask as coco_masks
 
 from stages.lib.labels.common import CROWD, DIFFICULT
 from stages.lib.scoring.by_sample import BySample
@@ -27,6 +28,7 @@ ROWS_A_READ = 1 << 16
 RESAMPLINGS_AT_ONCE = 25
 IMAGES_AT_ONCE = 100
 THRESHOLDS = tuple(np.linspace(0.5, 0.95, 10))
+RECALLS = np.linspace(0, 1, 101)
 
 Shape = dict[str, Any]
 """What COCO's annotation of an object has beyond its box: `segmentation`, or `keypoints` and `area`."""
@@ -41,8 +43,13 @@ class Rows:
     table: np.ndarray
     shapes: IO[bytes]
 
-    def where(self, kept: np.ndarray) -> "Rows":
+    def where(self, kept: np.ndarray | slice) -> "Rows":
         return Rows(self.table[kept], self.shapes)
+
+    def spans(self, images: np.ndarray) -> list[slice]:
+        """Where the objects of each of these images are."""
+        starts, ends = (self.table["image"].searchsorted(images, side).tolist() for side in ("left", "right"))
+        return [*map(slice, starts, ends)]
 
     def read_shapes(self) -> Iterator[Shape]:
         for start in self.table["shape"].tolist():
@@ -99,20 +106,12 @@ class Matches:
     truth_images: np.ndarray
 
     @classmethod
-    def of(cls, images: np.ndarray, states: Iterable[Any], thresholds: int) -> "Matches":
-        """`states` are the library's records of these images, as it pickles them."""
-        scores, true, ignored, truths = [], [], [], []
-        for partners, _, own_scores, truth_ignored, own_ignored, _ in states:
-            scores.append(np.array(own_scores, np.float32))
-            true.append(np.array(partners, bool).reshape(thresholds, len(own_scores)))
-            ignored.append(np.array(own_ignored, bool).reshape(thresholds, len(own_scores)))
-            truths.append(truth_ignored.count(False))
-        order = np.argsort(-(joined := np.concatenate(scores)), kind="stable")
-        all_true, all_ignored = (np.concatenate(flags, axis=1)[:, order] for flags in (true, ignored))
-        ranks = np.flatnonzero((all_true | all_ignored).any(axis=0))
-        owners = np.repeat(images, [len(each) for each in scores])[order]
-        flags = (all_true & ~all_ignored)[:, ranks], all_ignored[:, ranks]
-        return cls(owners, joined[order], ranks, *flags, np.repeat(images, truths))
+    def of(cls, found: np.ndarray, matched: np.ndarray, ignored: np.ndarray, truth_images: np.ndarray) -> "Matches":
+        """`found` is a table of rows, and the flags are by threshold, then as in it."""
+        order = np.argsort(-found["score"], kind="stable")
+        ranks = np.flatnonzero((matched | ignored).any(axis=0)[order])
+        matched, ignored = matched[:, order[ranks]], ignored[:, order[ranks]]
+        return cls(found["image"][order], found["score"][order], ranks, matched & ~ignored, ignored, truth_images)
 
     @property
     def telling(self) -> np.ndarray:
@@ -127,16 +126,27 @@ class Matches:
         }
         return {"found": places[self.telling].tolist(), "truths": places[self.truth_images].tolist(), **ranks}
 
+    def by_threshold(self) -> np.ndarray:
+        """COCO's AP in 0-100: the mean, over 101 recalls, of the best precision at that recall or a higher one."""
+        hits = self.true.cumsum(axis=1)
+        precision = hits / np.maximum(self.ranks + 1 - self.ignored.cumsum(axis=1), 1)
+        rows = zip(_envelope(precision), hits / len(self.truth_images), strict=True)
+        return 100 * np.mean([np.append(best, 0)[recall.searchsorted(RECALLS)] for best, recall in rows], axis=1)
+
     def average_precision(self, weights: np.ndarray) -> np.ndarray:
         """For each row of the images' weights; NaN where none of the class's objects is left."""
         counted = weights[:, self.telling]
         own = counted[:, None, self.ranks]
-        hits = own * self.true
-        seen = counted.cumsum(axis=1)[:, None, self.ranks] - (own * self.ignored).cumsum(axis=2)
-        precision = hits.cumsum(axis=2) / np.maximum(seen, 1)
-        envelope = np.maximum.accumulate(precision[..., ::-1], axis=2)[..., ::-1]
+        hits, seen = own * self.true, counted.cumsum(axis=1)[:, None, self.ranks]
+        if self.ignored.any():
+            seen = seen - (own * self.ignored).cumsum(axis=2)
+        envelope = _envelope(hits.cumsum(axis=2) / np.maximum(seen, 1))
         with np.errstate(invalid="ignore"):
             return 100 * (hits * envelope).sum(axis=2).mean(axis=1) / weights[:, self.truth_images].sum(axis=1)
+
+
+def _envelope(precision: np.ndarray) -> np.ndarray:
+    return np.maximum.accumulate(precision[..., ::-1], axis=-1)[..., ::-1]
 
 
 def resampled_means(classes: list[Matches], weights: np.ndarray) -> np.ndarray:
@@ -176,21 +186,42 @@ def average_precision(truth: Rows, found: Rows, overlap: Overlap = BOXES) -> Pre
     """One class's AP, with the matches that it came from. None if there is nothing of it to find."""
     if truth.table["crowd"].all():
         return None
-    truth = _with_difficult_repeated(truth, found)
-    images = np.union1d(truth.table["image"], found.table["image"])
-    most = overlap.most or int(np.bincount(found.table["image"]).max(initial=1))
-    matches = []
+    truth, found = _with_difficult_repeated(truth, found), _best_of_each_image(found, overlap.most)
+    images, contenders = np.unique(truth.table["image"]), _contenders(truth, found, overlap)
+    flags, truths = [np.zeros((2, len(overlap.thresholds), 0), bool)], []
     for some in np.split(images, range(IMAGES_AT_ONCE, len(images), IMAGES_AT_ONCE)):
-        evaluation = _matched(_dataset(truth, some, overlap), _dataset(found, some, overlap), overlap, most)
-        matches += evaluation._evalImgs_cpp
-    # The library has no public way to join runs. A test checks this against one whole run.
-    evaluation._evalImgs_cpp, evaluation._paramsEval.imgIds = matches, images.tolist()
-    evaluation.accumulate()
-    precision = evaluation.eval["precision"][:, :, 0, 0, 0]
-    if precision.min() < 0:
+        sides = (_dataset(rows, some, overlap) for rows in (truth, found.where(contenders)))
+        # The library shows an image's matches only as it pickles them. A test checks this against one whole run.
+        for each in _matched(next(sides), next(sides), overlap, max(len(found.table), 1))._evalImgs_cpp:
+            partners, _, scores, truth_ignored, ignored, _ = each.__getstate__()
+            flags.append(np.array([partners, ignored], bool).reshape(2, len(overlap.thresholds), len(scores)))
+            truths.append(truth_ignored.count(False))
+    if not sum(truths):
         return None
-    kept = Matches.of(images, (each.__getstate__() for each in matches), len(overlap.thresholds))
-    return Precision(100 * precision.mean(axis=1), kept)
+    of_all = np.zeros((2, len(overlap.thresholds), len(found.table)), bool)
+    of_all[..., contenders] = np.concatenate(flags, axis=2)
+    matches = Matches.of(found.table, of_all[0], of_all[1], np.repeat(images, truths))
+    return Precision(matches.by_threshold(), matches)
+
+
+def _best_of_each_image(found: Rows, most: int | None) -> Rows:
+    """In the order in which the library lists them: by image, and then best first."""
+    found = found.where(np.lexsort((-found.table["score"], found.table["image"])))
+    images = found.table["image"]
+    return found.where(np.arange(len(images)) - images.searchsorted(images) < most) if most else found
+
+
+def _contenders(truth: Rows, found: Rows, overlap: Overlap) -> np.ndarray:
+    """Marks the detections that could match a true object. The others, which are most, are false at every threshold."""
+    marked = np.isin(found.table["image"], truth.table["image"])
+    if overlap.kind == "bbox":
+        images = np.unique(found.table["image"][marked])
+        boxes, true_boxes = found.table["box"].astype(np.float64), truth.table["box"].astype(np.float64)
+        crowds = (truth.table["crowd"] == CROWD).tolist()
+        for own, true in zip(found.spans(images), truth.spans(images), strict=True):
+            overlaps = np.asarray(coco_masks.iou(boxes[own], true_boxes[true], crowds[true]))
+            marked[own] = overlaps.max(axis=1) >= min(overlap.thresholds)
+    return marked
 
 
 def _with_difficult_repeated(truth: Rows, found: Rows) -> Rows:
