@@ -70,6 +70,9 @@ def apply_rule(editor: Editor, rule: Rule, node: ir.Node, label: str = "") -> li
             if new in unnamed:
                 unnamed.remove(new)
                 editor.hand_over(old, new)
+            elif old.is_graph_output():
+                # An output must keep its name, which only a new tensor can take.
+                editor.hand_over(old, new := build("Identity", new))
             redirect(old, new)
         assert node.graph is not None
         before = list(node.predecessors())

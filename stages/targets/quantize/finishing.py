@@ -111,7 +111,7 @@ def pool_before_rounding(editor: Finishing) -> None:
 
 
 def pin_layouts(editor: Editor) -> None:
-    """ONNX Runtime moves a cubic Resize to channels-last, where it cannot shrink. It moves no float MaxPool."""
+    """ONNX Runtime moves a cubic Resize to channels-last, where it cannot shrink. A float MaxPool stops that."""
     for node in list(editor.graph):
         if kind(node) == "Resize" and attribute(node, "mode") == "cubic" and len(source(node).shape or ()) == 4:
             copy = _shield(editor, node, source(node))

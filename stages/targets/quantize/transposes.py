@@ -137,11 +137,7 @@ def join_transposes(node: ir.Node, build: Builder) -> ir.Value | None:
     if not sizes or not all(sizes) or order is None:
         return None
     way = _way(build.editor, source(node), _View(tuple(sizes), tuple(order)))
-    if way.cost >= math.prod(sizes) / 2:
-        return None
-    result = way.make(build)
-    # Only a new tensor can take an output's name.
-    return result if result.producer() in build.added else build("Identity", result)
+    return way.make(build) if way.cost < math.prod(sizes) / 2 else None
 
 
 def _way(editor: Editor, value: ir.Value, view: _View) -> _Way:
