@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.build import example_params
 from benchmarks.common import REPOSITORY, measure, print_table
-from edgekiln.run.stage import MEMOS
+from edgekiln.run.memo import MEMOS
 from edgekiln.toolchain.engine import required_engine
 from edgekiln.toolchain.spec import Toolchain
 from tests.host.team import at
@@ -93,10 +93,13 @@ def _idle_stage(root: Path, images: int | None, repeats: int) -> list[Row]:
 def _five_targets(root: Path, images: int | None, repeats: int) -> list[Row]:
     project = _project(root, images, {method: {"model": "net", "method": method} for method in METHODS})
     project.edgekiln("build", *(f"quantize@{method}" for method in METHODS))
+    unscored = (root / "dvc.lock").read_bytes()
 
     def score() -> float:
         for folder in (MEMOS, ".dvc/cache/runs", "metrics"):
             shutil.rmtree(root / folder, ignore_errors=True)
+        # Otherwise the scores would be restored from the cache, by their hashes in it.
+        (root / "dvc.lock").write_bytes(unscored)
         return _ours(project, "edgekiln", "build", "evaluate")
 
     def infer() -> float:

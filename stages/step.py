@@ -53,7 +53,7 @@ def run_step(module: str, job_file: str, scratch: str) -> None:
 
 
 def _wait_if_held(module: str, held: Path) -> None:
-    """A build may start a step before its inputs are there, so that it can load its libraries meanwhile."""
+    """The host may start a step before its inputs or its memo are there, so that it can load its libraries."""
     if held.exists():
         # It is raised again when the step runs.
         with suppress(UserError):

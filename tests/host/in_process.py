@@ -34,10 +34,12 @@ _ONE_AT_A_TIME = threading.RLock()
 def run_in_process(monkeypatch):
     real_step, real_program, real_stage = step.run_tethered, step.capture, LocalExecutor.start
 
-    def run_step(shell, command, cwd, env=None, output=None):
+    def run_step(shell, command, cwd, env=None, output=None, once_started=None):
         python, _, _, module, job_file, scratch = command
         if not (any(part in python for part in OWN_PYTHONS) and _is_unedited(cwd)):
-            return real_step(shell, command, cwd, env, output)
+            return real_step(shell, command, cwd, env, output, once_started)
+        if once_started:
+            once_started()
         with _ONE_AT_A_TIME, contextlib.chdir(cwd), contextlib.redirect_stderr(io.StringIO()) as said:
             try:
                 status = main_of(module)(Job.load(Path(job_file), Path(scratch))) or 0

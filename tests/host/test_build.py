@@ -90,6 +90,30 @@ def test_a_stage_loads_early_but_runs_only_in_its_turn_and_only_if_it_must(built
     assert not (built.root / "build/.scratch/prepare@net").exists()
 
 
+def test_a_stage_loads_while_another_computes_its_memo(built, tmp_path):
+    loaded, runs = tmp_path / "loaded", tmp_path / "runs"
+    loaded.mkdir()
+    built.write_params(PARAMS | {"quantize": PARAMS["quantize"] | {"half": {"model": "net", "mode": "fp16"}}})
+    # The float model runs only once both stages have loaded, or after a minute, and notes how many have.
+    edit(
+        built.root / "stages/lib/scoring/baseline.py",
+        "    def _float_model(self) -> Session:\n",
+        f"""    import os
+    Path({str(loaded)!r}, str(os.getpid())).touch()
+
+    def _float_model(self) -> Session:
+        import os, time
+        for _ in range(3000):
+            time.sleep(0.02 * (len(os.listdir({str(loaded)!r})) < 2))
+        print(os.getpid(), len(os.listdir({str(loaded)!r})), file=open({str(runs)!r}, "a"))
+""",
+    )
+    command(built.root, "build", "quantize")
+    assert ran(command(built.root, "build", "-j", "2", "evaluate")) == {"evaluate@int8", "evaluate@half"}
+    [only] = set(runs.read_text().splitlines())
+    assert only.endswith(" 2")
+
+
 @pytest.mark.usefixtures("in_process")
 def test_names_choose_the_stages(built):
     assert json.loads(command(built.root, "build", "--list")) == ["body", "int8"]

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from edgekiln.run.stage import MEMOS
+from edgekiln.run.memo import MEMOS
 from tests.host.team import command, edit, hashes
 from tests.support.models import classifier
 

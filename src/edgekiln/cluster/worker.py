@@ -18,9 +18,9 @@ from edgekiln import environment
 from edgekiln.cluster.protocol import Dismissal, Listing, Order, pack, unpack
 from edgekiln.errors import UserError
 from edgekiln.files import cache_folder, link_or_copy, locked, remove, sha256
+from edgekiln.run.memo import MEMOS
 from edgekiln.run.process import start_stage
 from edgekiln.run.scratch import logs_folder
-from edgekiln.run.stage import MEMOS
 from edgekiln.toolchain.engine import ENGINES, choose_engine, wanted_runtime
 
 # Ray cancels a task by raising KeyboardInterrupt in it, which Python notices only between system calls.

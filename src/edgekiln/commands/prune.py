@@ -14,8 +14,8 @@ from edgekiln.records import is_our_command
 from edgekiln.run.claims import release_claims
 from edgekiln.run.configure import read_config
 from edgekiln.run.job import OUTPUT_FOLDERS
+from edgekiln.run.memo import MEMOS
 from edgekiln.run.scratch import LOGS, logs_folder
-from edgekiln.run.stage import MEMOS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

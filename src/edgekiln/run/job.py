@@ -12,6 +12,8 @@ from edgekiln.toolchain.spec import Toolchain
 
 JOB_FILE = "job.json"
 """In scratch."""
+HELD_JOB_FILE = "job.held"
+"""Its name while the step must wait."""
 CONFIG = "build/config"
 CONFIGURE = "configure"
 GUARD = "guard"

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -53,9 +53,10 @@ def give_turn(process: subprocess.Popen[bytes]) -> None:
         process.stdin.write(b"\n")
 
 
-def wait_for_turn() -> bool:
-    """False if the build has ended instead."""
-    return bool(os.read(0, 1))
+def wait_for_turn() -> None:
+    """Raises KeyboardInterrupt if the build has ended instead."""
+    if not os.read(0, 1):
+        raise KeyboardInterrupt
 
 
 def run_tethered(
@@ -64,6 +65,7 @@ def run_tethered(
     cwd: Path,
     env: Mapping[str, str] | None = None,
     output: int | None = None,
+    once_started: Callable[[], None] | None = None,
 ) -> int:
     """`shell` starts /bin/sh, here or in a container. Gives the command's exit status, 128 + N for signal N."""
     far_end, near_end = os.pipe()
@@ -83,6 +85,8 @@ def run_tethered(
     finally:
         os.close(far_end)
     try:
+        if once_started:
+            once_started()
         status = process.wait()
     finally:
         os.close(near_end)

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from edgekiln.console import say
@@ -36,35 +37,36 @@ FIXED_VARIABLES = {
 }
 
 
-def run_step(label: str, module: str, toolchain: Toolchain, scratch: Path, output: int | None = None) -> None:
+def run_step(
+    label: str,
+    module: str,
+    toolchain: Toolchain,
+    scratch: Path,
+    output: int | None = None,
+    once_started: Callable[[], None] | None = None,
+) -> None:
     """What it prints goes to the file descriptor `output`, or else to standard error."""
     with status_line(label):
-        _run_step(label, module, toolchain, scratch, output)
+        engine, base = _engine_and_base(toolchain)
+        if engine is None:
+            prefix, shell = str(local.ensure_environment(toolchain)), ["/bin/sh"]
+            variables = _variables(prefix, str(scratch)) | _import_path(toolchain.project)
+            variables |= _gpu_variables(toolchain, "CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH")
+            command, where = _command(f"{prefix}/bin/python", module, str(scratch)), "local runtime"
+        else:
+            shell = _container(engine, toolchain, scratch)
+            command = _command(f"{toolchain.prefix}/bin/python", module, SCRATCH)
+            where = f"in {engine.program}{base and f' on {base}'}"
+        if output is None:
+            say(f"{label}: {toolchain.name} toolchain, {where}")
+        status = run_tethered(shell, command, toolchain.project, None if engine else variables, output, once_started)
+        _check_status(label, status, scratch, engine)
 
 
 def is_ready(toolchain: Toolchain) -> bool:
     """Whether a step can start in it with nothing to build first."""
     engine = current_engine()
     return engine.has(toolchain.tag) if engine else local.is_ready(toolchain)
-
-
-def _run_step(label: str, module: str, toolchain: Toolchain, scratch: Path, output: int | None) -> None:
-    engine, base = _engine_and_base(toolchain)
-    if engine is None:
-        prefix, shell = str(local.ensure_environment(toolchain)), ["/bin/sh"]
-        variables = _variables(prefix, str(scratch)) | _import_path(toolchain.project)
-        variables |= _gpu_variables(toolchain, "CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH")
-        command, where = _command(f"{prefix}/bin/python", module, str(scratch)), "local runtime"
-    else:
-        shell, command = (
-            _container(engine, toolchain, scratch),
-            _command(f"{toolchain.prefix}/bin/python", module, SCRATCH),
-        )
-        where = f"in {engine.program}{base and f' on {base}'}"
-    if output is None:
-        say(f"{label}: {toolchain.name} toolchain, {where}")
-    status = run_tethered(shell, command, toolchain.project, None if engine else variables, output)
-    _check_status(label, status, scratch, engine)
 
 
 def run_on_host(label: str, module: str, project: Path, scratch: Path, output: int | None = None) -> None:

@@ -27,8 +27,8 @@ from edgekiln.project import dvc_yaml
 from edgekiln.records import Hashes, read_yaml
 from edgekiln.run.configure import Config, read_config
 from edgekiln.run.job import Job
+from edgekiln.run.memo import MEMOS
 from edgekiln.run.scratch import LOGS, logs_folder, stage_scratch
-from edgekiln.run.stage import MEMOS
 from edgekiln.run.written import escaped
 from edgekiln.sweep.grid import Combination
 
