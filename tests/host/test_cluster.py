@@ -93,7 +93,7 @@ def test_a_build_gives_what_a_local_one_does_and_the_next_sends_no_image_again(c
     assert promised(root) == promised(example.root)
     assert untimed_lock(root) == untimed_lock(example.root)
     assert project.repro() == []
-    assert re.search(r"evaluate@int8 \| int8: .*sqnr_db", said) and said.count("onnx toolchain, in docker") == 1
+    assert re.search(r"evaluate@int8 \| agreement .*sqnr_db", said) and said.count("onnx toolchain, in docker") == 1
 
     def files_sent_to_one_worker(method):
         models = {"net": PARAMS["models"]["net"] | {"samples": 8}}

@@ -17,7 +17,7 @@ from tests.host.team import LOCAL, build_example, built_once, copy_of, edit, pla
 
 pytestmark = pytest.mark.pipeline
 
-COLUMNS, LINES = 200, 200
+LINES = 200
 SLOW = """
     if job.stage == "quantize":
         import time
@@ -28,23 +28,23 @@ SLOW = """
 """
 
 
-def on_terminal(project, *arguments):
+def on_terminal(project, *arguments, columns=200):
     """The lines that are left on the screen, and every line that was on it at some time."""
     ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", LINES, COLUMNS, 0, 0))
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", LINES, columns, 0, 0))
     env = (
         {key: value for key, value in os.environ.items() if key not in ("COLUMNS", "LINES")} | LOCAL | {"TERM": "xterm"}
     )
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-    screen, seen = pyte.Screen(COLUMNS, LINES), set()
+    screen, seen = pyte.Screen(columns, LINES), set()
     stream = pyte.ByteStream(screen)
     with subprocess.Popen([sys.executable, "-m", *arguments], cwd=project.root, env=env, **streams) as process:
         os.close(theirs)
         with contextlib.suppress(OSError):
             while output := os.read(ours, 1 << 16):
                 stream.feed(output)
-                seen.add("".join(screen.buffer[screen.cursor.y][x].data for x in range(COLUMNS)).rstrip())
-                seen.add("".join(screen.buffer[screen.cursor.y - 1][x].data for x in range(COLUMNS)).rstrip())
+                seen.add("".join(screen.buffer[screen.cursor.y][x].data for x in range(columns)).rstrip())
+                seen.add("".join(screen.buffer[screen.cursor.y - 1][x].data for x in range(columns)).rstrip())
     os.close(ours)
     left = [line.rstrip() for line in screen.display if line.strip()]
     assert process.returncode == 0 and not screen.cursor.hidden, left
@@ -74,6 +74,18 @@ def test_a_silent_stage_of_dvc_repro_shows_its_time(slow):
     left, seen = on_terminal(slow, "dvc", "repro", "quantize@int8")
     assert "counting: " in seen and len(set(re.findall(r"quantize@int8 +(\d+) s$", seen, re.MULTILINE))) >= 2
     assert not any(re.search(r"counting|quantize@int8 +\d+ s", line) for line in left)
+
+
+def test_a_narrow_terminal_gets_every_cell_of_the_results_under_its_heading(example):
+    def cells(lines):
+        found, headings = {}, []
+        for row in (re.split(r" {2,}", line) for line in lines):
+            headings = row if row[0] == "target" else headings
+            found |= dict(zip(headings, row, strict=True)) if row[0] == "int8" and "metric" not in headings else {}
+        return found
+
+    wide, narrow = (on_terminal(example, "edgekiln", "check", columns=columns)[0] for columns in (200, 50))
+    assert len("  ".join(cells(wide))) > 50 and cells(narrow) == cells(wide)
 
 
 def test_a_log_gets_no_progress_from_a_short_wait(slow):

@@ -29,11 +29,12 @@ class View(Display):
 
     def line(self, label: str, text: str) -> None:
         """A line of a stage's output. Each toolchain's runtime is printed once, not for every stage."""
-        own = text.removeprefix(f"{label.partition(' ')[0]}: ")
+        stage = label.partition(" ")[0]
+        own = text.removeprefix(f"{stage}: ")
         with self._lock:
             if own == text or " toolchain, " not in own:
                 say = self._held.setdefault(label, []).append if self._is_brief else self.note
-                say(f"  {label} | {own}")
+                say(f"  {label} | " + own.removeprefix(f"{stage.partition('@')[2]}: "))
             elif own not in self._runtimes:
                 self._runtimes.add(own)
                 self.note(own)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from edgekiln.console import human_size, print_table
+from edgekiln.console import human_size, print_wide_table
 from edgekiln.review.gather import Review
 
 Row = tuple[str, ...]
@@ -31,21 +31,21 @@ LINK_STARTS = re.compile(
 
 
 def print_review(review: Review, *, with_gates: bool = False) -> None:
-    _print_rows(verdict_rows(review) if with_gates else [])
+    _print_rows(verdict_rows(review) if with_gates else [], keys=2)
     _print_rows(result_rows(review), *result_notes(review))
     print_devices_and_verdicts(review)
 
 
 def print_devices_and_verdicts(review: Review) -> None:
-    _print_rows(device_rows(review["devices"], review["summary"]))
+    _print_rows(device_rows(review["devices"], review["summary"]), keys=2)
     for fails, names, message in grouped_notices(review):
         print(f"{'FAIL' if fails else 'warning'}: {names}: {message}")
     print(headline(review))
 
 
-def _print_rows(rows: list[Row], *notes: str) -> None:
+def _print_rows(rows: list[Row], *notes: str, keys: int = 1) -> None:
     if rows:
-        print_table(rows)
+        print_wide_table(rows, keys)
         print(*notes, "", sep="\n")
 
 

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from edgekiln.console import print_table
+from edgekiln.console import print_wide_table
 from edgekiln.project.params_text import flow
 from edgekiln.review.tables import VERDICTS, beside_float, number
 from edgekiln.sweep.choice import TIMED, TIMING_SHARE, Metric, Ranking, Row
@@ -41,7 +41,7 @@ def print_result(ranking: Ranking, name: str) -> None:
     front, choice = ranking.front(), ranking.choice()
     if (reference := choice or ranking.nearest()) is None:
         return print("No combination could be built. The errors are above.")
-    print_table(_table(ranking, front, reference))
+    print_wide_table(_table(ranking, front, reference))
     axes = " and ".join(each["name"] for each in ranking.axes)
     print(f"* marks the Pareto front of {axes}. After +/- comes the margin of a 95% interval.")
     if ranking.cost["name"] in TIMED:
