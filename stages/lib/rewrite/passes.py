@@ -59,7 +59,11 @@ def _first_out_of_order(graph: ir.Graph) -> ir.Node | None:
 
 
 def apply_rule(editor: Editor, rule: Rule, node: ir.Node, label: str = "") -> list[ir.Node] | None:
-    """Returns the nodes that replace this one, or None if it stays. New tensors take over the old names."""
+    """Returns the nodes that replace this one, or None if it stays. New tensors take over the old names.
+
+    The graph's outputs keep their names, unless the rule removes an Identity. Putting another in its place would never
+    end in a pass that applies its rules to the nodes that they build.
+    """
     build = Builder(editor, node, label)
     results = rule(node, build)
     if results is not None:
@@ -70,8 +74,7 @@ def apply_rule(editor: Editor, rule: Rule, node: ir.Node, label: str = "") -> li
             if new in unnamed:
                 unnamed.remove(new)
                 editor.hand_over(old, new)
-            elif old.is_graph_output():
-                # An output must keep its name, which only a new tensor can take.
+            elif old.is_graph_output() and node.op_type != "Identity":
                 editor.hand_over(old, new := build("Identity", new))
             redirect(old, new)
         assert node.graph is not None
