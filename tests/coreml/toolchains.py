@@ -59,7 +59,11 @@ def call(function, *arguments, toolchain="coreml", cwd=REPOSITORY, **variables):
     worker = _worker(toolchain, **variables)
     pickle.dump((function if ":" in function else f"tests.coreml.inside:{function}", arguments, cwd), worker.stdin)
     worker.stdin.flush()
-    kind, result, printed = pickle.load(worker.stdout)
+    try:
+        kind, result, printed = pickle.load(worker.stdout)
+    except EOFError:
+        _worker.cache_clear()  # Later tests get a new worker.
+        raise AssertionError(f"The {toolchain} worker ended with status {worker.wait()} in {function}.") from None
     sys.stderr.write(printed)
     if kind == "mistake":
         raise UserError(result)

@@ -23,7 +23,8 @@ from tests.support.models import prepared
 
 pytestmark = pytest.mark.pipeline
 # Every CPU then runs the kernels that can saturate. With AMX, OpenVINO would also make some inputs signed.
-NO_VNNI = {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+# OpenVINO and its oneDNN each have a cap. With only one set, a kernel can mix AVX-512 with AVX2 and crash.
+NO_VNNI = {"ONEDNN_MAX_CPU_ISA": "AVX2", "OV_CPU_MAX_ISA": "AVX2"}
 
 
 def tensors_of(source):
